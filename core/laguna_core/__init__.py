@@ -1,0 +1,1 @@
+"""The inference engine. Nothing here prints."""

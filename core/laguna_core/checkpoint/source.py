@@ -1,0 +1,22 @@
+"""Where a model's tensors come from: a checkpoint on disk, or random weights."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from laguna_kernels.matrix import Matrix
+
+
+class TensorSource(Protocol):
+    """Names are the published checkpoints' (`mlp.shared_expert`, `mlp.experts.e_score_correction_bias`).
+
+    Tensors come in their stored type, on any device. Calls may come from several threads.
+    """
+
+    def tensor(self, name: str) -> Tensor:
+        """One unquantised tensor, by its full name."""
+        ...
+
+    def experts(self, layer: int, projection: str, which: range) -> Matrix:
+        """`gate_proj`, `up_proj` or `down_proj` of some routed experts, stacked as [experts, out, in]."""
+        ...

@@ -1,0 +1,34 @@
+"""The errors a user can cause or meet. Every message names the cause and the fix."""
+
+
+class LagunaError(Exception):
+    """Shown as one message with no traceback; the process ends with `exit_status`."""
+
+    exit_status = 3
+
+
+class UsageError(LagunaError):
+    """A flag, a file or a request is wrong."""
+
+    exit_status = 2
+
+
+class ContextError(UsageError):
+    """A prompt leaves no room for a reply."""
+
+    def __init__(self, tokens: int, limit: int, fix: str) -> None:
+        super().__init__(f"The prompt has {tokens:,} tokens and the context limit is {limit:,}. {fix}")
+        self.tokens = tokens
+        self.limit = limit
+
+
+class ModelError(LagunaError):
+    """A checkpoint cannot be fetched, is damaged, or is in a form that laguna does not run."""
+
+
+class MachineError(LagunaError):
+    """The machine lacks the device, memory or disk space that the settings need."""
+
+
+class EngineError(LagunaError):
+    """The engine failed while running. It takes no more requests."""

@@ -1,0 +1,101 @@
+"""What the engine and the loader report. Imports no torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "tool_calls", "loop", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """One step of start-up. A download counts bytes, and reports `done=0` before it fetches any."""
+
+    stage: Literal["download", "load", "compile"]
+    label: str
+    done: int
+    total: int | None
+
+
+OnProgress = Callable[[Progress], None]
+
+
+def no_progress(progress: Progress) -> None:
+    """The `OnProgress` of callers that show none."""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Stats:
+    """One request's counters so far."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # prompt tokens that needed no prefill
+    prefilled_tokens: int = 0
+    completion_tokens: int = 0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0  # from the first token to the latest
+    ttft_seconds: float = 0.0  # from admission to the first token
+    passes: int = 0  # verify passes; the first token comes from the prefill
+    drafted: int = 0
+    accepted: int = 0
+    context_tokens: int = 0
+    resident_tokens: int = 0  # the part of the context that is in the pool
+    host_tokens: int = 0  # the part that has a copy in host memory
+    paged: bool = False
+
+    @property
+    def prefill_tok_s(self) -> float:
+        return self.prefilled_tokens / self.prefill_seconds if self.prefill_seconds else 0.0
+
+    @property
+    def decode_tok_s(self) -> float:
+        return (self.completion_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return (self.completion_tokens - 1) / self.passes if self.passes else 0.0
+
+    @property
+    def acceptance(self) -> float:
+        return self.accepted / self.drafted if self.drafted else 0.0
+
+
+@dataclass(frozen=True)
+class Prefilled:
+    """A chunk of the prompt was read."""
+
+    request: int
+    stats: Stats
+
+
+@dataclass(frozen=True)
+class Generated:
+    """New tokens and the text they complete. Joined, the pieces equal the fields of `Finished`."""
+
+    request: int
+    token_ids: tuple[int, ...]
+    text: str
+    reasoning: str
+    stats: Stats
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A request's last event."""
+
+    request: int
+    token_ids: tuple[int, ...]  # with the end token, if there was one
+    text: str
+    reasoning: str | None
+    tool_calls: tuple[ToolCall, ...]
+    finish_reason: FinishReason
+    stats: Stats
+
+
+Event = Prefilled | Generated | Finished

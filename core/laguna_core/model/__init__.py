@@ -1,0 +1,1 @@
+"""The target's weights and forward pass."""

@@ -1,0 +1,95 @@
+"""What a user chooses: how the model is loaded, and how one reply is sampled. Imports no torch."""
+
+import math
+from dataclasses import dataclass
+
+from laguna_core.errors import UsageError
+
+WEIGHT_LEVELS = ("shipped", "balanced", "compact")
+KV_POLICIES = ("scored", "recent", "exact")
+DTYPES = ("bfloat16", "float32")
+MAX_DRAFT_TOKENS = 15
+MAX_CONCURRENCY = 128
+MIN_KV_POOL = 512
+
+
+def _whole(name: str, value: object, low: int, high: int | None = None) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < low or (high is not None and value > high):
+        allowed = f"{low} or more" if high is None else f"from {low} to {high}"
+        raise UsageError(f"{name} must be a whole number, {allowed}; got {value!r:.60}.")
+
+
+def _number(name: str, value: object, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= high or math.isnan(value):
+        raise UsageError(f"{name} must be a number from 0 to {high:g}; got {value!r:.60}.")
+
+
+def _one_of(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(map(str, choices))}; got {value!r:.60}.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The model and memory flags. `None` and "auto" leave the choice to the memory plan."""
+
+    model: str = "auto"
+    drafter: str = "auto"  # auto, ngram, none or a folder
+    draft_tokens: int | None = None
+    device: str = "auto"
+    dtype: str = "auto"
+    weights: str = "auto"
+    vram: int | None = None  # bytes
+    max_context: int | None = None
+    kv_pool: int | None = None
+    kv_bits: int | None = None
+    kv_policy: str = "scored"
+    concurrency: int = 1
+    graphs: bool = True
+
+    def __post_init__(self) -> None:
+        _one_of("--dtype", self.dtype, ("auto", *DTYPES))
+        _one_of("--weights", self.weights, ("auto", *WEIGHT_LEVELS))
+        _one_of("--kv-policy", self.kv_policy, KV_POLICIES)
+        _whole("--concurrency", self.concurrency, 1, MAX_CONCURRENCY)
+        if self.kv_bits is not None:
+            _one_of("--kv-bits", self.kv_bits, (8, 16))
+        if self.draft_tokens is not None:
+            _whole("--draft-tokens", self.draft_tokens, 0, MAX_DRAFT_TOKENS)
+        if self.vram is not None:
+            _whole("--vram", self.vram, 1)
+        if self.max_context is not None:
+            _whole("--max-context", self.max_context, 2)
+        if self.kv_pool is not None:
+            _whole("--kv-pool", self.kv_pool, MIN_KV_POOL)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How one reply is drawn and when it ends. Filters apply in the order temperature, top-k, top-p, min-p."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None  # None draws a fresh one
+    max_tokens: int | None = None  # None runs to the context limit
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    think_budget: int | None = None  # reasoning tokens after which the reasoning is closed
+
+    def __post_init__(self) -> None:
+        _number("temperature", self.temperature, 1000)
+        _whole("top_k", self.top_k, 0)
+        _number("top_p", self.top_p, 1)
+        _number("min_p", self.min_p, 1)
+        if self.seed is not None:
+            _whole("seed", self.seed, -(2**63), 2**64 - 1)
+        if self.max_tokens is not None:
+            _whole("max_tokens", self.max_tokens, 1)
+        if self.think_budget is not None:
+            _whole("think_budget", self.think_budget, 0)
+        if not isinstance(self.stop, tuple) or not all(isinstance(text, str) and text for text in self.stop):
+            raise UsageError(f"stop must hold only non-empty strings; got {self.stop!r:.60}.")
+        if not isinstance(self.ignore_eos, bool):
+            raise UsageError(f"ignore_eos must be true or false; got {self.ignore_eos!r:.60}.")

@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: one Ops protocol with a torch and a Triton back end."""

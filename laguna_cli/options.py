@@ -1,0 +1,187 @@
+"""The flags that several commands share, and the parsing of sizes and token counts."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import click
+
+from laguna_core.errors import UsageError
+from laguna_core.settings import DTYPES, KV_POLICIES, MAX_DRAFT_TOKENS, WEIGHT_LEVELS, Sampling, Settings
+
+_AMOUNT = re.compile(r"\s*(\d{1,18}(?:\.\d{1,9})?)\s*([a-z]*)\s*", re.ASCII)
+# A "24 GB" card holds 24 GiB, so both spellings are powers of 1,024.
+_BYTE_UNITS = {"b": 1} | {
+    prefix + suffix: 1024**power for power, prefix in enumerate("kmgt", 1) for suffix in ("", "b", "ib")
+}
+_COUNT_UNITS = {"": 1, "k": 1024, "m": 1024**2}
+
+
+def _amount(text: str, units: dict[str, int]) -> Fraction | None:
+    match = _AMOUNT.fullmatch(text.lower())
+    return Fraction(match[1]) * units[match[2]] if match and match[2] in units else None
+
+
+def parse_size(text: str) -> int:
+    """Bytes in a size such as 24GiB, 24GB or 23.5G."""
+    size = _amount(text, _BYTE_UNITS)
+    if size is None or size < 1:
+        raise UsageError(f"{text!r:.60} is not a size. Give a number above zero and a unit, such as 24GiB or 8000MiB.")
+    return int(size)
+
+
+def parse_count(text: str) -> int:
+    """A token count such as 8192 or 8K."""
+    count = _amount(text, _COUNT_UNITS)
+    if count is None or count.denominator != 1:
+        raise UsageError(f"{text!r:.60} is not a token count. Give a whole number, such as 8192 or 8K (K is 1,024).")
+    return int(count)
+
+
+def parse_text(text: str) -> str:
+    """An argument that goes to the model, which must have been valid in the locale's encoding."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(f"Character {error.start + 1} is not valid UTF-8. Convert the text to UTF-8.") from None
+    return text
+
+
+class _Parsed(click.ParamType):
+    """A flag's value as `parse` reads it. Where `auto` is allowed it becomes None."""
+
+    def __init__(self, name: str, parse: Callable[[str], Any], auto: bool = False) -> None:
+        self.name, self._parse, self._auto = name, parse, auto
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not isinstance(value, str):
+            return value
+        try:
+            return None if self._auto and value == "auto" else self._parse(value)
+        except UsageError as error:
+            self.fail(str(error), param, ctx)
+
+
+SIZE = _Parsed("size", parse_size)
+COUNT = _Parsed("n", parse_count)
+TEXT = _Parsed("text", parse_text)
+_AUTO_COUNT = _Parsed("n", parse_count, auto=True)
+
+_MODEL_FLAGS = (
+    click.option(
+        "--model",
+        default="auto",
+        metavar="MODEL",
+        help="auto, xs, xs-bf16, s, smol, smol-135m, a folder or OWNER/REPO[@REV]. "
+        "The default, auto, is xs on a GPU that can hold it and smol anywhere else.",
+    ),
+    click.option(
+        "--drafter",
+        default="auto",
+        metavar="auto|ngram|none|FOLDER",
+        help="What proposes tokens. auto is the model's DFlash drafter, or ngram if it has none.",
+    ),
+    click.option(
+        "--draft-tokens",
+        type=_AUTO_COUNT,
+        metavar="auto|N",
+        help=f"Drafts checked per pass, from 0 (plain decode) to {MAX_DRAFT_TOKENS}. Changes speed, never the output.",
+    ),
+    click.option("--device", default="auto", metavar="auto|cpu|cuda[:N]", help="Where the model runs."),
+    click.option("--dtype", type=click.Choice(("auto", *DTYPES)), default="auto", help="auto is float32 on the CPU."),
+    click.option("--graphs/--no-graphs", default=True, help="Replay decoding from CUDA graphs. On by default."),
+    click.option(
+        "--weights",
+        type=click.Choice(("auto", *WEIGHT_LEVELS)),
+        default="auto",
+        help="How far weights are requantised at load. auto is the most faithful level that leaves room.",
+    ),
+    click.option("--vram", type=SIZE, help="Plan for a card of this size, such as 24GiB. GB means GiB, as on the box."),
+    click.option("--max-context", type=_AUTO_COUNT, help="Most tokens in prompt and reply together, such as 32K."),
+    click.option(
+        "--kv-pool",
+        type=_AUTO_COUNT,
+        metavar="auto|N",
+        help="Positions per sequence kept on the device. A longer context is paged.",
+    ),
+    click.option(
+        "--kv-bits",
+        type=click.Choice(("auto", "8", "16")),
+        default="auto",
+        callback=lambda ctx, param, value: None if value == "auto" else int(value),
+        help="Width of cached keys and values. 16 is unquantised.",
+    ),
+    click.option(
+        "--kv-policy",
+        type=click.Choice(KV_POLICIES),
+        default="scored",
+        help="Which pages attention sees past the pool. scored is the default; exact sees all and is slow.",
+    ),
+)
+
+_SAMPLING_FLAGS = (
+    click.option("--temperature", type=float, help="0 is greedy. Sampling flags default to the model's own values."),
+    click.option("--top-k", type=int, metavar="N", help="Sample from the N likeliest tokens. 0 is off."),
+    click.option("--top-p", type=float, help="Sample from the likeliest tokens that sum to this probability."),
+    click.option("--min-p", type=float, help="Drop tokens less likely than this share of the likeliest."),
+    click.option("--seed", type=int, metavar="N", help="Make sampling repeatable."),
+    click.option("--max-tokens", type=COUNT, help="Most tokens in one reply, reasoning included."),
+    click.option("--stop", type=TEXT, multiple=True, help="End the reply before this text. May be repeated."),
+    click.option("--system", type=TEXT, help="The system prompt."),
+    click.option("--think/--no-think", default=None, help="Reason before answering, if the model can."),
+    click.option("--think-budget", type=COUNT, help="Close the reasoning after this many tokens."),
+)
+
+
+@dataclass(frozen=True)
+class SamplingChoices:
+    """The sampling flags. None, or no stop strings, leaves the choice to the model's defaults."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    think_budget: int | None = None
+    system: str | None = None
+    think: bool | None = None
+
+    def __post_init__(self) -> None:
+        self.apply(Sampling())  # refuses a bad value before any model is loaded
+
+    def apply(self, defaults: Sampling) -> Sampling:
+        """`defaults`, overridden by what the user gave."""
+        values = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(Sampling)}
+        given: dict[str, Any] = {name: value for name, value in values.items() if value not in (None, ())}
+        return dataclasses.replace(defaults, **given)
+
+
+Callback = Callable[..., Any]
+
+
+def _gather(callback: Callback, flags: tuple[Callable[[Callback], Callback], ...], into: type, name: str) -> Callback:
+    """Add `flags` to a command, and hand it their values as one dataclass under `name`."""
+    fields = {field.name for field in dataclasses.fields(into)} - {"concurrency"}  # that flag is the command's own
+
+    @functools.wraps(callback)
+    def gathered(*args: Any, **values: Any) -> Any:
+        taken = {field: values.pop(field) for field in fields}
+        return callback(*args, **values, **{name: into(**taken)})
+
+    return functools.reduce(lambda command, flag: flag(command), reversed(flags), gathered)
+
+
+def model_options(callback: Callback) -> Callback:
+    """Add the model and memory flags; the command receives `settings: Settings`."""
+    return _gather(callback, _MODEL_FLAGS, Settings, "settings")
+
+
+def sampling_options(callback: Callback) -> Callback:
+    """Add the sampling flags; the command receives `choices: SamplingChoices`."""
+    return _gather(callback, _SAMPLING_FLAGS, SamplingChoices, "choices")

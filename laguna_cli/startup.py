@@ -1,0 +1,92 @@
+"""Tells the user what is being loaded, and shows the progress of download, load and compile on stderr."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from laguna_cli.terminal import printable, stderr_console
+from laguna_core.events import OnProgress, Progress
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.progress import Progress as Bars
+
+    from laguna_core.engine import Engine
+    from laguna_core.load import Setup
+
+_VERBS = {"download": "Downloading", "load": "Loading", "compile": "Compiling"}
+
+
+def announce(setup: Setup) -> None:
+    """Print the notes about what was chosen, and the memory plan in one line."""
+    console = stderr_console()
+    for note in setup.notes:
+        console.print(printable(note), style="yellow")
+    console.print(printable(f"{setup.name} on {setup.device}: {setup.plan.summary()}"), style="dim")
+
+
+def start(setup: Setup) -> Engine:
+    """Download, load and compile the model."""
+    from laguna_core.load import load
+
+    with progress_display() as on_progress:
+        return load(setup, on_progress)
+
+
+@contextmanager
+def progress_display() -> Iterator[OnProgress]:
+    """One bar that vanishes afterwards; where stderr is not a terminal, a few plain lines."""
+    from rich import progress
+    from rich.table import Column
+
+    console = stderr_console()
+    if not console.is_interactive:
+        yield _Display(console, None).show
+        return
+    columns = (
+        progress.SpinnerColumn(),
+        progress.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=40)),
+        progress.BarColumn(bar_width=20),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(compact=True),
+    )
+    with progress.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bars:
+        yield _Display(console, bars).show
+
+
+def format_size(size: int) -> str:
+    """Bytes in the largest binary unit that suits them."""
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size >= scale:
+            return f"{size / scale:,.1f} {unit}"
+    return f"{size} B"
+
+
+class _Display:
+    """Follows one job at a time. Each download is a job; so is each other stage, whatever its labels."""
+
+    def __init__(self, console: Console, bars: Bars | None) -> None:
+        self._console, self._bars = console, bars
+        self._job: tuple[str, str] | None = None
+        self._tenths = 0
+
+    def show(self, step: Progress) -> None:
+        downloading = step.stage == "download"
+        title = printable(f"{_VERBS[step.stage]} {step.label}")
+        job = (step.stage, step.label if downloading else "")
+        if job != self._job:
+            self._job, self._tenths = job, 0
+            if downloading or self._bars is None:
+                size = f" ({format_size(step.total)})" if downloading and step.total else ""
+                self._console.print(title + size, style="dim")
+            if self._bars is not None:
+                for task in self._bars.task_ids:
+                    self._bars.remove_task(task)
+                self._bars.add_task(title, total=step.total)
+        if self._bars is not None:
+            self._bars.update(self._bars.task_ids[0], description=title, completed=step.done, total=step.total)
+        elif downloading and step.total and step.done * 10 // step.total > self._tenths:
+            self._tenths = step.done * 10 // step.total
+            self._console.print(f"  {format_size(step.done)} of {format_size(step.total)}")

@@ -1,0 +1,206 @@
+"""Messages to token ids and ids to text, as one checkpoint's tokenizer, template and configs define them."""
+
+import functools
+import itertools
+import json
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from laguna_core.errors import ModelError, UsageError
+from laguna_core.settings import Sampling
+from laguna_core.text.messages import normalise_messages, normalise_tools
+from laguna_core.text.template import Template
+from laguna_core.text.vocabulary import MODEL_MARK, USER_MARK, Vocabulary, check_text, unquote
+
+_PROBE = "\ud802"  # stands for a user's text; like the marks, it cannot occur in real text
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: tuple[int, ...]
+    system_tokens: int = 0  # the leading tokens, up to where the first user message's text begins
+
+
+class Codec:
+    """One model's text side. Its methods may be called from any thread."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, template: Template | None, stop_ids: frozenset[int], generation: Mapping[str, Any]
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._template = template
+        self._encode_head = functools.lru_cache(maxsize=4)(vocabulary.encode_rendered)
+        self.token_bytes = vocabulary.token_bytes
+        self.vocab_size = vocabulary.size
+        self.stop_ids = stop_ids
+        self.think_start = vocabulary.controls.get("<think>")
+        self.think_end = vocabulary.controls.get("</think>")
+        self.call_start = vocabulary.controls.get("<tool_call>")
+        self.call_end = vocabulary.controls.get("</tool_call>")
+        variables = template.variables if template else frozenset()
+        self.can_think = self.think_end is not None and "enable_thinking" in variables
+        self.can_call_tools = self.call_start is not None and self.call_end is not None and "tools" in variables
+        options = generation.get("default_chat_template_kwargs")
+        self.think_default = self.can_think and not (
+            isinstance(options, dict) and options.get("enable_thinking") is False
+        )
+        self.defaults = _default_sampling(generation)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Codec":
+        folder = Path(folder)
+        if not (folder / "tokenizer.json").is_file():
+            raise ModelError(f"{folder} has no tokenizer.json. Copy it there from the model's repository.")
+        vocabulary = Vocabulary(folder / "tokenizer.json")
+        config, generation = _read_json(folder / "config.json"), _read_json(folder / "generation_config.json")
+        tokenizer_config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
+        names = _token_names(tokenizer_config)
+        source = _template_source(folder, tokenizer_config)
+        ends = [vocabulary.controls.get(name) for name in (names.get("eos_token", ""), "</assistant>")]
+        for listed in (config.get("eos_token_id"), generation.get("eos_token_id")):
+            ends += listed if isinstance(listed, list) else [listed]
+        stop_ids = frozenset(token for token in ends if isinstance(token, int))
+        codec = cls(vocabulary, Template(source, names) if source else None, stop_ids, generation)
+        if isinstance(config.get("vocab_size"), int):
+            codec.vocab_size = config["vocab_size"]
+        return codec
+
+    def encode(self, text: str) -> list[int]:
+        """Plain text: no BOS, and no control token even where the text spells one."""
+        check_text(text)
+        return self._vocabulary.encode_text(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, with control tokens spelled out."""
+        return self._vocabulary.decode(ids)
+
+    def prompt(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        think: bool | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        after: Sequence[int] = (),
+    ) -> Prompt:
+        """The prompt for the next reply. The template supplies BOS, so the tokenizer adds none.
+
+        `after` is the previous turn's prompt and reply. As far as the new prompt has the same text it gets those very
+        ids: a model's own tokens are often not the ones its text encodes to, and the KV cache holds the former.
+        """
+        turns, functions = normalise_messages(messages), normalise_tools(tools) if tools else None
+        template = self._template_for(turns, functions, think)
+        think = self.think_default if think is None else think
+        try:
+            turns = [self._quote(turn, MODEL_MARK if turn["role"] == "assistant" else USER_MARK) for turn in turns]
+            functions = self._quote(functions, USER_MARK)
+        except RecursionError:
+            raise UsageError("The tools or tool calls are nested too deeply. Flatten them.") from None
+        rendered = template.render(turns, functions, think)
+        ids = self._encode_after(rendered, after) if after else self._vocabulary.encode_rendered(rendered)
+
+        system = list(itertools.takewhile(lambda turn: turn["role"] == "system", turns))
+        probe = template.render([*system, {"role": "user", "content": _PROBE}], functions, think)
+        head = self._encode_head(probe.partition(_PROBE)[0])
+        shared = next((i for i, pair in enumerate(zip(head, ids, strict=False)) if pair[0] != pair[1]), len(head))
+        return Prompt(tuple(ids), min(shared, len(ids)))
+
+    def _template_for(self, turns: list[dict[str, Any]], functions: object, think: bool | None) -> Template:
+        """The template, if it can render everything that was asked for."""
+        if self._template is None:
+            raise UsageError(
+                "This model has no chat template. Add chat_template.jinja to its folder, "
+                "or give `laguna run` rows with prompt_token_ids."
+            )
+        if think and not self.can_think:
+            raise UsageError("This model has no thinking mode. Leave thinking off, or use a Laguna model.")
+        if not self.can_call_tools and (functions or any("tool_calls" in turn for turn in turns)):
+            raise UsageError("This model cannot call tools. Remove the tools and tool calls, or use a Laguna model.")
+        return self._template
+
+    def _quote(self, value: Any, mark: str) -> Any:
+        if isinstance(value, str):
+            return self._vocabulary.quote(value, mark)
+        if isinstance(value, Mapping):
+            return {self._quote(key, mark): self._quote(item, mark) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._quote(item, mark) for item in value]
+        return value
+
+    def _encode_after(self, rendered: str, after: Sequence[int]) -> list[int]:
+        """Keep `after` one control token or one stretch of text at a time while it matches; encode the rest."""
+        vocabulary = self._vocabulary
+        parts = deque(vocabulary.split(rendered))
+        kept: list[int] = []
+        text, from_user = "", False  # what is still unmatched of the current stretch
+        for control, group in itertools.groupby(after, lambda token: token in vocabulary.control_ids):
+            for run in ([token] for token in group) if control else [list(group)]:
+                if not text and parts and isinstance(head := parts[0], str):
+                    text, from_user = unquote(head), USER_MARK in head
+                    parts.popleft()
+                if control and not text and parts and parts[0] == run[0]:
+                    parts.popleft()
+                # A stray control token that the model wrote may stay one. A user's spelling never becomes one.
+                elif text.startswith(spelled := vocabulary.decode(run)) and not (control and from_user):
+                    text = text[len(spelled) :]
+                else:
+                    return kept + vocabulary.encode_parts([text, *parts])
+                kept += run
+        return kept + vocabulary.encode_parts([text, *parts])
+
+
+def _read_text(path: Path) -> str | None:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path}: {error}. Download the model again.") from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    text = _read_text(path)
+    try:
+        value = {} if text is None else json.loads(text)
+    except ValueError as error:
+        raise ModelError(f"{path} is not valid JSON ({error}). Download the model again.") from None
+    if not isinstance(value, dict):
+        raise ModelError(f"{path} does not hold a JSON object. Download the model again.")
+    return value
+
+
+def _token_names(tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
+    """`bos_token` and its like, which templates read as variables."""
+    entries = {key: value for key, value in tokenizer_config.items() if key.endswith("_token")}
+    spelled = {key: value.get("content") if isinstance(value, dict) else value for key, value in entries.items()}
+    return {key: value for key, value in spelled.items() if isinstance(value, str)}
+
+
+def _template_source(folder: Path, tokenizer_config: Mapping[str, Any]) -> str | None:
+    """The file comes first: the entry in tokenizer_config.json may only be a stub that includes it."""
+    if (source := _read_text(folder / "chat_template.jinja")) is not None:
+        return source
+    entry = tokenizer_config.get("chat_template")
+    if isinstance(entry, list):
+        entry = next((e.get("template") for e in entry if isinstance(e, dict) and e.get("name") == "default"), None)
+    if isinstance(entry, str) and "include" in entry and "chat_template.jinja" in entry:
+        raise ModelError(f"{folder} has no chat_template.jinja. Copy it there from the model's repository.")
+    return entry if isinstance(entry, str) else None
+
+
+def _default_sampling(generation: Mapping[str, Any]) -> Sampling:
+    names = {"temperature": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+    names["max_new_tokens"] = "max_tokens"
+    fields = {name: generation[key] for key, name in names.items() if generation.get(key) is not None}
+    if generation.get("do_sample") is False:
+        fields["temperature"] = 0.0
+    elif generation.get("do_sample"):
+        fields.setdefault("temperature", 1.0)
+    if fields.get("top_k") == -1:  # vLLM's spelling of "off"
+        fields["top_k"] = 0
+    try:
+        return Sampling(**fields)
+    except UsageError as error:
+        raise ModelError(f"The model's generation_config.json is wrong: {error} Correct or remove that key.") from None

@@ -1,0 +1,134 @@
+"""The tokenizer, with control tokens kept apart from text that only spells them.
+
+Before a template sees anyone's text, `quote` breaks each control token spelled in it with a mark. Whatever control
+tokens stand whole in the rendered prompt are then the template's own. The marks are lone surrogates, which no
+accepted text contains, and they are removed before the text is encoded.
+"""
+
+import functools
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders
+
+from laguna_core.errors import ModelError, UsageError
+
+USER_MARK = "\ud800"
+MODEL_MARK = "\ud801"
+
+_TAG = re.compile(r"[<\[\u3008\u2329].+[>\]\u3009\u232a]")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_letters() -> tuple[str, ...]:
+    """Byte-level BPE's alphabet: a visible Latin-1 byte stands for itself, the rest for U+0100 onwards."""
+    spare = iter(range(256, 512))
+    return tuple(chr(b if chr(b).isprintable() and b != ord(" ") else next(spare)) for b in range(256))
+
+
+BYTE_LETTERS = _byte_letters()
+_LETTER_BYTES = {letter: byte for byte, letter in enumerate(BYTE_LETTERS)}
+
+
+def check_text(text: str) -> None:
+    """Refuse a string that is not Unicode text."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(
+            f"The text has a lone surrogate (U+{ord(text[error.start]):04X}) at character {error.start + 1:,}: half "
+            "of a character, or a byte that is not UTF-8. Remove it, or convert the source to UTF-8."
+        ) from None
+
+
+def unquote(text: str) -> str:
+    return text.replace(USER_MARK, "").replace(MODEL_MARK, "")
+
+
+class Vocabulary:
+    """Text to ids and back."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._tokenizer = Tokenizer.from_file(str(path))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise ModelError(f"Cannot read {path}: {error}. Download the model again.") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._byte_level = isinstance(self._tokenizer.decoder, decoders.ByteLevel)
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self._bytes: dict[int, bytes] = {}
+        self.size: int = self._tokenizer.get_vocab_size()
+        # Laguna's <think> and its like are not marked special, yet they steer the model just as much.
+        self.controls: dict[str, int] = {
+            added.content: token
+            for token, added in self._added.items()
+            if len(added.content) > 1 and (added.special or _TAG.fullmatch(added.content))
+        }
+        self.control_ids = frozenset(self.controls.values())
+        spellings = "|".join(map(re.escape, sorted(self.controls, key=len, reverse=True))) or "(?!)"
+        self._control = re.compile(f"({spellings})")
+        self._control_start = re.compile(f"(?={spellings}).", re.DOTALL)
+
+    @functools.cached_property
+    def _blind_tokenizer(self) -> Tokenizer:
+        """A copy that reads every control token as ordinary text."""
+        spec = json.loads(self._tokenizer.to_str())
+        for added in spec["added_tokens"]:
+            added["special"] = added["content"] in self.controls
+        tokenizer = Tokenizer.from_str(json.dumps(spec))
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+    def quote(self, text: str, mark: str) -> str:
+        check_text(text)
+        return self._control_start.sub(r"\g<0>" + mark, text) if self._control.search(text) else text
+
+    def split(self, rendered: str) -> list[str | int]:
+        """A rendered prompt as control ids and the stretches of quoted text between them."""
+        return [self.controls.get(part, part) for part in self._control.split(rendered) if part]
+
+    def encode_text(self, text: str) -> list[int]:
+        tokenizer = self._blind_tokenizer if self._control.search(text) else self._tokenizer
+        return tokenizer.encode(text, add_special_tokens=False).ids
+
+    def encode_rendered(self, rendered: str) -> list[int]:
+        if USER_MARK not in rendered and MODEL_MARK not in rendered:
+            return self._tokenizer.encode(rendered, add_special_tokens=False).ids
+        return self.encode_parts(self.split(rendered))
+
+    def encode_parts(self, parts: Iterable[str | int]) -> list[int]:
+        ids: list[int] = []
+        for part in parts:
+            ids += [part] if isinstance(part, int) else self.encode_text(unquote(part))
+        return ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
+
+    def token_bytes(self, token: int) -> bytes:
+        """The UTF-8 bytes of one token. A model's head may be wider than the table: those ids have none."""
+        found = self._bytes.get(token)
+        if found is None:
+            found = self._bytes[token] = self._look_up(token)
+        return found
+
+    def _look_up(self, token: int) -> bytes:
+        piece = self._tokenizer.id_to_token(token) if 0 <= token < 2**32 else None
+        if piece is None:
+            return b""
+        if token in self._added:
+            return piece.encode()
+        if self._byte_level:
+            if all(letter in _LETTER_BYTES for letter in piece):
+                return bytes(_LETTER_BYTES[letter] for letter in piece)
+            return piece.encode()
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        # Other decoders treat the first token apart, so take what a second copy adds.
+        once, twice = self._tokenizer.decode([token]), self._tokenizer.decode([token, token])
+        if "\ufffd" in once and all(letter in _LETTER_BYTES for letter in piece):
+            return bytes(_LETTER_BYTES[letter] for letter in piece)  # byte-level, inside a sequence of decoders
+        return twice[len(once) :].encode()

@@ -1,0 +1,76 @@
+"""What the Hugging Face cache holds of a repository, found without the network."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from laguna_core.checkpoint.fields import read_json
+from laguna_core.checkpoint.index import weight_files
+from laguna_core.checkpoint.pins import Repo
+from laguna_core.errors import ModelError
+
+_LISTING_VERSION = 1
+
+
+def is_commit(revision: str) -> bool:
+    return re.fullmatch(r"[0-9a-f]{40}", revision) is not None
+
+
+def storage(repo: Repo) -> Path:
+    return Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repo.name.replace('/', '--')}"
+
+
+def metadata_folder(repo: Repo) -> Path | None:
+    """The snapshot that the revision last meant, if it has all of its small files."""
+    try:
+        commit = repo.revision
+        if not is_commit(commit):
+            commit = (storage(repo) / "refs" / commit).read_text(encoding="utf-8").strip()
+        folder = storage(repo) / "snapshots" / commit
+        if not _listing(folder).exists():
+            return folder if _filled_by_another_tool(folder) else None
+        listing = read_json(_listing(folder))
+        if listing.get("version") != _LISTING_VERSION:
+            return None
+        return folder if all((folder / name).exists() for name in listing["files"]) else None
+    except (OSError, ValueError, KeyError, TypeError, ModelError):
+        return None
+
+
+def missing_weights(folder: Path) -> list[str]:
+    return [name for name in weight_files(folder) if not (folder / name).exists()]
+
+
+def remember(repo: Repo, commit: str, files: list[str]) -> Path:
+    """Records which small files a commit has, since an absent file may be unfetched or may not exist."""
+    folder = storage(repo) / "snapshots" / commit
+    _replace(_listing(folder), json.dumps({"version": _LISTING_VERSION, "files": files}))
+    if repo.revision != commit:
+        _replace(storage(repo) / "refs" / repo.revision, commit)
+    return folder
+
+
+def _listing(folder: Path) -> Path:
+    return folder.parent.parent / "laguna" / f"{folder.name}.json"
+
+
+def _replace(path: Path, text: str) -> None:
+    if path.exists() and path.read_bytes() == text.encode():
+        return  # so that a read-only cache works
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.{os.getpid()}")
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(path)
+
+
+def _filled_by_another_tool(folder: Path) -> bool:
+    if missing_weights(folder):
+        return False
+    if "dflash_config" in read_json(folder / "config.json"):
+        return True
+    inline = read_json(folder / "tokenizer_config.json").get("chat_template")
+    has_template = (folder / "chat_template.jinja").exists() or (bool(inline) and ".jinja" not in str(inline))
+    return has_template and all((folder / name).exists() for name in ("tokenizer.json", "generation_config.json"))

@@ -1,0 +1,207 @@
+"""From a model's name to a folder that holds it, downloading what is missing. Imports no torch."""
+
+import hashlib
+import os
+import queue
+import re
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from laguna_core.checkpoint import cache
+from laguna_core.checkpoint.config import refuse_gguf
+from laguna_core.checkpoint.fields import read_json
+from laguna_core.checkpoint.index import weight_files
+from laguna_core.checkpoint.pins import PINS, Repo
+from laguna_core.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, drafter_tensors, payload_bytes
+from laguna_core.errors import MachineError, ModelError, UsageError
+from laguna_core.events import OnProgress, Progress, no_progress
+
+# `hub` is imported where it is used: its HTTP stack is slow to import, and a cached model needs none of it.
+if TYPE_CHECKING:
+    from laguna_core.checkpoint.hub import RemoteFile
+
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    INDEX_FILE,
+)
+_REPO = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w.-]*(?:/\w[\w.-]*)*))?", re.ASCII)
+_CONNECTIONS = 5
+_REPORT_SECONDS = 0.2
+_SPARE_BYTES = 100 * 10**6
+
+
+@dataclass(frozen=True)
+class Location:
+    """Exactly one of `repo` and `folder` is set."""
+
+    label: str
+    repo: Repo | None
+    folder: Path | None
+
+
+def locate(model: str) -> Location:
+    """A pinned name wins over a folder of that name, and a folder over a repository."""
+    if model in PINS:
+        return Location(model, PINS[model].target, None)
+    path = Path(os.path.expanduser(model))
+    if model and os.path.isdir(path):
+        return Location(model, None, path.resolve())
+    if model.lower().endswith(".gguf"):
+        raise refuse_gguf(model)
+    if os.path.isfile(path):
+        raise UsageError(f"{model} is a file. Give the folder that holds config.json and the safetensors files.")
+    if match := _REPO.fullmatch(model):
+        return Location(model, Repo(match[1], match[2] or "main"), None)
+    raise UsageError(f"There is no model {model!r:.200}. Give {', '.join(PINS)}, a folder, or OWNER/REPO[@REV].")
+
+
+def locate_drafter(name: str) -> Location | None:
+    repo = PINS[name].drafter if name in PINS else None
+    return Location(f"{name} drafter", repo, None) if repo else None
+
+
+def is_cached(location: Location) -> bool:
+    """Whether the small files and the weights are all on disk."""
+    folder = location.folder if location.repo is None else cache.metadata_folder(location.repo)
+    return folder is not None and (folder / "config.json").exists() and not cache.missing_weights(folder)
+
+
+def fetch_metadata(location: Location) -> Path:
+    """Fetches the small files. A cached commit needs no network; a branch is looked up when the hub answers."""
+    if (repo := location.repo) is None:
+        assert location.folder is not None
+        return location.folder
+    cached = cache.metadata_folder(repo)
+    if cached and cache.is_commit(repo.revision):
+        return cached
+    from laguna_core.checkpoint import hub
+
+    try:
+        commit, files = hub.list_files(repo)
+        _check_listing(repo, files)
+        wanted = [name for name in _SMALL_FILES if name in files]
+        with ThreadPoolExecutor(_CONNECTIONS) as pool:
+            list(pool.map(lambda name: hub.fetch(Repo(repo.name, commit), name), wanted))
+    except hub.Unreachable:
+        if cached:
+            return cached
+        raise
+    with hub.explained(repo):
+        return cache.remember(repo, commit, wanted)
+
+
+def fetch_weights(location: Location, on_progress: OnProgress = no_progress) -> Path:
+    """Completes the commit that `fetch_metadata` last gave. Reports nothing when nothing is missing."""
+    if location.repo is None:
+        return fetch_metadata(location)
+    folder = cache.metadata_folder(location.repo) or fetch_metadata(location)
+    if not (missing := cache.missing_weights(folder)):
+        return folder
+    from laguna_core.checkpoint import hub
+
+    repo = Repo(location.repo.name, folder.name)
+    with ThreadPoolExecutor(_CONNECTIONS) as pool:
+        files = list(pool.map(lambda name: hub.describe(repo, name), missing))
+    finished = sum((folder / name).stat().st_size for name in weight_files(folder) if name not in missing)
+    known = all(file.size is not None for file in files)
+    total = finished + sum(file.size or 0 for file in files) if known else _stated_size(repo, folder)
+    on_progress(Progress("download", location.label, 0, total))
+
+    def on_disk() -> int:
+        return finished + sum(file.on_disk() for file in files)
+
+    _check_space(location.label, folder, (total or 0) - on_disk())
+    transfers = _Transfers(repo, files)
+    try:
+        while not transfers.wait(_REPORT_SECONDS):
+            if done := on_disk():
+                on_progress(Progress("download", location.label, min(done, total or done), total))
+    finally:
+        transfers.stop.set()
+    size = sum((folder / name).stat().st_size for name in weight_files(folder))
+    on_progress(Progress("download", location.label, size, size))
+    return folder
+
+
+def identity(location: Location, folder: Path) -> str:
+    """Names the exact weights. For a folder that is a digest of its files' names, sizes and times."""
+    if location.repo:
+        return f"{location.repo.name}@{folder.name}"
+    digest = hashlib.sha256()
+    for name in (*_SMALL_FILES, *weight_files(folder)):
+        with suppress(FileNotFoundError):
+            status = (folder / name).stat()
+            digest.update(f"{name}:{status.st_size}:{status.st_mtime_ns}\n".encode())
+    return f"{folder.name}@{digest.hexdigest()[:16]}"
+
+
+class _Transfers:
+    """Daemon threads, so that Ctrl-C does not wait for a stalled connection."""
+
+    def __init__(self, repo: Repo, files: list["RemoteFile"]) -> None:
+        self.stop = threading.Event()
+        self._left = len(files)
+        self._turns = threading.Semaphore(_CONNECTIONS)
+        self._outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+        for file in files:
+            threading.Thread(target=self._run, args=(repo, file), daemon=True).start()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether every file has arrived. Raises the first failure."""
+        with suppress(queue.Empty):
+            if error := self._outcomes.get(timeout=seconds):
+                raise error
+            self._left -= 1
+        return not self._left
+
+    def _run(self, repo: Repo, file: "RemoteFile") -> None:
+        from laguna_core.checkpoint import hub
+
+        with self._turns:
+            try:
+                if not self.stop.is_set():
+                    hub.fetch_resumably(repo, file, self.stop)
+            except Exception as error:
+                self._outcomes.put(error)
+            else:
+                self._outcomes.put(None)
+
+
+def _check_listing(repo: Repo, files: set[str]) -> None:
+    if not files & {SINGLE_FILE, INDEX_FILE}:
+        if any(name.endswith(".gguf") for name in files):
+            raise refuse_gguf(repo.name)
+        raise ModelError(f"{repo.name} has neither {SINGLE_FILE} nor {INDEX_FILE}. laguna reads only safetensors.")
+    if "config.json" not in files:
+        raise ModelError(f"{repo.name} has no config.json. Choose a repository in transformers' format.")
+
+
+def _stated_size(repo: Repo, folder: Path) -> int | None:
+    """For mirrors that give no sizes."""
+    for pin in PINS.values():
+        if repo == pin.target:
+            return pin.size
+        if repo == pin.drafter and pin.drafter_shape:
+            return payload_bytes(drafter_tensors(pin.drafter_shape))
+    metadata = read_json(folder / INDEX_FILE).get("metadata") if (folder / INDEX_FILE).exists() else None
+    size = metadata.get("total_size") if isinstance(metadata, dict) else None
+    return size if isinstance(size, int) else None
+
+
+def _check_space(label: str, folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > 0 and free < needed + _SPARE_BYTES:
+        raise MachineError(
+            f"{label} needs {(needed + _SPARE_BYTES) / 1e9:.1f} GB more disk space, and {folder.parents[2]} has "
+            f"{free / 1e9:.1f} GB free. Make room there, or set HF_HUB_CACHE to a folder on a larger disk."
+        )

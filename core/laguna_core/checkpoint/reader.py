@@ -1,0 +1,149 @@
+"""Opens a checkpoint, checks every header against its shape, and serves its tensors."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from laguna_core.checkpoint.quantisation import GROUPS
+from laguna_core.checkpoint.shapes import DrafterShape, Experts, ModelShape
+from laguna_core.checkpoint.shards import Stored, open_shards
+from laguna_core.checkpoint.tensors import (
+    EMBEDDING,
+    HEAD,
+    Spec,
+    drafter_tensors,
+    expert_module,
+    model_tensors,
+)
+from laguna_core.errors import ModelError
+from laguna_kernels.matrix import Matrix
+
+_FLOATS = ("BF16", "F16", "F32")
+# Known, and of no use here: scales for an FP8 cache, and the RoPE table that old Llama files carry.
+_IGNORED = (".self_attn.k_scale", ".self_attn.v_scale", ".self_attn.rotary_emb.inv_freq")
+
+
+class Checkpoint:
+    """A `TensorSource` over mapped files. `tensor` gives a view of the mapping, which callers must not write to."""
+
+    def __init__(self, stored: dict[str, Stored], shape: ModelShape) -> None:
+        self._stored = stored
+        self.shape = shape  # of a drafter, its body
+
+    def tensor(self, name: str) -> Tensor:
+        return self._stored[EMBEDDING if name == HEAD and self.shape.tied else name].read()
+
+    def experts(self, layer: int, projection: str, which: range) -> Matrix:
+        experts = self.shape.layers[layer].experts
+        assert experts is not None
+        if _fused(layer, "gate_up_proj") in self._stored:
+            whole = self.tensor(_fused(layer, "down_proj" if projection == "down_proj" else "gate_up_proj"))
+            if projection != "down_proj":
+                whole = whole.chunk(2, dim=1)[projection == "up_proj"]
+            return Matrix(whole[list(which)])
+        modules = [expert_module(layer, expert, projection) for expert in which]
+
+        def stack(part: str) -> Tensor:
+            return torch.stack([self._stored[f"{module}.{part}"].read() for module in modules])
+
+        if not experts.group:
+            return Matrix(stack("weight"))
+        return Matrix(stack("weight_packed"), stack("weight_scale"), experts.bits)
+
+
+def open_model(folder: Path, shape: ModelShape) -> Checkpoint:
+    """The headers decide each layer's expert width, and a stored head is used even when the config ties it."""
+    stored = open_shards(folder)
+    layers = tuple(
+        replace(layer, experts=_as_stored(folder, stored, index, layer.experts, shape.hidden))
+        if layer.experts
+        else layer
+        for index, layer in enumerate(shape.layers)
+    )
+    shape = replace(shape, layers=layers, tied=shape.tied and HEAD not in stored)
+    _check(folder, stored, _expected(shape, stored))
+    return Checkpoint(stored, shape)
+
+
+def open_drafter(folder: Path, drafter_shape: DrafterShape) -> Checkpoint:
+    stored = open_shards(folder)
+    _check(folder, stored, drafter_tensors(drafter_shape))
+    return Checkpoint(stored, drafter_shape.body)
+
+
+def _fused(layer: int, name: str) -> str:
+    return f"model.layers.{layer}.mlp.experts.{name}"
+
+
+def _as_stored(folder: Path, stored: dict[str, Stored], layer: int, experts: Experts, hidden: int) -> Experts:
+    """Reads width and group from the layer's first expert; `_check` then holds the others to them."""
+    module = expert_module(layer, 0, "gate_proj")
+    if f"{module}.weight" in stored or _fused(layer, "gate_up_proj") in stored:
+        return replace(experts, bits=16, group=0)
+    packed, scales = stored.get(f"{module}.weight_packed"), stored.get(f"{module}.weight_scale")
+    if packed is None:
+        return experts
+    if scales is None:
+        _refuse(folder, f"the tensor {module}.weight_scale is missing")
+    _check_type(folder, scales, _FLOATS)
+    _check_type(folder, packed, ("I32",))
+    bits = next((bits for bits in (4, 8) if packed.shape == (experts.width, hidden * bits / 32)), None)
+    if bits is None:
+        wanted = f"[{experts.width}, {hidden}] weights of 4 or 8 bits"
+        _refuse(folder, f"the tensor {packed.name} has shape {list(packed.shape)}, which does not hold {wanted}")
+    group = next((group for group in GROUPS if scales.shape == (experts.width, hidden / group)), None)
+    if group is None or experts.width % group:
+        _refuse(folder, f"the tensor {scales.name} has shape {list(scales.shape)}, which fits no group of {GROUPS}")
+    return replace(experts, bits=bits, group=group)
+
+
+def _expected(shape: ModelShape, stored: dict[str, Stored]) -> dict[str, Spec]:
+    """The published table, with fused experts in the layers that transformers saved that way."""
+    table = model_tensors(shape)
+    for index, layer in enumerate(shape.layers):
+        if (experts := layer.experts) and _fused(index, "gate_up_proj") in stored:
+            for expert in range(experts.count):
+                for projection in ("gate_proj", "up_proj", "down_proj"):
+                    del table[f"{expert_module(index, expert, projection)}.weight"]
+            table[_fused(index, "gate_up_proj")] = Spec((experts.count, 2 * experts.width, shape.hidden))
+            table[_fused(index, "down_proj")] = Spec((experts.count, shape.hidden, experts.width))
+    return table
+
+
+def _check(folder: Path, stored: dict[str, Stored], table: dict[str, Spec]) -> None:
+    for name, spec in table.items():
+        if (found := stored.get(name)) and not name.endswith(_IGNORED):
+            _check_type(folder, found, ("I32",) if spec.dtype == "I32" else _FLOATS)
+            if found.shape != spec.shape:
+                _refuse(folder, f"the tensor {found.name} has shape {list(found.shape)}, not {list(spec.shape)}")
+    missing = [name for name in table if name not in stored and not name.endswith(_IGNORED)]
+    unknown = [
+        found.name
+        for name, found in stored.items()
+        if name not in table
+        and not name.endswith(_IGNORED)
+        and not (name.endswith(".weight_shape") and name.removesuffix("shape") + "packed" in table)
+    ]
+    problems = [_some(names, state) for names, state in ((missing, "missing"), (unknown, "unknown")) if names]
+    if problems:
+        _refuse(folder, ", and ".join(problems))
+
+
+def _check_type(folder: Path, found: Stored, allowed: tuple[str, ...]) -> None:
+    if found.dtype not in allowed:
+        note = " (FP8 and NVFP4 weights are not supported)" if found.dtype.startswith(("F8", "F4", "U8")) else ""
+        _refuse(folder, f"the tensor {found.name} has type {found.dtype}, not {' or '.join(allowed)}{note}")
+
+
+def _some(names: list[str], state: str) -> str:
+    others = f" (with {len(names) - 1:,} more)" if len(names) > 1 else ""
+    return f"the tensor {names[0]!r:.200} is {state}{others}"
+
+
+def _refuse(folder: Path, problem: str) -> NoReturn:
+    raise ModelError(
+        f"Cannot load {folder}: {problem}. Check that config.json belongs to these weights, or fetch the model again."
+    )

@@ -1,0 +1,106 @@
+"""The tensors that a checkpoint of a given shape holds, as poolside publishes them. Imports no torch."""
+
+import math
+from dataclasses import dataclass
+
+from laguna_core.checkpoint.shapes import DrafterShape, Experts, LayerShape, ModelShape
+
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+ITEM_BYTES = {"BF16": 2, "F32": 4, "I32": 4}
+
+
+@dataclass(frozen=True)
+class Spec:
+    shape: tuple[int, ...]
+    dtype: str = "BF16"  # safetensors' name for it
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+
+def payload_bytes(table: dict[str, Spec]) -> int:
+    return sum(spec.size for spec in table.values())
+
+
+def model_tensors(shape: ModelShape) -> dict[str, Spec]:
+    table = plain_tensors(shape)
+    for index, layer in enumerate(shape.layers):
+        if layer.experts:
+            for projection in PROJECTIONS:
+                parts = expert_parts(shape.hidden, layer.experts, projection)
+                for expert in range(layer.experts.count):
+                    module = expert_module(index, expert, projection)
+                    table.update({f"{module}.{part}": spec for part, spec in parts.items()})
+    return table
+
+
+def plain_tensors(shape: ModelShape) -> dict[str, Spec]:
+    """Everything but the routed experts."""
+    quantised = any(layer.experts and layer.experts.group for layer in shape.layers)
+    table = {EMBEDDING: Spec((shape.vocab, shape.hidden)), "model.norm.weight": Spec((shape.hidden,))}
+    if not shape.tied:
+        table[HEAD] = table[EMBEDDING]
+    for index, layer in enumerate(shape.layers):
+        block = _block(shape, layer)
+        block["self_attn.q_proj.weight"] = Spec((layer.heads * shape.head_dim, shape.hidden))
+        for name in ("k", "v"):
+            block[f"self_attn.{name}_proj.weight"] = Spec((shape.kv_heads * shape.head_dim, shape.hidden))
+            if quantised:  # for an FP8 cache, which laguna does not use
+                block[f"self_attn.{name}_scale"] = Spec((1,))
+        if experts := layer.experts:
+            block["mlp.gate.weight"] = Spec((experts.count, shape.hidden))
+            block["mlp.experts.e_score_correction_bias"] = Spec((experts.count,), "F32" if quantised else "BF16")
+            block |= _mlp("mlp.shared_expert", shape.hidden, experts.shared_width)
+        table |= {f"model.layers.{index}.{name}": spec for name, spec in block.items()}
+    return table
+
+
+def drafter_tensors(shape: DrafterShape) -> dict[str, Spec]:
+    body = shape.body
+    norms = ["hidden_norm", "norm", *(f"aux_hidden_norms.{tap}" for tap in range(len(shape.taps)))]
+    table = {f"{name}.weight": Spec((body.hidden,)) for name in norms}
+    table["fc.weight"] = Spec((body.hidden, len(shape.taps) * body.hidden))
+    for index, layer in enumerate(body.layers):
+        block = _block(body, layer)
+        block["self_attn.qkv_proj.weight"] = Spec(((layer.heads + 2 * body.kv_heads) * body.head_dim, body.hidden))
+        table |= {f"layers.{index}.{name}": spec for name, spec in block.items()}
+    return table
+
+
+def expert_module(layer: int, expert: int, projection: str) -> str:
+    return f"model.layers.{layer}.mlp.experts.{expert}.{projection}"
+
+
+def expert_parts(hidden: int, experts: Experts, projection: str) -> dict[str, Spec]:
+    """The tensors of one expert's projection, by the last part of their names; the data comes first."""
+    outputs, inputs = _sides(hidden, experts.width, projection)
+    if not experts.group:
+        return {"weight": Spec((outputs, inputs))}
+    return {
+        "weight_packed": Spec((outputs, inputs * experts.bits // 32), "I32"),
+        "weight_scale": Spec((outputs, inputs // experts.group)),
+    }
+
+
+def _sides(hidden: int, width: int, projection: str) -> tuple[int, int]:
+    return (hidden, width) if projection == "down_proj" else (width, hidden)
+
+
+def _mlp(module: str, hidden: int, width: int) -> dict[str, Spec]:
+    return {f"{module}.{projection}.weight": Spec(_sides(hidden, width, projection)) for projection in PROJECTIONS}
+
+
+def _block(shape: ModelShape, layer: LayerShape) -> dict[str, Spec]:
+    """What the layers of a target and of a drafter have in common."""
+    block = {
+        "input_layernorm.weight": Spec((shape.hidden,)),
+        "post_attention_layernorm.weight": Spec((shape.hidden,)),
+        "self_attn.o_proj.weight": Spec((shape.hidden, layer.heads * shape.head_dim)),
+    }
+    if shape.gated:
+        block["self_attn.g_proj.weight"] = Spec((layer.heads, shape.hidden))
+        block["self_attn.q_norm.weight"] = block["self_attn.k_norm.weight"] = Spec((shape.head_dim,))
+    return block if layer.experts else block | _mlp("mlp", shape.hidden, layer.mlp_width)

@@ -1,0 +1,141 @@
+"""Styles Markdown one line at a time as it streams, so that a finished line never has to be drawn again."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from rich.syntax import Syntax
+from rich.text import Text
+
+from laguna_cli.terminal import printable
+
+_FENCE = re.compile(r"\s*(`{3,}(?=[^`]*$)|~{3,})\s*(\S*)")
+_HEADING = re.compile(r"#{1,6} +(?=\S)")
+_BULLET = re.compile(r"^( *)[-*+] (?=\S)")
+# Narrower than CommonMark on purpose: __init__, x**2 + y**2 and 2*3*4 keep every character.
+_INLINE = re.compile(
+    r"(?<!`)(?P<ticks>`{1,2})(?P<code>[^`]|[^`].*?[^`])(?P=ticks)(?!`)"
+    r"|(?<![\w*\\/)\]])(?P<stars>\*{1,3})(?P<stressed>[^\s*/.,]|[^\s*/.,][^*]*[^\s*/])(?P=stars)(?![\w*])"
+)
+_STRESS = {"*": "italic", "**": "bold", "***": "bold italic"}
+_LONGEST_STYLED = 4000  # characters; a regular expression holds the GIL for as long as it runs
+_THEME = Syntax.get_theme("ansi_dark")  # the terminal's own palette, and no background
+
+
+@dataclass(frozen=True)
+class Line:
+    text: Text
+    verbatim: bool = False  # code and tables: left for the terminal to wrap, so that they copy exactly
+
+
+class LineStream:
+    """Cuts streamed text into lines of one style. Blank lines at the start and the end are dropped."""
+
+    def __init__(self, style: str = "") -> None:
+        self._base = style
+        self._partial = ""
+        self._blanks: list[Line] = []
+        self._started = False
+
+    def push(self, text: str) -> list[Line]:
+        """The lines that `text` completes."""
+        *complete, self._partial = (self._partial + text).split("\n")
+        lines: list[Line] = []
+        for source in complete:
+            source = printable(source.removesuffix("\r"))
+            line = self._style(source)
+            self._advance(source)
+            if source.strip():
+                lines += [*self._blanks, line]
+                self._blanks, self._started = [], True
+            elif self._started:
+                self._blanks.append(line)
+        return lines
+
+    def tail(self) -> list[Line]:
+        """The unfinished line as it looks so far, after any blank lines that lead up to it."""
+        if not self._partial.strip():
+            return []
+        return [*self._blanks, self._style(printable(self._partial[-_LONGEST_STYLED:].removesuffix("\r")))]
+
+    def flush(self) -> list[Line]:
+        return self.push("\n") if self._partial else []
+
+    def _style(self, source: str) -> Line:
+        return Line(Text(source, self._base))
+
+    def _advance(self, source: str) -> None:
+        """Note what a finished line means for the lines after it."""
+
+
+class MarkdownStream(LineStream):
+    """Headings, bullets, quotes, emphasis, inline code and highlighted fences. The rest stays as it was written."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._fence: str | None = None
+        self._code = _Highlighter("")
+
+    def _style(self, source: str) -> Line:
+        if self._is_fence(source):
+            return Line(Text(source, "dim"), verbatim=True)
+        if self._fence is not None:
+            return Line(self._code.highlight(source), verbatim=True)
+        if source.startswith("|"):
+            return Line(Text(source), verbatim=True)
+        if heading := _HEADING.match(source):
+            return Line(_inline(source[heading.end() :], "bold underline"))
+        return Line(_inline(_BULLET.sub(r"\1• ", source), "italic" if source.startswith(">") else ""))
+
+    def _advance(self, source: str) -> None:
+        fence = self._is_fence(source)
+        if fence and self._fence is None:
+            self._fence, self._code = fence[1], _Highlighter(fence[2])
+        elif fence:
+            self._fence = None
+        elif self._fence is not None:
+            self._code.advance()
+
+    def _is_fence(self, source: str) -> re.Match[str] | None:
+        fence = _FENCE.match(source[:_LONGEST_STYLED])
+        if fence and self._fence is not None and (fence[2] or not fence[1].startswith(self._fence)):
+            return None
+        return fence
+
+
+def _inline(source: str, style: str) -> Text:
+    text, position = Text(style=style), 0
+    for match in _INLINE.finditer(source) if len(source) <= _LONGEST_STYLED else ():
+        text.append(source[position : match.start()])
+        if match["code"]:
+            text.append(match["code"], "cyan")
+        else:
+            text.append_text(_inline(match["stressed"], _STRESS[match["stars"]]))
+        position = match.end()
+    return text.append(source[position:])
+
+
+class _Highlighter:
+    """Lexes each line alone, or behind the line that opened a string or comment which is still open."""
+
+    def __init__(self, language: str) -> None:
+        self._lexer: Any = Syntax("", language).lexer if language else None
+        self._opener = self._next_opener = ""
+
+    def highlight(self, source: str) -> Text:
+        text = Text(source)
+        if self._lexer is None or len(source) > _LONGEST_STYLED // 4:
+            self._next_opener = self._opener
+            return text
+        token = None
+        for start, token, value in self._lexer.get_tokens_unprocessed(f"{self._opener}{source}\n"):
+            start -= len(self._opener)
+            if start + len(value) > 0 and not value.isspace() and str(token) != "Token.Error":
+                text.stylize(_THEME.get_style_for_token(token), max(start, 0), start + len(value))
+        still_open = str(token).startswith(("Token.Literal.String", "Token.Comment.Multiline"))
+        self._next_opener = (self._opener or f"{source}\n") if still_open else ""
+        return text
+
+    def advance(self) -> None:
+        """The line last highlighted is finished."""
+        self._opener = self._next_opener

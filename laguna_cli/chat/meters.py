@@ -1,0 +1,122 @@
+"""Words a reply's counters: the live meters, the summary line, and the notices that may follow it."""
+
+from laguna_core.events import Finished, Stats
+
+_SEPARATOR = " · "
+_BAR_CELLS = 16
+
+
+def live_fields(stats: Stats, limit: int) -> list[str]:
+    if stats.completion_tokens:
+        return [*_decode(stats), *_context(stats, limit)]
+    total, done = stats.prompt_tokens - stats.cached_tokens, stats.prefilled_tokens
+    if not done or total <= 0:  # how much is cached is not known before the first chunk
+        return ["prefill " + "─" * _BAR_CELLS]
+    filled = min(done, total) * _BAR_CELLS // total
+    fields = ["prefill " + ("█" * filled).ljust(_BAR_CELLS, "─"), f"{done:,}/{total:,}"]
+    if rate := stats.prefill_tok_s:
+        fields += [_rate(rate), f"{max(total - done, 0) / rate:,.0f} s left"]
+    return fields + _paging(stats)
+
+
+def summary_fields(stats: Stats, limit: int) -> list[str]:
+    prefill = f"prefill {stats.prefilled_tokens:,}"
+    if stats.prefill_tok_s:
+        prefill += f" at {_rate(stats.prefill_tok_s)}"
+    cached = [f"{stats.cached_tokens:,} cached"] if stats.cached_tokens else []
+    return [*_decode(stats), prefill, *cached, *_context(stats, limit)]
+
+
+def flow(fields: list[str], width: int | None) -> list[str]:
+    """Rows of at most `width` cells that break only between fields. None is one row."""
+    rows: list[str] = []
+    for field in fields:
+        if rows and (width is None or len(rows[-1] + _SEPARATOR + field) <= width):
+            rows[-1] += _SEPARATOR + field
+        else:
+            rows.append(field)
+    return rows
+
+
+def _rate(tokens_per_second: float) -> str:
+    return f"{tokens_per_second:,.{1 if tokens_per_second < 100 else 0}f} tok/s"
+
+
+def _decode(stats: Stats) -> list[str]:
+    fields = [f"{stats.completion_tokens:,} token{'s' * (stats.completion_tokens != 1)}"]
+    if stats.decode_tok_s > 0:
+        fields.append(f"decode {_rate(stats.decode_tok_s)}")
+    if stats.drafted:
+        fields.append(f"{stats.acceptance:.0%} accepted")
+    if stats.passes:
+        fields.append(f"{stats.tokens_per_pass:.1f} tok/pass")
+    return fields
+
+
+def _context(stats: Stats, limit: int) -> list[str]:
+    return [f"context {stats.context_tokens:,}/{limit:,}", *_paging(stats)]
+
+
+def _paging(stats: Stats) -> list[str]:
+    return [f"paged: {stats.resident_tokens:,} resident", f"{stats.host_tokens:,} on host"] if stats.paged else []
+
+
+class Notices:
+    """What the user must be told about a reply. Paging and a useless drafter are each mentioned once."""
+
+    # A fitting DFlash drafter has over 10% of its drafts accepted even at full width on prose.
+    _POOR_ACCEPTANCE = 0.02
+    _ENOUGH = 32  # passes, and drafts, before acceptance is judged
+
+    def __init__(self, drafter: str, kv_policy: str, limit: int) -> None:
+        self._kv_policy, self._limit = kv_policy, limit
+        self._watch_drafter, self._watch_paging = drafter == "dflash", True
+        self._passes = self._drafted = self._accepted = 0
+
+    def after(self, finished: Finished) -> list[str]:
+        notices = (self._ending(finished), self._paging(finished.stats), self._drafter(finished.stats))
+        return [notice for notice in notices if notice]
+
+    def _ending(self, finished: Finished) -> str | None:
+        stats, reason = finished.stats, finished.finish_reason
+        if reason == "cancelled":
+            return "Cancelled."
+        if reason == "loop":
+            return "Stopped: the reply was repeating itself exactly. A higher temperature may avoid that."
+        if reason != "length":
+            return None if finished.text.strip() else "The model ended its reply without an answer."
+        if stats.prompt_tokens + stats.completion_tokens >= self._limit:
+            notice = f"Cut off: the context is full at {self._limit:,} tokens (--max-context)."
+        else:
+            notice = f"Cut off at {stats.completion_tokens:,} tokens (--max-tokens)."
+        if finished.reasoning and not finished.text.strip():
+            notice += " The model was still reasoning; --think-budget leaves it room to answer."
+        return notice
+
+    def _paging(self, stats: Stats) -> str | None:
+        if not (stats.paged and self._watch_paging):
+            return None
+        self._watch_paging = False
+        if self._kv_policy == "exact":
+            return "The context has outgrown the KV pool. Attention still sees all of it, more slowly."
+        return (
+            "The context has outgrown the KV pool, so attention now sees a chosen part of it. "
+            "A larger --kv-pool, or --kv-policy exact, avoids that approximation."
+        )
+
+    def _drafter(self, stats: Stats) -> str | None:
+        """Short replies are judged together; a long good start does not hide a later collapse."""
+        self._passes += stats.passes
+        self._drafted += stats.drafted
+        self._accepted += stats.accepted
+        if not self._watch_drafter or min(self._passes, self._drafted) < self._ENOUGH:
+            return None
+        drafted, accepted = self._drafted, self._accepted
+        self._passes = self._drafted = self._accepted = 0
+        if accepted >= self._POOR_ACCEPTANCE * drafted:
+            return None
+        self._watch_drafter = False
+        return (
+            f"Only {accepted:,} of {drafted:,} drafts were accepted: the drafter may belong to another checkpoint. "
+            "The text is unaffected, but slower. Use the drafter published for these weights, or --drafter ngram."
+        )

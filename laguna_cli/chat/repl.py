@@ -1,0 +1,46 @@
+"""The interactive loop: read a line, then run a command or stream a reply."""
+
+import shlex
+
+from laguna_cli.chat.commands import complete, run_command
+from laguna_cli.chat.display import Display
+from laguna_cli.chat.editor import Editor, Entry
+from laguna_cli.chat.screen import keys_held
+from laguna_cli.chat.session import Session
+from laguna_cli.chat.store import data_folder
+from laguna_core.errors import UsageError
+
+
+def converse(session: Session, display: Display) -> None:
+    editor = Editor(data_folder() / "history" if session.file else None, complete, display.warn)
+    display.recap(session.transcript.turns)
+    display.say("/help lists the commands. Ctrl-D leaves.", "dim")
+    try:
+        while True:
+            try:
+                entry = editor.read()
+                if entry.text.strip():
+                    with keys_held(display.err, pastes=True):
+                        _handle(entry, session, display)
+            except KeyboardInterrupt:
+                display.say("Ctrl-D or /exit leaves.", "dim")
+    except EOFError:
+        pass
+    finally:
+        if not session.saved and session.transcript.turns:
+            session.save()  # an earlier attempt may have failed
+        if session.file and session.saved:
+            display.say(f"To reopen this chat: laguna chat --session {shlex.quote(session.file.name)}", "dim")
+
+
+def _handle(entry: Entry, session: Session, display: Display) -> None:
+    try:
+        if entry.is_command:
+            run_command(entry.text, session, display)
+        else:
+            display.summarise(session.ask(entry.text, display.view()))
+            if session.transcript.turns[-1].reply is None:
+                display.say("Your message is kept: /retry answers it, /undo removes it.", "dim")
+    except UsageError as error:
+        display.error(str(error))
+    display.say("")

@@ -1,0 +1,82 @@
+"""Keeps chats on disk: one file each, replaced atomically and readable only by its owner."""
+
+import os
+import re
+import secrets
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from laguna_cli.chat.transcript import Transcript
+from laguna_core.errors import UsageError
+
+_NAME = re.compile(r"\w[\w .-]{0,59}")
+
+
+def data_folder() -> Path:
+    """The platform's place for a program's data."""
+    if base := os.environ.get("XDG_DATA_HOME"):
+        return Path(base, "laguna")
+    return Path.home() / ("Library/Application Support" if sys.platform == "darwin" else ".local/share") / "laguna"
+
+
+def saved_names() -> list[str]:
+    """The saved chats, newest first."""
+    times = {}
+    with suppress(OSError):
+        for path in (data_folder() / "chats").glob("*.json"):
+            with suppress(OSError):  # removed since it was listed
+                times[path.stem] = path.stat().st_mtime_ns
+    return [name for name in sorted(times, key=times.__getitem__, reverse=True) if _NAME.fullmatch(name)]
+
+
+def _fresh_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+class ChatFile:
+    """The file of one named chat. It never replaces contents that it has not itself read or written."""
+
+    def __init__(self, name: str | None = None) -> None:
+        if name is not None and not _NAME.fullmatch(name):
+            raise UsageError(f"{name!r:.70} cannot name a chat. Use up to 60 letters, digits, spaces, dots and dashes.")
+        self.name = name or _fresh_name()
+        self._known: bytes | None = None
+
+    @property
+    def path(self) -> Path:
+        return data_folder() / "chats" / f"{self.name}.json"
+
+    def exists(self) -> bool:
+        return os.path.exists(self.path)
+
+    def read(self) -> Transcript:
+        try:
+            self._known = self.path.read_bytes()
+            return Transcript.from_json(self._known)
+        except FileNotFoundError:
+            raise UsageError(f"No chat is saved as {self.name!r}. In a chat, /load lists the saved ones.") from None
+        except (OSError, ValueError) as error:
+            raise UsageError(
+                f"Cannot open {self.path}: {error}. The file is untouched; repair it, or choose another chat."
+            ) from None
+
+    def write(self, transcript: Transcript) -> None:
+        """Raises OSError. If another process has written the file meanwhile, this chat takes a new name."""
+        data_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.path.parent.mkdir(mode=0o700, exist_ok=True)
+        if self.exists() and self.path.read_bytes() != self._known:
+            self.name = _fresh_name()
+        data = transcript.to_json().encode()
+        descriptor, temporary = tempfile.mkstemp(dir=self.path.parent, suffix=".tmp")  # mode 0600
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(temporary, self.path)
+            self._known = data
+        finally:
+            Path(temporary).unlink(missing_ok=True)

@@ -1,0 +1,85 @@
+"""The two ways to show a reply: as Markdown on a terminal, or as the bare answer in a pipe or file."""
+
+import os
+import stat
+import sys
+from contextlib import suppress
+
+from rich.console import Console
+from rich.text import Text
+
+from laguna_cli.chat.markdown import Line, LineStream, MarkdownStream
+from laguna_cli.chat.meters import flow, live_fields
+from laguna_cli.chat.screen import Screen
+from laguna_cli.terminal import printable
+from laguna_core.events import Stats
+
+
+def _meters(stats: Stats, limit: int, width: int, lead: list[str]) -> list[Text]:
+    return [Text(row, "dim") for row in flow([*lead, *live_fields(stats, limit)], width)]
+
+
+class TerminalView:
+    """Dimmed reasoning, then the answer, above live meters."""
+
+    def __init__(self, console: Console, limit: int, show_reasoning: bool) -> None:
+        self._screen, self._limit, self._show_reasoning = Screen(console), limit, show_reasoning
+        self._lines: LineStream = LineStream("dim italic")
+        self._reasoned = self._answering = False
+
+    def show(self, reasoning: str, text: str, stats: Stats) -> None:
+        self._reasoned = self._reasoned or bool(reasoning.strip())
+        finished = self._lines.push(reasoning) if self._show_reasoning else []
+        if text and not self._answering:
+            finished += self._lines.flush()
+            if self._reasoned and self._show_reasoning:
+                finished.append(Line(Text()))
+            self._lines, self._answering = MarkdownStream(), True
+        finished += self._lines.push(text)
+        lead = ["thinking"] if self._reasoned and not self._answering else []
+        self._screen.draw(finished, self._lines.tail(), _meters(stats, self._limit, self._screen.width, lead))
+
+    def close(self) -> None:
+        self._screen.draw(self._lines.flush(), [], [])
+        self._screen.close()
+
+
+class PlainView:
+    """The answer alone on stdout, ending in a newline; with `silent`, nothing there. Meters go to stderr."""
+
+    def __init__(self, console: Console, limit: int, silent: bool = False) -> None:
+        self._screen = Screen(console) if console.is_interactive else None
+        self._limit, self._silent = limit, silent
+        self._ends_line = True
+
+    def show(self, reasoning: str, text: str, stats: Stats) -> None:
+        if text and not self._silent:
+            if not _stdout_is_file():
+                self._close_meters()  # the reader may print to the same terminal
+            self._write(text)
+        if self._screen is not None:
+            self._screen.draw([], [], _meters(stats, self._limit, self._screen.width, []))
+
+    def close(self) -> None:
+        self._close_meters()
+        if not self._ends_line:
+            self._write("\n")
+
+    def _close_meters(self) -> None:
+        if self._screen is not None:
+            self._screen.close()
+            self._screen = None
+
+    def _write(self, text: str) -> None:
+        self._ends_line = text.endswith("\n")
+        if sys.stdout.isatty():
+            sys.stdout.write(printable(text))
+        else:
+            sys.stdout.buffer.write(text.encode())  # data: exact, and UTF-8 in any locale
+        sys.stdout.flush()
+
+
+def _stdout_is_file() -> bool:
+    with suppress(OSError, ValueError):
+        return stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
+    return False

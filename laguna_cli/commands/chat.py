@@ -1,0 +1,33 @@
+"""`laguna chat`."""
+
+from typing import Any
+
+import click
+
+from laguna_cli.main import INTERRUPTED
+from laguna_cli.options import TEXT, SamplingChoices, model_options, sampling_options
+from laguna_core.settings import Settings
+
+
+@click.command("chat")
+@click.argument("prompt", type=TEXT, required=False)
+@click.option("-c", "--continue", "resume", is_flag=True, help="Reopen the latest chat.")
+@click.option("--session", metavar="NAME", help="Reopen the chat of this name, or start it.")
+@click.option("--save/--no-save", default=True, help="Keep the chat and the input history on disk. On by default.")
+@click.option("--show-reasoning/--hide-reasoning", default=True, help="Show the reasoning, dimmed. On by default.")
+@click.option("--json", "as_json", is_flag=True, help="Print the reply as one JSON object.")
+@model_options
+@sampling_options
+def command(prompt: str | None, settings: Settings, choices: SamplingChoices, **flags: Any) -> None:
+    """Talk to the model, or ask it one question.
+
+    With a PROMPT, or with text piped in, it gives one reply and exits; stdout then holds the answer alone.
+
+    \b
+      laguna chat
+      git diff | laguna chat "review this"
+    """
+    from laguna_cli.chat.launch import ChatFlags, launch
+
+    if not launch(prompt, ChatFlags(**flags), settings, choices):
+        raise click.exceptions.Exit(INTERRUPTED)

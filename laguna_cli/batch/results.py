@@ -1,0 +1,153 @@
+"""Result lines, in laguna's form and in OpenAI's. Each has a `laguna` object that lets a later run resume."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from laguna_cli.batch.requests import extra_fields
+from laguna_cli.batch.rows import Problem, Row, digest
+from laguna_cli.options import SamplingChoices
+from laguna_core.events import Finished, Stats
+
+if TYPE_CHECKING:
+    from laguna_core.load import Setup
+
+FORMAT = 1
+
+Result = dict[str, Any]
+
+# JSON allows these raw, but they end a line for some readers, act on a terminal, or are not UTF-8 at all.
+_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def encode(result: Result) -> bytes:
+    text = json.dumps(result, ensure_ascii=False)
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode() + b"\n"
+
+
+def run_settings(setup: Setup, choices: SamplingChoices, token_ids: bool) -> dict[str, Any]:
+    """Everything but the row itself that shapes a result, as it reads back from JSON."""
+    flags = dataclasses.asdict(choices) | {"token_ids": token_ids or None}
+    if choices.system is not None:
+        flags["system"] = digest(choices.system)
+    given = {"--" + name.replace("_", "-"): value for name, value in flags.items() if value not in (None, ())}
+    return json.loads(json.dumps(setup.fingerprint | given))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the summary counts about a result."""
+
+    failed: bool
+    cut_off: bool = False
+    empty: bool = False
+    paged: bool = False
+
+
+def outcome(result: Result) -> Outcome:
+    if result["error"] is not None:
+        return Outcome(failed=True)
+    if "response" in result:
+        choice = result["response"]["body"]["choices"][0]
+        reason, stats = choice["finish_reason"], result["laguna"]["stats"]
+        text, calls = choice["message"]["content"], choice["message"].get("tool_calls")
+    else:
+        reason, stats, text, calls = result["finish_reason"], result["stats"], result["text"], result["tool_calls"]
+    return Outcome(False, reason in ("length", "loop"), not calls and not (text or "").strip(), bool(stats["paged"]))
+
+
+def result_id(result: Result) -> object:
+    return result["custom_id" if "response" in result else "id"]
+
+
+def line_holder(result: Result) -> dict[str, Any]:
+    """The object that has the "line" key, which OpenAI's form has no place for."""
+    return result["laguna"] if "response" in result else result
+
+
+@dataclass(frozen=True)
+class ResultFormat:
+    """Builds the results of one run."""
+
+    model: str
+    settings: dict[str, Any]
+    token_ids: bool
+
+    def result(self, row: Row, reply: Finished | Problem) -> Result:
+        error = None
+        if isinstance(reply, Problem):
+            error = {"code": reply.code, "message": f"{row.place}: {reply.message}"}
+        finished = reply if isinstance(reply, Finished) else None
+        stats = finished.stats if finished else Stats()
+        mark = {"format": FORMAT, "row": row.digest, "settings": self.settings}
+        if row.openai:
+            response = self._openai_response(row, finished) if finished else None
+            result: Result = {"id": f"batch_req_{row.digest}", "custom_id": row.id, "response": response}
+            mark |= {"line": row.line, "stats": _stats(stats)}
+        else:
+            result = {"id": row.id, "line": row.line, **_reply(finished), "model": self.model}
+            result |= {"usage": _usage(stats), "stats": _stats(stats)}
+        result["error"] = error
+        if self.token_ids:
+            result["token_ids"] = list(finished.token_ids) if finished else []
+        if (extra := extra_fields(row)) and not (row.problem and row.problem.code == "invalid_json"):
+            result["extra"] = extra
+        return result | {"laguna": mark}
+
+    def _openai_response(self, row: Row, reply: Finished) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant", "content": reply.text, "reasoning": reply.reasoning}
+        if reply.tool_calls:
+            message["content"] = reply.text or None
+            message["tool_calls"] = [
+                {
+                    "id": f"call_{row.digest[:16]}_{number}",
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
+                }
+                for number, call in enumerate(reply.tool_calls)
+            ]
+        reason = reply.finish_reason if reply.finish_reason in ("stop", "tool_calls") else "length"
+        stats = reply.stats
+        body = {
+            "id": f"chatcmpl-{row.digest}",
+            "object": "chat.completion",
+            "created": int(time.time()),
+            "model": self.model,
+            "choices": [{"index": 0, "message": message, "logprobs": None, "finish_reason": reason}],
+            "usage": {
+                "prompt_tokens": stats.prompt_tokens,
+                "completion_tokens": stats.completion_tokens,
+                "total_tokens": stats.prompt_tokens + stats.completion_tokens,
+                "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
+            },
+        }
+        return {"status_code": 200, "request_id": row.digest, "body": body}
+
+
+def _reply(reply: Finished | None) -> dict[str, Any]:
+    if reply is None:
+        return {"text": None, "reasoning": None, "tool_calls": [], "finish_reason": None}
+    calls = [{"name": call.name, "arguments": call.arguments} for call in reply.tool_calls]
+    return {"text": reply.text, "reasoning": reply.reasoning, "tool_calls": calls, "finish_reason": reply.finish_reason}
+
+
+def _usage(stats: Stats) -> dict[str, int]:
+    return {name: getattr(stats, name) for name in ("prompt_tokens", "cached_tokens", "completion_tokens")}
+
+
+def _stats(stats: Stats) -> dict[str, Any]:
+    figures = {
+        "decode_tok_s": round(stats.decode_tok_s, 1),
+        "prefill_tok_s": round(stats.prefill_tok_s, 1),
+        "ttft_ms": round(stats.ttft_seconds * 1000, 1),
+        "tokens_per_pass": round(stats.tokens_per_pass, 2),
+        "paged": stats.paged,
+    }
+    if stats.paged:
+        figures |= {"resident_tokens": stats.resident_tokens, "context_tokens": stats.context_tokens}
+    return figures

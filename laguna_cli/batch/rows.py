@@ -1,0 +1,102 @@
+"""What makes a row the same row on a later run: its id and a digest of its content, never its place in the file."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from laguna_cli.batch.source import Record
+
+PROMPT_KEYS = ("prompt", "messages", "prompt_token_ids")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a row has no reply."""
+
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Row:
+    index: int  # among the rows, from 0
+    line: int
+    place: str  # "line 7", or "item 7" in a JSON array
+    digest: str  # of the content; no two rows of a file share one
+    id: str | int | float | None = None
+    openai: bool = False
+    fields: dict[str, Any] = field(default_factory=dict)
+    problem: Problem | None = None
+
+    def seed(self, base: int) -> int:
+        """This row's own seed under `--seed base`."""
+        name = self.digest if self.id is None else self.id
+        return int(digest(f"{base}:{name}"), 16) >> 65
+
+
+def digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+
+
+def identify(records: Iterable[Record]) -> Iterator[Row]:
+    """Repeats of a row that has no id are numbered, so that each is sampled and stored on its own."""
+    first_lines: dict[object, int] = {}
+    repeats: Counter[str] = Counter()
+    for index, record in enumerate(records):
+        fields = record.value if isinstance(record.value, dict) else {}
+        content, problem = _content(record)
+        openai = _is_openai(fields)
+        id_key = "custom_id" if openai else "id"
+        row_id = fields.get(id_key)
+        if row_id is not None and not _is_id(row_id):
+            row_id, problem = (
+                None,
+                Problem("invalid_row", f"{id_key} must be a string or a number; got {row_id!r:.60}."),
+            )
+        if row_id in first_lines:
+            message = f"The {id_key} {row_id!r:.60} is already used by {record.unit} {first_lines[row_id]}."
+            problem = problem or Problem("duplicate_id", f"{message} Give each row its own.")
+        elif row_id is not None:
+            first_lines[row_id] = record.line
+        if row_id is None or problem:
+            content = digest(content)
+            repeats[content] += 1
+            content += f"#{repeats[content]}"
+        yield Row(index, record.line, f"{record.unit} {record.line}", digest(content), row_id, openai, fields, problem)
+
+
+def _content(record: Record) -> tuple[str, Problem | None]:
+    """The row as one string that no encoding, spacing or order of its top-level keys changes."""
+    if record.problem:
+        return record.value, Problem("invalid_json", record.problem)
+    if not isinstance(record.value, dict):
+        message = f'A row must be a JSON object like {{"prompt": "..."}}; got {record.value!r:.60}.'
+        return json.dumps(record.value), Problem("invalid_row", message)
+    items = sorted(record.value.items())
+    try:
+        return json.dumps(items, allow_nan=False), None
+    except ValueError:
+        key = next(key for key, value in items if not _is_finite(value))
+        message = f"{key!r:.60} holds NaN or an infinity, which JSON does not have. Use null or a finite number."
+        return json.dumps(items), Problem("invalid_json", message)
+
+
+def _is_finite(value: object) -> bool:
+    try:
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        return False
+    return True
+
+
+def _is_id(value: object) -> bool:
+    return type(value) in (str, int) or (type(value) is float and _is_finite(value))
+
+
+def _is_openai(fields: dict[str, Any]) -> bool:
+    if any(key in fields for key in PROMPT_KEYS):
+        return False
+    return "custom_id" in fields or ("url" in fields and isinstance(fields.get("body"), dict))

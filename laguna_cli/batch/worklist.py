@@ -1,0 +1,108 @@
+"""The pass over the whole input, before the weights load, that finds every problem and what is left to do."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import pickle
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from laguna_cli.batch.output import Output
+from laguna_cli.batch.progress import Tally
+from laguna_cli.batch.requests import Question, extra_fields, likely_meant, question_for
+from laguna_cli.batch.rows import Problem, Row
+from laguna_cli.options import SamplingChoices
+from laguna_core.errors import MachineError
+
+if TYPE_CHECKING:
+    from laguna_core.load import Setup
+
+_WARNINGS_PER_KEY = 5
+
+Job = tuple[Row, Question | Problem]
+
+
+class Worklist:
+    """The rows that need a result, tokenised once and kept in a private temporary file rather than in memory.
+
+    The run reads them from there, so it does not matter if the input changes meanwhile.
+    """
+
+    def __init__(self, setup: Setup, choices: SamplingChoices, say: Callable[[str], None]) -> None:
+        self._setup, self._choices, self._say = setup, choices, say
+        with _temporary_disk():
+            self._spool = tempfile.TemporaryFile()  # noqa: SIM115 - closed by close()
+        self._misspelt: Counter[str] = Counter()
+        self.kept = Tally()  # rows that an earlier run finished
+        self.questions = 0
+        self.problems = 0
+        self.prompt_tokens = 0
+        self.longest_prompt = 0
+
+    @property
+    def rows(self) -> int:
+        return self.kept.rows + self.questions + self.problems
+
+    def check(self, rows: Iterable[Row], output: Output, limit: int | None, retry_errors: bool) -> None:
+        for row in rows:
+            earlier = output.find(row)
+            if limit is not None and row.index >= limit:
+                if earlier:
+                    output.keep(row)
+                continue
+            if earlier is None or earlier.failed:
+                self._warn(row)
+                task = question_for(row, self._setup, self._choices)
+                if earlier is None or retry_errors or isinstance(task, Problem):
+                    self._add(row, task)
+                    continue
+            output.keep(row)
+            self.kept.add(earlier)
+        for key, count in self._misspelt.items():
+            if count > _WARNINGS_PER_KEY:
+                self._say(f"warning: {key!r:.60} is in {count - _WARNINGS_PER_KEY:,} more rows.")
+        with _temporary_disk():
+            self._spool.flush()
+
+    def _warn(self, row: Row) -> None:
+        for key in extra_fields(row):
+            if meant := likely_meant(key):
+                self._misspelt[key] += 1
+                if self._misspelt[key] <= _WARNINGS_PER_KEY:
+                    self._say(
+                        f"{row.place}: warning: {key!r:.60} looks like {meant!r}. "
+                        'It has no effect, and is carried into the result under "extra".'
+                    )
+
+    def _add(self, row: Row, task: Question | Problem) -> None:
+        if isinstance(task, Problem):
+            self.problems += 1
+            self._say(f"{row.place}: {task.message}")
+        else:
+            self.questions += 1
+            self.prompt_tokens += len(task.prompt.token_ids)
+            self.longest_prompt = max(self.longest_prompt, len(task.prompt.token_ids))
+        with _temporary_disk():
+            pickle.dump((dataclasses.replace(row, fields=extra_fields(row)), task), self._spool)
+
+    def __iter__(self) -> Iterator[Job]:
+        self._spool.seek(0)
+        for _ in range(self.questions + self.problems):
+            yield pickle.load(self._spool)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # a full disk has been reported already
+            self._spool.close()
+
+
+@contextlib.contextmanager
+def _temporary_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise MachineError(
+            f"Cannot write a temporary file: {error.strerror}. Set TMPDIR to a folder with room for the input."
+        ) from None

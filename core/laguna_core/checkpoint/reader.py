@@ -4,18 +4,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-import torch
 from torch import Tensor
 
 from laguna_core.checkpoint.quantisation import GROUPS
 from laguna_core.checkpoint.shapes import DrafterShape, Experts, ModelShape
-from laguna_core.checkpoint.shards import Stored, open_shards
+from laguna_core.checkpoint.shards import Stored, open_shards, read_stacked
 from laguna_core.checkpoint.tensors import (
     EMBEDDING,
     HEAD,
+    PROJECTIONS,
     Spec,
     drafter_tensors,
     expert_module,
+    expert_parts,
     model_tensors,
 )
 from laguna_core.errors import ModelError
@@ -27,27 +28,27 @@ _IGNORED = (".self_attn.k_scale", ".self_attn.v_scale", ".self_attn.rotary_emb.i
 
 
 class Checkpoint:
-    """A `TensorSource` over mapped files. `tensor` gives a view of the mapping, which callers must not write to."""
+    """A `TensorSource` over open files. Every call reads into new host memory, which the caller owns."""
 
     def __init__(self, stored: dict[str, Stored], shape: ModelShape) -> None:
         self._stored = stored
         self.shape = shape  # of a drafter, its body
 
     def tensor(self, name: str) -> Tensor:
-        return self._stored[EMBEDDING if name == HEAD and self.shape.tied else name].read()
+        return read_stacked([self._stored[EMBEDDING if name == HEAD and self.shape.tied else name]])[0]
 
     def experts(self, layer: int, projection: str, which: range) -> Matrix:
         experts = self.shape.layers[layer].experts
         assert experts is not None
         if _fused(layer, "gate_up_proj") in self._stored:
-            whole = self.tensor(_fused(layer, "down_proj" if projection == "down_proj" else "gate_up_proj"))
-            if projection != "down_proj":
-                whole = whole.chunk(2, dim=1)[projection == "up_proj"]
-            return Matrix(whole[list(which)])
+            whole = self._stored[_fused(layer, "down_proj" if projection == "down_proj" else "gate_up_proj")]
+            shape = expert_parts(self.shape.hidden, experts, projection)["weight"].shape
+            first = experts.width if projection == "up_proj" else 0
+            return Matrix(read_stacked([whole.rows(expert * whole.shape[1] + first, shape) for expert in which]))
         modules = [expert_module(layer, expert, projection) for expert in which]
 
         def stack(part: str) -> Tensor:
-            return torch.stack([self._stored[f"{module}.{part}"].read() for module in modules])
+            return read_stacked([self._stored[f"{module}.{part}"] for module in modules])
 
         if not experts.group:
             return Matrix(stack("weight"))
@@ -106,7 +107,7 @@ def _expected(shape: ModelShape, stored: dict[str, Stored]) -> dict[str, Spec]:
     for index, layer in enumerate(shape.layers):
         if (experts := layer.experts) and _fused(index, "gate_up_proj") in stored:
             for expert in range(experts.count):
-                for projection in ("gate_proj", "up_proj", "down_proj"):
+                for projection in PROJECTIONS:
                     del table[f"{expert_module(index, expert, projection)}.weight"]
             table[_fused(index, "gate_up_proj")] = Spec((experts.count, 2 * experts.width, shape.hidden))
             table[_fused(index, "down_proj")] = Spec((experts.count, shape.hidden, experts.width))

@@ -1,29 +1,77 @@
-"""Maps a checkpoint's safetensors files once, and finds its tensors by their published names."""
+"""Opens a checkpoint's safetensors files once, and reads its tensors by their published names.
+
+The safetensors library validates each file. The bytes are read here, straight into their destination: the library's
+`get_tensor` waits for the disk while it holds the GIL, which would put all loading threads in one queue.
+"""
 
 import json
-from dataclasses import dataclass
+import math
+import os
+import threading
+import weakref
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from laguna_core.checkpoint.index import weight_map
 from laguna_core.checkpoint.tensors import INDEX_FILE, SINGLE_FILE
-from laguna_core.errors import MachineError, ModelError
+from laguna_core.errors import ModelError
 
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I32": torch.int32}
 _MAX_HEADER = 100_000_000  # safetensors' own limit
 
 
-@dataclass(frozen=True, slots=True)
-class Stored:
-    file: Any  # an open `safe_open`
+class _Shard:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.file = path.open("rb", buffering=0)
+        self._seeking = threading.Lock()
+        weakref.finalize(self, self.file.close)
+
+    def fill(self, buffer: memoryview, offset: int) -> None:
+        while len(buffer):
+            try:
+                count = self._read(buffer, offset)
+            except OSError as error:
+                raise ModelError(f"Cannot read {self._path}: {error.strerror}. Check the disk.") from error
+            if not count:
+                raise ModelError(f"{self._path} became shorter while it was being read. Fetch the model again.")
+            buffer, offset = buffer[count:], offset + count
+
+    def _read(self, buffer: memoryview, offset: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self.file.fileno(), [buffer], offset)
+        with self._seeking:
+            self.file.seek(offset)
+            return self.file.readinto(buffer)
+
+
+class Stored(NamedTuple):
+    shard: _Shard
+    offset: int  # in the file
     name: str  # as the file spells it
     dtype: str
     shape: tuple[int, ...]
 
-    def read(self) -> Tensor:
-        return self.file.get_tensor(self.name)
+    def rows(self, start: int, shape: tuple[int, ...]) -> "Stored":
+        """The values from `start` on, counted in rows of the last dimension, as a tensor of that shape."""
+        return self._replace(offset=self.offset + start * self.shape[-1] * DTYPES[self.dtype].itemsize, shape=shape)
+
+
+def read_stacked(parts: Sequence[Stored]) -> Tensor:
+    """Tensors of one shape, as [parts, ...]."""
+    if any(part.dtype != parts[0].dtype for part in parts):
+        return torch.cat([read_stacked([part]) for part in parts])
+    stacked = torch.empty((len(parts), *parts[0].shape), dtype=DTYPES[parts[0].dtype], device="cpu")
+    buffer = stacked.view(-1).view(torch.uint8).numpy().data
+    size = math.prod(parts[0].shape) * stacked.element_size()
+    for index, part in enumerate(parts):
+        part.shard.fill(buffer[index * size : (index + 1) * size], part.offset)
+    return stacked
 
 
 def open_shards(folder: Path) -> dict[str, Stored]:
@@ -32,13 +80,11 @@ def open_shards(folder: Path) -> dict[str, Stored]:
         raise ModelError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. laguna reads only safetensors weights.")
     stored: dict[str, Stored] = {}
     for shard in sorted(set(listed.values())) or [SINGLE_FILE]:
-        file = _open(folder / shard)
-        for name in file.keys():  # noqa: SIM118 (not a dict)
-            published = _published(name)
+        for found in _open(folder / shard):
+            published = _published(found.name)
             if published in stored:
                 raise ModelError(f"{folder} holds the tensor {published!r} twice. Fetch the model again.")
-            header = file.get_slice(name)
-            stored[published] = Stored(file, name, header.get_dtype(), tuple(header.get_shape()))
+            stored[published] = found
     for name, shard in listed.items():
         if _published(name) not in stored:
             raise ModelError(
@@ -53,19 +99,32 @@ def _published(name: str) -> str:
     return name.replace(".shared_experts.", ".shared_expert.").replace(".gate.e_score", ".experts.e_score")
 
 
-def _open(path: Path) -> Any:
+def _open(path: Path) -> list[Stored]:
     if not path.exists():
         raise ModelError(f"The shard {path} is missing. Fetch the model again.")
     try:
-        with path.open("rb"):  # safetensors reports every failure to open as a missing file
-            return safe_open(path, framework="pt")
+        shard = _Shard(path)
+        with safe_open(path, framework="numpy"):
+            start, header = _header(shard.file)
     except SafetensorError as error:
         damage = _damage(path) or f"is not a valid safetensors file ({error})"
-        raise ModelError(f"{path.resolve()} ({path.name}) {damage}. Delete it and fetch the model again.") from error
+        link = f" and the file it links to, {path.resolve()}," if path.is_symlink() else ""
+        raise ModelError(f"{path} {damage}. Delete it{link} and fetch the model again.") from error
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror or error}. Check the file's permissions.") from error
-    except (RuntimeError, MemoryError) as error:
-        raise MachineError(f"Cannot map {path} into memory ({error}). Free some RAM or add swap.") from error
+    return [
+        Stored(shard, start + entry["data_offsets"][0], name, entry["dtype"], tuple(entry["shape"]))
+        for name, entry in header.items()
+    ]
+
+
+def _header(file: BinaryIO) -> tuple[int, dict[str, Any]]:
+    """Where the data starts, and the entry of each tensor."""
+    file.seek(0)
+    length = int.from_bytes(file.read(8), "little")
+    header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    return 8 + length, header
 
 
 def _damage(path: Path) -> str | None:
@@ -81,9 +140,8 @@ def _damage(path: Path) -> str | None:
         if size < 8 + length:
             return f"is truncated inside its header, at {size:,} bytes"
         try:
-            header = json.loads(file.read(length))
-            header.pop("__metadata__", None)
-            ends = sorted((8 + length + entry["data_offsets"][1], name) for name, entry in header.items())
+            start, header = _header(file)
+            ends = sorted((start + entry["data_offsets"][1], name) for name, entry in header.items())
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             return None
     cut = next((name for end, name in ends if end > size), None)

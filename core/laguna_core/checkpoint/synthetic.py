@@ -6,7 +6,6 @@ The embedding dominates the residual, so random tokens are routed almost uniform
 import hashlib
 import json
 import math
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain, zip_longest
@@ -19,6 +18,7 @@ from torch import Tensor
 from laguna_core.checkpoint import tensors
 from laguna_core.checkpoint.describe import drafter_config, model_config
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
+from laguna_core.checkpoint.shards import DTYPES
 from laguna_core.checkpoint.tensors import Spec
 from laguna_core.text.synthetic import write_text_files
 from laguna_kernels.matrix import Matrix, concatenate
@@ -28,7 +28,6 @@ _NORM_STD = 0.02
 _BIAS_STD = 0.001  # router scores spread a hundred times wider
 _BLOCK = 32  # experts drawn from one seed
 _WRITERS = 10
-_DTYPES = {"BF16": torch.bfloat16, "F32": torch.float32}
 
 
 class RandomSource:
@@ -54,7 +53,7 @@ class RandomSource:
             mean, std = 0.0, self.shape.hidden**-0.5  # logits of unit spread
         else:
             mean, std = (1.0, _NORM_STD) if len(spec.shape) == 1 else (0.0, _WEIGHT_STD)
-        values = torch.empty(spec.shape, dtype=_DTYPES[spec.dtype], device=self._device)
+        values = torch.empty(spec.shape, dtype=DTYPES[spec.dtype], device=self._device)
         return values.normal_(mean, std, generator=self._generator(name))
 
     def experts(self, layer: int, projection: str, which: range) -> Matrix:
@@ -161,7 +160,7 @@ def _write_shards(folder: Path, shards: dict[str, list[_Piece]], source: RandomS
             runs = {names[0]: matrix.data} | ({} if matrix.scales is None else {names[len(matrix.data)]: matrix.scales})
         with (folder / shard).open("r+b") as file:
             for name, values in runs.items():
-                file.seek(offsets[shard][name], os.SEEK_SET)
+                file.seek(offsets[shard][name])
                 file.write(values.cpu().flatten().view(torch.uint8).numpy().data)
 
     # Writes to one file queue behind each other, so the shards take turns.

@@ -1,0 +1,188 @@
+"""config.json becomes the shape that transformers would build, or an error that names the key."""
+
+import json
+import random
+from dataclasses import replace
+
+import pytest
+
+from laguna_core.checkpoint.config import parse_model, read_drafter, read_model
+from laguna_core.checkpoint.describe import drafter_config, model_config
+from laguna_core.checkpoint.pins import PINS
+from laguna_core.checkpoint.shapes import Rope
+from laguna_core.errors import ModelError
+
+XS = PINS["xs"]
+GROUP = "quantization_config.config_groups.group_0"
+
+
+def changed(config, path, value):
+    config = node = json.loads(json.dumps(config))
+    *parents, key = path.split(".")
+    for parent in parents:
+        node = node.setdefault(parent, {})
+    node[key] = value
+    return config
+
+
+def paths(config, prefix=""):
+    for key, value in config.items():
+        yield prefix + key
+        if isinstance(value, dict):
+            yield from paths(value, f"{prefix}{key}.")
+
+
+@pytest.mark.parametrize("name", PINS)
+def test_described_shapes_read_back(name):
+    assert parse_model(model_config(PINS[name].shape)) == PINS[name].shape
+
+
+@pytest.mark.parametrize("kind", ["Laguna", "Llama"])
+def test_defaults_are_those_of_transformers(kind):
+    config = getattr(pytest.importorskip("transformers"), f"{kind}Config")()
+    assert parse_model({"model_type": kind.lower()}) == parse_model(config.to_dict())
+
+
+def test_old_and_new_rope_spellings_agree():
+    yarn = {"factor": 4.0, "original_max_position_embeddings": 512}
+    old = parse_model({"model_type": "llama", "rope_theta": 1e5, "rope_scaling": {"type": "yarn", **yarn}})
+    new = parse_model({"model_type": "llama", "rope_parameters": {"rope_theta": 1e5, "rope_type": "yarn", **yarn}})
+    assert old == new
+    assert (old.layers[0].rope.theta, old.layers[0].rope.yarn.beta_fast) == (1e5, 32)
+    assert old.layers[0].rope.yarn.attention_factor == pytest.approx(1.13862944)
+
+
+def test_flat_laguna_rope_with_separate_sliding_parameters():
+    config = model_config(XS.shape)
+    ropes = config.pop("rope_parameters")
+    config |= {"rope_parameters": ropes["full_attention"], "swa_rope_parameters": ropes["sliding_attention"]}
+    assert parse_model(config) == XS.shape
+
+
+def test_dflash_fixture_configs_load(shared):
+    target = read_model(shared / "fixtures/dflash/target")
+    drafter = read_drafter(shared / "fixtures/dflash/drafter", target)
+    assert [layer.mlp_width for layer in target.layers] == [256] * 4
+    assert (drafter.taps, drafter.body.layers[0].rope) == ((1, 3), Rope(500_000.0, 64))
+
+
+def test_a_class_target_with_an_ignore_list():
+    config = changed(model_config(XS.shape), f"{GROUP}.targets", ["Linear"])
+    ignore = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*layers\.[01]\.mlp.*"]
+    shape = parse_model(changed(config, "quantization_config.ignore", ignore))
+    assert [shape.layers[index].experts.bits for index in (1, 2, 31)] == [16, 4, 8]
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "words"),
+    [
+        ("model_type", "qwen2", "qwen2"),
+        ("attention_bias", True, "biases"),
+        ("mlp_bias", True, "biases"),
+        ("hidden_act", "gelu", "gelu"),
+        ("gating", "per-element", "per head"),
+        ("gating", False, "per head"),
+        ("gating_types", ["per_element"] * 40, "per head"),
+        ("moe_router_logit_softcapping", 30.0, "soft cap"),
+        ("moe_apply_router_weight_on_input", True, "input"),
+        ("norm_topk_prob", False, "normalised"),
+        ("rope_parameters.full_attention.rope_type", "llama3", "llama3"),
+        ("rope_parameters.full_attention.partial_rotary_factor", 2, "fraction"),
+        ("layer_types", ["linear_attention"] * 40, "linear_attention"),
+        ("layer_types", ["full_attention"], "40 layers"),
+        ("num_key_value_heads", 7, "divisor"),
+        ("num_experts_per_tok", 257, "256"),
+        ("num_hidden_layers", 10**9, "1,024"),
+        ("hidden_size", "2048", "whole number"),
+        ("rms_norm_eps", float("nan"), "positive"),
+        ("moe_intermediate_size", 500, "multiple"),
+        ("dflash_config", {}, "--drafter"),
+        ("quantization_config.quant_method", "fp8", "FP8"),
+        ("quantization_config.quant_method", "gptq", "gptq"),
+        ("quantization_config.quant_algo", "NVFP4", "NVFP4 weights"),
+        ("quantization_config.format", "nvfp4-pack-quantized", "NVFP4"),
+        ("quantization_config.sparsity_config.format", "sparse-24-bitmask", "sparse"),
+        ("quantization_config.ignore", ["re:("], "patterns"),
+        (
+            "quantization_config.transform_config",
+            {"config_groups": {"R": {"apply": [{"location": "input"}]}}},
+            "online",
+        ),
+        (f"{GROUP}.weights.type", "float", "NVFP4"),
+        (f"{GROUP}.weights", {"type": "float", "num_bits": 8}, "FP8"),
+        (f"{GROUP}.weights.symmetric", False, "asymmetric"),
+        (f"{GROUP}.weights.actorder", "group", "act-order"),
+        (f"{GROUP}.weights.num_bits", 3, "4 and 8"),
+        (f"{GROUP}.weights.strategy", "channel", "group"),
+        (f"{GROUP}.weights.group_size", 16, "32"),
+        (f"{GROUP}.input_activations", {"num_bits": 8}, "activations"),
+    ],
+)
+def test_refusals_name_the_key(path, value, words):
+    with pytest.raises(ModelError) as error:
+        parse_model(changed(model_config(XS.shape), path, value))
+    assert path in str(error.value)
+    assert words in str(error.value)
+
+
+def test_quantised_attention_is_refused():
+    with pytest.raises(ModelError, match="config_groups.*outside the routed experts.*q_proj"):
+        parse_model(changed(model_config(XS.shape), f"{GROUP}.targets", ["re:.*q_proj$"]))
+
+
+def test_any_value_anywhere_gives_a_shape_or_a_model_error(small_shape):
+    config, draw, refused = model_config(small_shape), random.Random(0), 0
+    values = [None, True, 0, -1, 1.5, 1e299, 10**30, "", "x", [], [None], [[]], {}, {"a": 1}, float("inf")]
+    for path in paths(config):
+        for value in draw.sample(values, 10):
+            try:
+                parse_model(changed(config, path, value))
+            except ModelError:
+                refused += 1
+    assert refused > 300
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({}, "no config.json"),
+        ({"model.gguf": "", "config.json": "{}"}, "GGUF"),
+        ({"config.json": "{"}, "not valid JSON"),
+        ({"config.json": "[]"}, "JSON object"),
+    ],
+)
+def test_folders_without_a_usable_config(tmp_path, files, words):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(ModelError, match=words):
+        read_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("hidden_size", 3072),
+        ("vocab_size", 1000),
+        ("draft_vocab_size", 32000),
+        ("dflash_config", None),
+        ("dflash_config.causal", False),
+        ("dflash_config.num_target_layers", 48),
+        ("dflash_config.target_layer_ids", [1, 40]),
+        ("dflash_config.target_layer_ids", [3, 1]),
+        ("dflash_config.mask_token_id", 100_352),
+        ("num_experts", 8),
+    ],
+)
+def test_wrong_drafters_name_the_key(tmp_path, path, value):
+    (tmp_path / "config.json").write_text(json.dumps(changed(drafter_config(XS.drafter_shape, XS.shape), path, value)))
+    with pytest.raises(ModelError) as error:
+        read_drafter(tmp_path, XS.shape)
+    assert path in str(error.value).replace(str(tmp_path), "")
+
+
+def test_a_drafter_with_full_attention_is_refused(tmp_path):
+    body = XS.drafter_shape.body
+    shape = replace(XS.drafter_shape, body=replace(body, layers=(replace(body.layers[0], window=None),)))
+    (tmp_path / "config.json").write_text(json.dumps(drafter_config(shape, XS.shape)))
+    with pytest.raises(ModelError, match="layer_types"):
+        read_drafter(tmp_path, XS.shape)

@@ -1,0 +1,29 @@
+"""`laguna doctor`."""
+
+import click
+
+from laguna_cli.options import model_options
+from laguna_cli.terminal import stderr_console, stdout_console
+from laguna_core.errors import MachineError
+from laguna_core.settings import Settings
+
+
+@click.command("doctor")
+@click.option("--json", "as_json", is_flag=True, help="Print the checks and the plan as one JSON object.")
+@model_options
+def command(as_json: bool, settings: Settings) -> None:
+    """Check this machine and show the memory plan.
+
+    Needs no GPU, no model and no working torch. With --vram it plans for a card that you do not have yet.
+    The exit status is 3 if a check fails.
+    """
+    from laguna_cli.doctor import report
+
+    with stderr_console().status("Checking this machine"):
+        findings = report.examine(settings)
+    if as_json:
+        click.echo(report.as_json(findings))
+    else:
+        report.show(findings, stdout_console())
+    if any(check.status == "fail" for check in findings.checks):
+        raise click.exceptions.Exit(MachineError.exit_status)

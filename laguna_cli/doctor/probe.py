@@ -1,0 +1,87 @@
+"""Runs the checks that need torch in a child process, because a broken install can crash or hang it.
+
+The child appends one JSON line to a file when a check starts and one when it ends, so that the parent can blame the
+right check whatever becomes of it.
+"""
+
+import dataclasses
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from laguna_cli.doctor.check import Check
+from laguna_cli.doctor.torch_checks import REINSTALL, TorchChecks
+from laguna_core.errors import LagunaError
+from laguna_core.settings import Settings
+
+_TIMEOUT_SECONDS = 300
+# What to do when a check crashes, in the order they run. The plan comes before anything is allocated on the card.
+_FIXES = {
+    "torch": REINSTALL,
+    "plan": "Correct the model and memory flags; `laguna doctor --help` lists them.",
+    "gpu": f"Check that `nvidia-smi` works, and reboot if the driver was just updated. {REINSTALL}",
+    "pinned memory": "Free some host memory and raise the limit on locked memory (ulimit -l).",
+    "triton": f"See the compiler check, and make Triton's cache (TRITON_CACHE_DIR) writable. {REINSTALL}",
+}
+
+
+@dataclass
+class Findings:
+    checks: list[Check] = field(default_factory=list)
+    plan: dict[str, Any] | None = None
+
+
+def probe(settings: Settings, has_driver: bool) -> Findings:
+    """Run the child, and account for every check."""
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
+        log.touch()
+        ending = _run_child(json.dumps([dataclasses.asdict(settings), has_driver, str(log)]))
+        records = [json.loads(line) for line in log.read_text().split("\n")[:-1]]
+    done = {record["check"]["name"]: Check(**record["check"]) for record in records if "check" in record}
+    started = [record["start"] for record in records if "start" in record] or ["torch"]
+    if started[-1] not in done:
+        done[started[-1]] = Check(started[-1], "fail", ending, _FIXES[started[-1]])
+    skipped = f"not run, because the {started[-1]} check failed"
+    checks = [done.get(name) or Check(name, "skip", skipped) for name in _FIXES]
+    return Findings(checks, next((record["plan"] for record in records if record.get("plan")), None))
+
+
+def _run_child(argument: str) -> str:
+    """How the child ended. It imports from exactly the places that this process does."""
+    code = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import child; child(sys.argv[1])"
+    try:
+        done = subprocess.run(
+            [sys.executable, "-c", code, argument],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TIMEOUT_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return f"no answer after {_TIMEOUT_SECONDS} seconds"
+    how = signal.strsignal(-done.returncode) if done.returncode < 0 else f"exit status {done.returncode}"
+    return f"Python crashed ({how}). {done.stderr.strip().rpartition(chr(10))[2]}".strip()
+
+
+def child(argument: str) -> None:
+    values, has_driver, log = json.loads(argument)
+    checks = TorchChecks(Settings(**values), has_driver)
+    steps = (checks.check_torch, checks.check_plan, checks.check_gpu, checks.check_pinning, checks.check_triton)
+    with open(log, "a", buffering=1) as file:
+        for name, step in zip(_FIXES, steps, strict=True):
+            print(json.dumps({"start": name}), file=file)
+            try:
+                check = step()
+            except Exception as error:
+                detail = str(error) if isinstance(error, LagunaError) else f"{type(error).__name__}: {error}"
+                check = Check(name, "fail", detail.strip()[:2000], _FIXES[name])
+            print(json.dumps({"check": dataclasses.asdict(check), "plan": checks.planned}), file=file)
+            if check.status == "fail" and name == "torch":
+                return

@@ -1,0 +1,69 @@
+"""Runs every check, and prints the findings for people or as JSON."""
+
+import dataclasses
+import json
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from laguna_cli.doctor import driver, host
+from laguna_cli.doctor.check import Check
+from laguna_cli.doctor.probe import Findings, probe
+from laguna_cli.terminal import printable
+from laguna_core.settings import Settings
+
+JSON_VERSION = 1
+_STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
+
+
+def examine(settings: Settings) -> Findings:
+    nvidia = driver.check_driver()
+    has_driver = nvidia.status == "ok"
+    holders = [driver.check_holders()] if has_driver else []  # before the probe becomes one of them
+    found = probe(settings, has_driver)
+    torch, plan, gpu, pinning, triton = found.checks
+    compiler = host.check_compiler(needed=gpu.status == "ok")
+    memory = host.check_memory(found.plan["host_bytes"] if found.plan else None)
+    model = found.plan["model"] if found.plan and settings.model == "auto" else settings.model
+    unknown = [Check("model files", "skip", "with no plan, no model was chosen"), host.check_disk(0)]
+    files = unknown if model == "auto" else host.check_files(model)
+    checks = [host.check_python(), torch, nvidia, gpu, *holders, compiler, triton, memory, pinning, *files, plan]
+    return Findings(checks, found.plan)
+
+
+def as_json(findings: Findings) -> str:
+    return json.dumps({"version": JSON_VERSION, **dataclasses.asdict(findings)}, indent=2)
+
+
+def show(findings: Findings, console: Console) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(style="bold")
+    table.add_column(overflow="fold")
+    for check in findings.checks:
+        detail = Text(printable(check.detail))
+        if check.fix:
+            detail.append(f"\nFix: {printable(check.fix)}", _STYLES[check.status])
+        table.add_row(Text(check.status, _STYLES[check.status]), check.name, detail)
+    console.print(table, soft_wrap=False)
+    if findings.plan:
+        _show_parts(findings.plan, console)
+    failed = [check.name for check in findings.checks if check.status == "fail"]
+    console.print(f"\nFailed: {', '.join(failed)}." if failed else "\nNo check failed.", style="bold")
+
+
+def _show_parts(plan: dict[str, Any], console: Console) -> None:
+    sections = (("GPU", plan["parts"], plan["vram_bytes"]), ("Host", plan["host_parts"], plan["host_bytes"]))
+    for place, parts, total in sections:
+        if not any(parts.values()):
+            continue
+        table = Table.grid(padding=(0, 2))
+        table.add_column()
+        table.add_column(justify="right")
+        for name, size in parts.items():
+            table.add_row(f"  {name.replace('_', ' ')}", f"{size / 2**20:,.0f} MiB")
+        table.add_row("  total", f"{total / 2**20:,.0f} MiB", style="bold")
+        console.print(f"\n{place} memory for {printable(plan['model'])}", style="bold")
+        console.print(table, soft_wrap=False)

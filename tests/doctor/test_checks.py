@@ -1,0 +1,98 @@
+"""Single checks, against stand-ins for the tools and cards that they ask."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from laguna_cli.doctor import driver, host
+from laguna_cli.doctor.torch_checks import TorchChecks
+from laguna_core.settings import Settings
+
+
+@pytest.fixture
+def tool(tmp_path, monkeypatch):
+    """Empties PATH, and puts shell scripts on it."""
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+
+    def install(name, script):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o700)
+
+    return install
+
+
+def test_the_driver_and_who_holds_the_card(tool):
+    assert driver.check_driver().status == "warn"
+    tool("nvidia-smi", "echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18")
+    assert "version mismatch" in driver.check_driver().detail
+    tool("nvidia-smi", 'case $1 in *gpu=*) echo "580.1, RTX 3090";; *) echo "77, 9000 MiB, /bin/a,b";; esac')
+    assert (driver.check_driver().status, driver.check_driver().detail) == ("ok", "580.1, with RTX 3090")
+    assert driver.check_holders().detail == "/bin/a,b (pid 77) holds 9000 MiB"
+
+
+def test_a_compiler_is_required_only_with_a_gpu(tool):
+    assert [host.check_compiler(needed).status for needed in (True, False)] == ["fail", "warn"]
+
+
+def test_the_compiler_is_really_run(monkeypatch):
+    if host.check_compiler(True).status != "ok":
+        pytest.skip("no C compiler or no Python headers")
+    monkeypatch.setenv("CC", shutil.which("false"))
+    check = host.check_compiler(True)
+    assert check.status == "fail" and "exit status 1" in check.detail
+
+
+def test_too_little_memory_or_disk_is_reported():
+    assert [host.check_memory(size).status for size in (1, 2**60)] == ["ok", "fail"]
+    assert host.check_disk(0).status == "ok" and "HF_HOME" in host.check_disk(2**60).fix
+
+
+@pytest.mark.parametrize(
+    ("has_driver", "cuda", "device", "status", "words"),
+    [
+        (False, None, "auto", "warn", "uses the CPU"),
+        (False, None, "cuda", "fail", "no CUDA device"),
+        (True, None, "auto", "fail", "built without CUDA"),
+        (True, "13.0", "auto", "fail", "supports CUDA 13.0"),
+    ],
+)
+def test_each_reason_for_no_gpu_has_its_own_fix(monkeypatch, has_driver, cuda, device, status, words):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    check = TorchChecks(Settings(device=device), has_driver).check_gpu()
+    assert check.status == status and words in check.detail + check.fix
+
+
+@pytest.mark.parametrize(
+    ("device", "words"), [("auto", "capability 7.5, 1.0 GiB free of 8.0"), ("cuda:1", "no cuda:1")]
+)
+def test_an_old_or_absent_card_fails(monkeypatch, device, words):
+    answers = {"is_available": True, "device_count": 1, "set_device": None, "get_device_name": "RTX 2080"}
+    for name, answer in (answers | {"get_device_capability": (7, 5), "mem_get_info": (2**30, 2**33)}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *card, answer=answer: answer)
+    check = TorchChecks(Settings(device=device), True).check_gpu()
+    assert check.status == "fail" and words in check.detail
+
+
+def test_the_probe_kernel_multiplies():
+    pytest.importorskip("triton")
+    from laguna_cli.doctor.kernel import multiplies_correctly
+
+    assert multiplies_correctly(torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.float32)
+
+
+def test_the_probe_kernel_compiles_to_tensor_core_code(user):
+    pytest.importorskip("triton")
+    program = (
+        "import triton; from triton.backends.compiler import GPUTarget; from laguna_cli.doctor import kernel\n"
+        "types = dict(left='*bf16', right='*bf16', out='*fp32', side='constexpr')\n"
+        "source = triton.compiler.ASTSource(kernel.square_product, types, {'side': kernel.SIDE})\n"
+        "print(triton.compile(source, target=GPUTarget('cuda', 86, 32)).asm['ptx'])"
+    )
+    env = user.env | {"TRITON_CACHE_DIR": str(user.folder)}
+    assert "mma.sync" in subprocess.check_output([sys.executable, "-c", program], env=env, text=True)

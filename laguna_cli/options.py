@@ -174,7 +174,10 @@ def _gather(callback: Callback, flags: tuple[Callable[[Callback], Callback], ...
         taken = {field: values.pop(field) for field in fields}
         return callback(*args, **values, **{name: into(**taken)})
 
-    return functools.reduce(lambda command, flag: flag(command), reversed(flags), gathered)
+    command: Callback = gathered
+    for flag in reversed(flags):
+        command = flag(command)
+    return command
 
 
 def model_options(callback: Callback) -> Callback:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.util
-import os
 import sys
 from dataclasses import dataclass
 
@@ -14,7 +13,7 @@ from laguna_cli.chat.store import ChatFile, saved_names
 from laguna_cli.chat.transcript import Transcript, Turn
 from laguna_cli.options import SamplingChoices
 from laguna_cli.startup import announce, start
-from laguna_core.checkpoint.pins import PINS
+from laguna_core.checkpoint.download import locate
 from laguna_core.errors import MachineError, UsageError
 from laguna_core.settings import Settings
 
@@ -41,7 +40,8 @@ def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: Sa
     transcript.choices = dataclasses.replace(transcript.choices, **given)
     if settings.model == "auto":
         settings = dataclasses.replace(settings, model=transcript.model)
-    transcript.model = _lasting_name(settings.model)
+    if settings.model != "auto":  # a folder is saved as a path that holds in any working directory
+        transcript.model = str(locate(settings.model).folder or settings.model)
     message = "" if interactive else oneshot.read_message(prompt)
 
     from laguna_core.load import prepare
@@ -74,8 +74,3 @@ def _choose_file(flags: ChatFlags) -> ChatFile:
     if not (names := saved_names()):
         raise UsageError("There is no saved chat to continue. Leave out --continue to start one.")
     return ChatFile(names[0])
-
-
-def _lasting_name(model: str) -> str:
-    """A value for --model that means the same in any working directory."""
-    return model if model == "auto" or model in PINS or not os.path.isdir(model) else os.path.abspath(model)

@@ -102,6 +102,7 @@ class Stream:
         self._cancel = True
         if number != signal.SIGINT:
             self._fatal_signal = number
+        if number == signal.SIGTERM:
             signal.signal(number, signal.SIG_DFL)  # a second one ends even a step that hangs
 
     def _paint(self, stats: Stats) -> None:

@@ -1,0 +1,5 @@
+"""Fixtures for these tests."""
+
+from tests.support.terminal import user
+
+__all__ = ["user"]

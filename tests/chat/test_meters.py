@@ -1,0 +1,63 @@
+"""What the meters and the notices say."""
+
+from dataclasses import replace
+
+import pytest
+
+from laguna_cli.chat.meters import Notices, flow, live_fields, summary_fields
+from laguna_core.events import Finished, Stats
+
+STATS = Stats(1000, 400, 600, 101, 0.5, 0.25, passes=25, drafted=150, accepted=75, context_tokens=1101)
+
+
+def finished(reason="stop", text="ok", reasoning=None, **changes):
+    return Finished(0, (1,), text, reasoning, (), reason, replace(STATS, **changes))
+
+
+def test_the_summary():
+    assert flow(summary_fields(STATS, 8192), None) == [
+        "101 tokens · decode 400 tok/s · 50% accepted · 4.0 tok/pass · prefill 600 at 1,200 tok/s · 400 cached"
+        " · context 1,101/8,192"
+    ]
+
+
+def test_the_prefill_bar_counts_only_new_tokens():
+    stats = Stats(prompt_tokens=50_000, cached_tokens=10_000, prefilled_tokens=10_000, prefill_seconds=2.0)
+    assert live_fields(stats, 2**18) == ["prefill ████────────────", "10,000/40,000", "5,000 tok/s", "6 s left"]
+
+
+def test_a_narrow_terminal_drops_no_meter():
+    fields = live_fields(replace(STATS, paged=True, resident_tokens=512, host_tokens=1088), 8192)
+    rows = flow(fields, 40)
+    assert max(map(len, rows)) <= 40 and " · ".join(rows) == " · ".join(fields)
+    assert fields[-2:] == ["paged: 512 resident", "1,088 on host"]
+
+
+@pytest.mark.parametrize(("drafter", "accepted", "warnings"), [("dflash", 0, 1), ("dflash", 15, 0), ("ngram", 0, 0)])
+def test_a_useless_dflash_drafter_is_reported_once(drafter, accepted, warnings):
+    notices = Notices(drafter, "scored", 8192)
+    assert notices.after(finished(accepted=accepted)) == []  # too few passes to judge
+    later = [notice for _ in range(5) for notice in notices.after(finished(accepted=accepted))]
+    assert ["another checkpoint" in notice for notice in later] == [True] * warnings
+
+
+@pytest.mark.parametrize(("policy", "words"), [("scored", "approximation"), ("exact", "sees all")])
+def test_the_start_of_paging_is_announced_once(policy, words):
+    notices = Notices("none", policy, 8192)
+    before, first, second = (notices.after(finished(paged=paged)) for paged in (False, True, True))
+    assert before == second == [] and words in first[0]
+
+
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [
+        (finished("length"), "--max-tokens"),
+        (finished("length", prompt_tokens=8091), "context is full at 8,192"),
+        (finished("length", "", "hmm"), "--think-budget"),
+        (finished("loop"), "repeating"),
+        (finished(text="\n"), "without an answer"),
+    ],
+)
+def test_an_odd_ending_is_explained(reply, words):
+    (notice,) = Notices("none", "scored", 8192).after(reply)
+    assert words in notice

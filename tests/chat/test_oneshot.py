@@ -1,0 +1,86 @@
+"""`laguna chat` in scripts: stdout is the answer alone."""
+
+import json
+import signal
+
+import pytest
+
+from tests.support.scripted import Say
+
+
+def test_stdout_is_the_answer_alone(user):
+    user.env["FORCE_COLOR"] = "1"
+    (user.folder / "prompt_toolkit.py").write_text("raise ImportError('not on this machine')")
+    done = user.script(Say("**Fine** 漢🙂\n\t[red]", "Let me see.")).run("chat", "review", stdin=b"- a\n+ b\n")
+    assert (done.returncode, done.stdout) == (0, "**Fine** 漢🙂\n\t[red]\n")
+    assert "a plan" in done.stderr and "67% accepted" in done.stderr
+    assert user.turns() == [("review\n\n- a\n+ b\n", "**Fine** 漢🙂\n\t[red]")]
+
+
+def test_json_is_one_result(user):
+    done = user.script(Say("Four.", "2+2")).run("chat", "--json", "--session", "sums", stdin="é?".encode("utf-16"))
+    result = json.loads(done.stdout)
+    assert (result["text"], result["reasoning"], result["finish_reason"]) == ("Four.", "2+2", "stop")
+    assert (result["usage"]["completion_tokens"], result["session"]) == (10, "sums")
+    assert user.turns("sums") == [("é?", "Four.")] and "\x1b" not in done.stderr
+
+
+def test_continue_brings_back_turns_reasoning_and_settings(user):
+    user.script(Say("One.", "Why."))
+    user.run("chat", "first", "--system", "Be brief.", "--seed", "5", "--top-k", "3")
+    user.run("chat", "--continue", "second", "--top-k", "9")
+    first, second = user.requests()
+    assert second["prompt"] == first["prompt"] + "Why.</think>One.</assistant>\n<user>second</user>\n<assistant><think>"
+    assert "Be brief." in first["prompt"] and (second["sampling"]["seed"], second["sampling"]["top_k"]) == (5, 9)
+
+
+def test_no_save_writes_nothing(user):
+    assert user.script(Say("Hi.")).run("chat", "--no-save", "hi").stdout == "Hi.\n"
+    assert not (user.folder / "data").exists()
+
+
+def test_an_unwritable_folder_is_a_warning(user):
+    (user.folder / "data").write_text("a file in the way")
+    done = user.script(Say("Hi.")).run("chat", "hi")
+    assert (done.returncode, done.stdout) == (0, "Hi.\n") and "not saved" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "words"),
+    [
+        ([], b" \n", "empty"),
+        (["hi"], b"caf\xe9", "not UTF-8"),
+        (["hi"], b"ELF\0", "not text"),
+        (["hi"], b"y\n" * (2**23 + 1), "over 16 MiB"),
+        (["hi", "--continue"], b"", "no saved chat"),
+        (["--max-context", "100"], b"x" * 200, "has 217 tokens and the context limit is 100"),
+    ],
+    ids=range(6),
+)
+def test_bad_input_is_refused_before_the_model_loads(user, arguments, stdin, words):
+    done = user.script().run("chat", *arguments, stdin=stdin)
+    assert (done.returncode, done.stdout) == (2, "") and words in done.stderr
+    assert not (user.folder / "loaded").exists()
+
+
+def test_an_engine_fault_keeps_the_reply_so_far(user):
+    done = user.script(Say("Half a", then="fail")).run("chat", "hi")
+    assert (done.returncode, done.stdout) == (3, "Half a\n") and "fell off the bus" in done.stderr
+    assert user.turns() == [("hi", "Half a")]
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15), (signal.SIGHUP, -1)])
+def test_a_signal_keeps_the_reply_so_far(user, number, status):
+    with user.script(Say("Half a", then="hold")).start("chat", "hi") as process:
+        assert process.stdout.read(6) == b"Half a"
+        process.send_signal(number)
+        assert process.wait(60) == status
+    assert user.turns() == [("hi", "Half a")]
+
+
+def test_a_closed_pipe_ends_the_reply_quietly(user):
+    with user.script(Say("Half a", then="hold")).start("chat", "hi") as process:
+        process.stdout.close()
+        assert process.stderr.read() == b"scripted on cpu: a plan\n"
+        assert process.wait(60) == 141
+    assert user.turns() == [("hi", "Half a")]

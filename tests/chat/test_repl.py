@@ -1,0 +1,197 @@
+"""Whole chats in a pseudo-terminal, against the scripted engine."""
+
+import re
+import signal
+
+import pytest
+
+from tests.support.scripted import Say
+from tests.support.terminal import paste
+
+pytest.importorskip("prompt_toolkit")
+
+CTRL_C, CTRL_D, UP = "\x03", "\x04", "\x1b[A"
+
+
+def test_a_second_turn_prefills_only_its_own_tokens(user):
+    terminal = user.script(Say("Hello **there**, 漢字🙂!", "Be kind."), Say("Bye.")).terminal("chat", columns=140)
+    terminal.enter("hi")
+    terminal.enter("more")
+    terminal.send(CTRL_D)
+    assert terminal.exit_status() == 0
+    assert ">>> hi\nBe kind.\n\nHello there, 漢字🙂!\n38 tokens · decode" in terminal.text
+    assert "prefill 21 at 42.0 tok/s · 57 cached" in terminal.text  # "\n<user>more</user>\n" and two tags
+    assert user.turns() == [("hi", "Hello **there**, 漢字🙂!"), ("more", "Bye.")]
+    assert terminal.text.endswith(f"--session {next(user.chats.iterdir()).stem}")
+
+
+@pytest.mark.parametrize("columns", [80, 40])
+def test_a_tall_reply_is_printed_exactly_once(user, columns):
+    code = [f"    x{number} = [{number}]" for number in range(60)]
+    words = [f"w{number}" for number in range(600)]
+    reply = "\n".join(["```python", *code, "```", " ".join(words)])
+    terminal = user.script(Say(reply, then="hold")).terminal("chat", rows=10, columns=columns)
+    terminal.submit("go")
+    terminal.until(lambda: "w599" in terminal.text and "67% accepted" in terminal.text)
+    terminal.send(CTRL_C)
+    terminal.next_prompt()
+    assert [line for line in terminal.lines if " = [" in line] == code
+    assert re.findall(r"w\d+", terminal.text) == words and terminal.text.count("accepted") == 1
+
+
+def test_a_resize_in_mid_reply_rewraps_the_live_rows(user):
+    words = [f"w{number}" for number in range(40)]
+    terminal = user.script(Say(" ".join(words), then="hold", paged=True)).terminal("chat")
+    terminal.submit("go")
+    terminal.until(lambda: "w39" in terminal.text and "paged: 512 resident" in terminal.text)
+    terminal.resize(24, 40)
+    terminal.until(lambda: re.findall(r"w\d+", terminal.text) == words)
+    terminal.send(CTRL_C)
+    terminal.next_prompt()
+    assert re.findall(r"w\d+", terminal.text) == words and "outgrown the KV pool" in terminal.text
+
+
+def test_model_text_is_neither_codes_nor_markup(user):
+    user.env["NO_COLOR"] = "1"
+    terminal = user.script(Say("a\x1b[2J\x1b]0;t\x07 [red]b[/] `c`\rd", "\x1b[31m")).terminal("chat")
+    terminal.enter("go")
+    assert "␛[31m\n\na␛[2J␛]0;t␇ [red]b[/] c␍d\n" in terminal.text
+    assert not re.search(r"\x1b\[[\d;]*(?<!\d)3\d(;[\d;]*)?m", terminal.raw)
+
+
+def test_ctrl_c_cancels_prefill_and_decode_and_keeps_the_chat(user):
+    terminal = user.script(Say(then="hold prefill"), Say("Half a", then="hold"), Say("Done.")).terminal("chat")
+    terminal.submit("hi")
+    terminal.expect("s left")
+    terminal.send(CTRL_C)
+    terminal.next_prompt()
+    assert user.turns() == [("hi", None)] and "/retry answers it" in terminal.text
+    terminal.submit("/retry")
+    terminal.expect("Half a")
+    terminal.send(CTRL_C)
+    terminal.next_prompt()
+    terminal.send(CTRL_C)
+    terminal.expect("Ctrl-D or /exit leaves")
+    terminal.enter("go on")
+    assert user.turns() == [("hi", "Half a"), ("go on", "Done.")] and not terminal.screen.cursor.hidden
+
+
+@pytest.mark.parametrize(
+    "text", ["/exit", '"""\nquoted\n"""', "a\n\n\tb 漢🙂\n", '/bye """\n' + "0123456789 " * 95_000], ids=range(4)
+)
+def test_a_paste_is_one_literal_message_also_when_recalled(user, text):
+    terminal = user.script(Say("One."), Say("Two.")).terminal("chat")
+    terminal.enter(paste(text))
+    terminal.submit(UP)
+    terminal.expect("Two.")
+    terminal.next_prompt()
+    assert user.turns() == [(text, "One."), (text, "Two.")]
+
+
+def test_a_paste_during_a_reply_waits_whole_for_the_prompt(user):
+    text = "first\n/exit\n" + "x" * 300
+    terminal = user.script(Say("Half a", then="hold"), Say("Got it.")).terminal("chat")
+    terminal.submit("hi")
+    terminal.expect("Half a")
+    assert terminal.raw.rfind("\x1b[?2004h") > terminal.raw.rfind("\x1b[?2004l")
+    terminal.send(paste(text) + "\r" + CTRL_C)
+    terminal.expect("Got it.")
+    terminal.next_prompt()
+    assert user.turns() == [("hi", "Half a"), (text, "Got it.")] and terminal.text.count("first") == 1
+
+
+def test_several_lines_can_be_typed_or_written_in_an_editor(user):
+    editor = user.folder / "editor"
+    editor.write_text('#!/bin/sh\nprintf "from the\\neditor" > "$1"\n')
+    editor.chmod(0o700)
+    user.env["VISUAL"] = str(editor)
+    terminal = user.script(*[Say("Ok.")] * 4).terminal("chat")
+    terminal.enter("a\x1b\rb")
+    terminal.enter('"""\r/c\r\rd"""')
+    terminal.enter('"""' + paste('e"""') + '\r"""')
+    terminal.send("\x18\x05")
+    terminal.expect("... editor")
+    terminal.send("\r")
+    terminal.until(lambda: terminal.text.count("Ok.") == 4)
+    assert [message for message, _ in user.turns()] == ["a\nb", "/c\n\nd", 'e"""', "from the\neditor"]
+
+
+def test_a_mistyped_command_is_an_error_and_is_not_sent(user):
+    terminal = user.script().terminal("chat", columns=120)
+    mistakes = {
+        "/rety": "Did you mean /retry?",
+        "/retry": "nothing to retry",
+        "/undo": "nothing to undo",
+        "/clear all": "takes no argument",
+        "/set top_p 7": "from 0 to 1",
+        "/set seed x": "takes a whole number",
+        "/set heat 1": "not a setting",
+        "/think hard": "on, off, show, hide",
+        "/load nothing": "No chat is saved as 'nothing'",
+    }
+    for line, words in mistakes.items():
+        terminal.enter(line)
+        assert words in terminal.text.rpartition(f">>> {line}")[2]
+    terminal.enter("/help")
+    assert "/exit, /bye, /quit" in terminal.text
+    terminal.submit("/bye")
+    assert terminal.exit_status() == 0 and user.requests() == [] and not user.chats.exists()
+
+
+def test_settings_reach_the_engine_and_hidden_reasoning_stays_in_the_history(user):
+    terminal = user.script(Say("A.", "Secret."), Say("B."), Say("Cut here")).terminal("chat")
+    for line in ("/system Be [b]rief.", "/set temperature 0.25", "/think hide", "one", "two"):
+        terminal.enter(line)
+    for line in ("/think off", "/set temperature default", "/set max-tokens 3", "three", "/stats", "/context"):
+        terminal.enter(line)
+    first, second, third = user.requests()
+    assert "<system>Be [b]rief.</system>" in first["prompt"] and third["prompt"].endswith("</think>")
+    assert [request["sampling"]["temperature"] for request in (first, third)] == [0.25, 1.0]
+    assert "Secret." in second["prompt"] and "Secret." not in terminal.text
+    assert "Cut off at 3 tokens" in terminal.text and "3. 3 tokens" in terminal.text and "in 3 turn" in terminal.text
+
+
+def test_retry_undo_save_clear_and_load(user):
+    script = Say("A."), Say("B."), Say(then="hold prefill"), Say("C."), Say("D."), Say("E.")
+    terminal = user.script(*script).terminal("chat", "--session", "old")
+    terminal.enter("one")
+    terminal.enter("two")
+    terminal.submit("/retry")
+    terminal.expect("s left")
+    terminal.send(CTRL_C)
+    terminal.next_prompt()
+    assert user.turns("old") == [("one", "A."), ("two", "B.")]
+    terminal.enter("/retry")
+    assert user.turns("old") == [("one", "A."), ("two", "C.")]
+    for line in ("/undo", "/clear", "three", "/save old", "/save new", "/load old", "four"):
+        terminal.enter(line)
+    assert user.turns("old") == [("one", "A."), ("four", "E.")] and user.turns("new") == [("three", "D.")]
+    assert "already saved as 'old'" in terminal.text
+    terminal.send("/load ne\t")
+    terminal.expect(">>> /load new")
+
+
+def test_a_full_context_is_refused_and_the_chat_goes_on(user):
+    terminal = user.script(Say("A."), Say("B.")).terminal("chat", "--max-context", "100", columns=200)
+    for line in ("one", "x" * 100, "two"):
+        terminal.enter(line)
+    assert "has 141 tokens and the context limit is 100. Nothing was sent or dropped. /undo" in terminal.text
+    assert user.turns() == [("one", "A."), ("two", "B.")]
+    history = user.chats.parent / "history"
+    assert "x" * 100 in history.read_text() and history.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_killed_chat_continues_with_its_last_message(user):
+    terminal = user.script(Say("A."), Say("Half", then="hold")).terminal("chat")
+    terminal.enter("one")
+    terminal.submit("two")
+    terminal.expect("Half")
+    terminal.child.kill(signal.SIGKILL)
+    terminal = user.script(Say("B.")).terminal("chat", "--continue")
+    terminal.enter("/retry")
+    assert "2 earlier turns" in terminal.text and user.turns() == [("one", "A."), ("two", "B.")]
+
+
+def test_a_drafter_that_is_never_right_is_reported(user):
+    terminal = user.script(Say("word " * 40, accepted=0)).terminal("chat", "hi")
+    assert terminal.exit_status() == 0 and "Only 0 of 204 drafts were accepted" in terminal.text

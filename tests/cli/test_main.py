@@ -1,0 +1,37 @@
+"""The command group: help, exit statuses, and failures that must not be tracebacks."""
+
+import sys
+
+import pytest
+
+from laguna_cli.main import COMMANDS
+from laguna_cli.terminal import printable
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_help_imports_nothing_heavy(user, command):
+    user.command = (sys.executable, "-X", "importtime", "-m", "laguna_cli")
+    done = user.run(*command.split(), "--help")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and done.stdout.startswith(f"Usage: laguna {command}")
+    assert "click" in imported
+    assert not imported & {"torch", "triton", "prompt_toolkit", "huggingface_hub", "numpy"}
+
+
+def test_an_unknown_command_is_a_usage_error(user):
+    done = user.run("caht")
+    assert done.returncode == 2 and "No such command" in done.stderr
+
+
+@pytest.mark.parametrize("failure", ["OSError", "ImportError"])
+def test_a_broken_torch_points_at_doctor(user, failure):
+    (user.folder / "torch.py").write_text(f"raise {failure}('libcudart.so.13 is missing')")
+    done = user.run("chat", "hi")
+    assert (done.returncode, done.stdout) == (3, "")
+    assert "libcudart.so.13" in done.stderr and "laguna doctor" in done.stderr
+
+
+def test_no_control_code_survives_but_newline_and_tab():
+    shown = printable("".join(map(chr, range(0xA0))) + "\udcff é漢🙂")
+    assert [character for character in shown if not character.isprintable()] == ["\t", "\n"]
+    assert shown.endswith(" é漢🙂")

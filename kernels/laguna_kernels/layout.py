@@ -1,0 +1,157 @@
+"""The tensors that the ops share, and how each is laid out."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+PAGE = 64  # positions in a page
+QUERY_HISTORY = 32  # latest positions whose queries are kept to score pages
+
+# Columns of `Rows.control`. The last four hold float32 bits.
+LANE, START, COUNT, SHIFT, DRAFTING, TOP_K, SEED_LOW, SEED_HIGH, TEMPERATURE, TOP_P, MIN_P, CUTOFF = range(12)
+FIELDS = 16
+
+
+@dataclass(frozen=True)
+class Span:
+    """A prefill chunk's control values, known on the host."""
+
+    lane: int
+    start: int
+    shift: int = 0
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of one forward pass: `width` for each sequence, of which the first COUNT are real.
+
+    Row i of a sequence is at position START + i. SHIFT is the number of earlier positions that are not in the pool.
+    A prefill chunk is one sequence with a `span`; it takes the large tiles however short it is.
+    """
+
+    control: Tensor  # int32 [sequences, FIELDS]
+    width: int
+    span: Span | None = None
+
+    @property
+    def total(self) -> int:
+        return self.control.shape[0] * self.width
+
+    @property
+    def bulk(self) -> bool:
+        return self.span is not None
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix, or a stack of experts, in the layout of the back end that packed it."""
+
+    data: Tensor
+    scales: Tensor | None
+    bits: int
+    group: int
+    outputs: int
+    inputs: int
+
+    def first(self, outputs: int) -> "Weight":
+        """The same weight, cut to its leading outputs."""
+        return replace(self, outputs=outputs)
+
+
+@dataclass(frozen=True)
+class Mlp:
+    gate_up: Weight  # from `pack_gated`
+    down: Weight
+
+
+@dataclass(frozen=True)
+class Routing:
+    experts: Tensor  # int32 [per_token, rows]; -1 for a padding row
+    weights: Tensor  # float32 [per_token, rows]
+
+
+@dataclass(frozen=True)
+class Heads:
+    """How a fused projection splits up: keys, values, queries, then one gate per query head."""
+
+    queries: int
+    kv: int
+    dim: int
+    rotated: int
+    q_norm: Tensor | None  # the gate and both norms come together
+    k_norm: Tensor | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class Queries:
+    values: Tensor  # [rows, heads, dim]
+    gates: Tensor  # float32 [rows, heads]
+    # A chunk overruns a window ring, so it attends to this copy: [kv heads, 2, positions from `window_start`, dim].
+    window: Tensor | None = None
+
+
+def window_start(start: int, window: int) -> int:
+    """The first position of the page that holds the oldest key a query at `start` sees."""
+    return max(start - window + 1, 0) // PAGE * PAGE
+
+
+def record_length(dim: int, dtype: torch.dtype) -> int:
+    """A record is one page of one head: keys, values and, in int8, a float32 scale for each of them."""
+    return 2 * PAGE * (dim + 4 * (dtype == torch.int8))
+
+
+def split_records(records: Tensor, dim: int) -> tuple[Tensor, Tensor | None]:
+    """Views of [..., record] as values [..., 2, PAGE, dim] and scales [..., 2, PAGE]."""
+    values = records[..., : 2 * PAGE * dim].unflatten(-1, (2, PAGE, dim))
+    if records.dtype != torch.int8:
+        return values, None
+    return values, records[..., 2 * PAGE * dim :].view(torch.float32).unflatten(-1, (2, PAGE))
+
+
+@dataclass(frozen=True)
+class Archive:
+    """Sealed pages in host memory. Kernels reach them by address, so that it can grow under a captured graph."""
+
+    pages: Tensor  # int32 [lanes, pages]: the archive entry of each page of a sequence
+    addresses: Tensor  # int64 [entries]
+    entries: dict[int, Tensor] = field(default_factory=dict)  # each [full layers, kv heads, record], on the host
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """Two bits for each dimension of every archived key, by archive entry: [full layers, entries, kv heads, ...].
+
+    Keys are rotated by a Hadamard matrix. A key is about mean + size * (code - 1.5).
+    """
+
+    means: Tensor  # [..., dim]
+    sizes: Tensor  # [..., PAGE]
+    codes: Tensor  # uint8 [..., PAGE, dim / 4]; byte j holds dimensions j, j + dim / 4, ... from its lowest bits
+
+
+@dataclass(frozen=True)
+class Ring:
+    """A windowed layer's cache. Page p of a lane is `records[lane, p % pages]`."""
+
+    records: Tensor  # [lanes, pages, kv heads, record]
+    window: int
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A full-attention layer's cache.
+
+    Resident pages are listed in order, so a paged sequence looks like a shorter one: its newest page p is
+    `records[table[lane, head, p - SHIFT / PAGE], head]`.
+    """
+
+    records: Tensor  # [frames, kv heads, record]
+    table: Tensor  # int32 [lanes, kv heads, pages]
+    layer: int  # among the full layers
+    history: Tensor | None = None  # [lanes, QUERY_HISTORY, heads, dim]: queries, by position
+    streamed: Archive | None = None  # when set, attention also reads the first SHIFT positions from here
+
+
+Cache = Ring | Pool

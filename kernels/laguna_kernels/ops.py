@@ -1,0 +1,91 @@
+"""The operations that the model is written in.
+
+`parts` is a tensor [terms, rows, outputs] whose sum over the terms is the result; whoever reads it adds them, in
+order. The residual is float32, and other activations have the back end's `dtype`. What a padding row holds is
+undefined, and no real row depends on it.
+"""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from laguna_kernels.layout import Archive, Cache, Heads, Mlp, Queries, Routing, Rows, Sketch, Weight
+from laguna_kernels.matrix import Matrix
+
+
+class Ops(Protocol):
+    device: torch.device
+    dtype: torch.dtype
+
+    def pack(self, matrix: Matrix) -> Weight:
+        """Lays out a matrix, or a stack of them, on the device. Quantised weights stay packed."""
+        ...
+
+    def pack_gated(self, gate: Matrix, up: Matrix) -> Weight:
+        """Lays out the two input matrices of a SwiGLU as one."""
+        ...
+
+    def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
+        """A new residual. The table may be in pinned host memory."""
+        ...
+
+    def add_norm(
+        self, residual: Tensor, parts: Tensor | None, weight: Tensor, eps: float, out: Tensor | None = None
+    ) -> Tensor:
+        """Adds `parts` to the residual in place, and returns its RMSNorm."""
+        ...
+
+    def linear(self, x: Tensor, weight: Weight, bulk: bool, precise: bool = False) -> Tensor:
+        """x @ weight.T as parts. They are float32 unless `bulk` and not `precise`."""
+        ...
+
+    def mlp(self, x: Tensor, mlp: Mlp, bulk: bool) -> Tensor:
+        """A SwiGLU MLP, as parts."""
+        ...
+
+    def route(self, logits: Tensor, bias: Tensor, per_token: int, scale: float, rows: Rows) -> Routing:
+        """The top experts by sigmoid plus bias, from the router's parts. Ties go to the lower index."""
+        ...
+
+    def experts(self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, bulk: bool) -> Tensor:
+        """The weighted routed experts plus the shared one, as parts."""
+        ...
+
+    def angles(self, frequencies: Tensor, factor: float, rows: Rows) -> Tensor:
+        """float32 [rows, 2, rotated / 2]: each row's cosines and sines, times `factor`."""
+        ...
+
+    def store(self, parts: Tensor, heads: Heads, angles: Tensor, cache: Cache, rows: Rows) -> Queries:
+        """QK norm and RoPE on a fused projection; writes its keys and values to the cache."""
+        ...
+
+    def attend(self, queries: Queries, cache: Cache, rows: Rows) -> Tensor:
+        """Gated causal attention over the cache, [rows, heads * dim]."""
+        ...
+
+    def sample(self, logits: Tensor, rows: Rows, out: Tensor) -> None:
+        """Each row's token, or -1 if a logit is not finite. Noise depends on seed, position and token alone."""
+        ...
+
+    def propose(self, logits: Tensor, rows: Rows, tokens: Tensor) -> None:
+        """For each DRAFTING sequence, writes the likeliest token of rows 1... to `tokens`, and lowers COUNT
+        to where the running product of their probabilities falls under CUTOFF."""
+        ...
+
+    def move_pages(
+        self, records: Tensor, archive: Archive, lane: int, layer: int, pages: Tensor, frames: Tensor, to_host: bool
+    ) -> None:
+        """Copies between `records` [frames, layers, kv heads, record] and the archive, bit for bit.
+
+        `pages` and `frames` are int32 [layers from `layer`, kv heads, n]; page -1 is skipped.
+        """
+        ...
+
+    def sketch_pages(self, records: Tensor, sketch: Sketch, entries: Tensor, frames: Tensor) -> None:
+        """Sketches the keys in `frames` [layers, kv heads, n] into `entries` [n]."""
+        ...
+
+    def page_mass(self, queries: Tensor, sketch: Sketch, layer: int, entries: Tensor) -> Tensor:
+        """float32 [kv heads, rows * group, pages]: the log of each page's unnormalised attention, by its sketch."""
+        ...

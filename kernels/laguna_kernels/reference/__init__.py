@@ -1,0 +1,14 @@
+"""Every op in plain torch: the specification of the Triton kernels, and the CPU path."""
+
+import torch
+
+from laguna_kernels.reference.attention import AttentionOps
+from laguna_kernels.reference.dense import DenseOps
+from laguna_kernels.reference.paging import PagingOps
+from laguna_kernels.reference.sampling import SamplingOps
+
+
+class ReferenceOps(DenseOps, AttentionOps, SamplingOps, PagingOps):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype

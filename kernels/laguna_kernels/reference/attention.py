@@ -1,0 +1,141 @@
+"""RoPE, cache writes and attention in plain torch."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from laguna_kernels.layout import (
+    PAGE,
+    QUERY_HISTORY,
+    SHIFT,
+    START,
+    Cache,
+    Heads,
+    Pool,
+    Queries,
+    Ring,
+    Rows,
+    split_records,
+    window_start,
+)
+from laguna_kernels.reference.dense import rms_norm, total
+
+QUERY_TILE = 256  # bounds the score matrix of a long chunk
+
+
+def decode_records(records: Tensor, dim: int) -> Tensor:
+    """[..., record] to [..., 2, PAGE, dim]."""
+    values, scales = split_records(records, dim)
+    return values if scales is None else values * scales[..., None]
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    half = angles.shape[-1]
+    cos, sin = angles[:, None, 0], angles[:, None, 1]
+    low, high = x[..., :half], x[..., half : 2 * half]
+    return torch.cat((low * cos - high * sin, high * cos + low * sin, x[..., 2 * half :]), -1)
+
+
+def _read_ring(ring: Ring, lane: int, first: int, end: int, dim: int) -> Tensor:
+    """[kv heads, 2, end - first, dim]."""
+    positions = torch.arange(first, max(end, first), device=ring.records.device)
+    values, _ = split_records(ring.records[lane], dim)
+    return values[positions // PAGE % len(values), :, :, positions % PAGE].permute(1, 2, 0, 3)
+
+
+def _read_pool(pool: Pool, lane: int, shift: int, end: int, dim: int) -> Tensor:
+    """[kv heads, 2, keys, dim]: every key that is visible before `end`."""
+    frames = pool.table[lane, :, : -(-(end - shift) // PAGE)]
+    records = pool.records[frames, torch.arange(len(frames), device=frames.device)[:, None]]
+    if pool.streamed is not None and shift:
+        entries = pool.streamed.pages[lane, : shift // PAGE].tolist()
+        archived = torch.stack([pool.streamed.entries[entry][pool.layer] for entry in entries], 1)
+        records, shift = torch.cat((archived.to(records.device), records), 1), 0
+    keys, values = decode_records(records, dim).unbind(2)
+    return torch.stack((keys, values), 1).flatten(2, 3)[:, :, : end - shift]
+
+
+def _write(cache: Cache, lane: int, positions: Tensor, shift: int, kv: Tensor) -> None:
+    """Writes kv [positions, 2, kv heads, dim]."""
+    kv = kv.transpose(1, 2)
+    if isinstance(cache, Ring):
+        values, _ = split_records(cache.records[lane], kv.shape[-1])
+        kept = slice(-len(values) * PAGE, None)
+        values[positions[kept] // PAGE % len(values), :, :, positions[kept] % PAGE] = kv[kept].to(values.dtype)
+        return
+    values, scales = split_records(cache.records, kv.shape[-1])
+    frames = cache.table[lane][:, (positions - shift) // PAGE].T
+    where = (frames, torch.arange(kv.shape[1], device=kv.device), slice(None), positions[:, None] % PAGE)
+    if scales is not None:
+        step = kv.abs().amax(-1).clamp_min(1e-20) / 127
+        scales[where] = step
+        kv = (kv / step[..., None] + 0.5).floor()
+    values[where] = kv.to(values.dtype)
+
+
+def _attend(queries: Tensor, kv: Tensor, window: int | None) -> Tensor:
+    """The queries [rows, heads, dim] belong to the last rows of kv [kv heads, 2, keys, dim]."""
+    tiles = []
+    before = kv.shape[2] - len(queries)
+    for offset in range(0, len(queries), QUERY_TILE):
+        tile = queries[offset : offset + QUERY_TILE]
+        start, end = before + offset, before + offset + len(tile)
+        first = max(start - window + 1, 0) if window else 0
+        age = torch.arange(start, end, device=kv.device)[:, None] - torch.arange(first, end, device=kv.device)
+        visible = (age >= 0) & (age < (window or end))
+        keys, values = kv[None, :, :, first:end].unbind(2)
+        out = functional.scaled_dot_product_attention(
+            tile.transpose(0, 1)[None], keys, values, visible, enable_gqa=True
+        )
+        tiles.append(out[0].transpose(0, 1))
+    return torch.cat(tiles)
+
+
+class AttentionOps:
+    device: torch.device
+    dtype: torch.dtype
+
+    def angles(self, frequencies: Tensor, factor: float, rows: Rows) -> Tensor:
+        positions = rows.control[:, START, None] + torch.arange(rows.width, device=self.device)
+        angles = positions.view(-1, 1).float() * frequencies
+        return torch.stack((angles.cos(), angles.sin()), 1) * factor
+
+    def store(self, parts: Tensor, heads: Heads, angles: Tensor, cache: Cache, rows: Rows) -> Queries:
+        fused = total(parts)
+        vectors = fused[:, : (2 * heads.kv + heads.queries) * heads.dim].unflatten(1, (-1, heads.dim))
+        keys, values, queries = vectors.split((heads.kv, heads.kv, heads.queries), 1)
+        gates = torch.ones(queries.shape[:2], device=self.device)
+        if heads.q_norm is not None and heads.k_norm is not None:
+            queries, keys = rms_norm(queries, heads.q_norm, heads.eps), rms_norm(keys, heads.k_norm, heads.eps)
+            gates = functional.softplus(fused[:, vectors[0].numel() :])
+        queries = _rotate(queries, angles).to(self.dtype)
+        kv = torch.stack((_rotate(keys, angles), values), 1)
+
+        window = None
+        if rows.span is not None and isinstance(cache, Ring) and heads.queries:
+            start = rows.span.start
+            earlier = _read_ring(cache, rows.span.lane, window_start(start, cache.window), start, heads.dim)
+            window = torch.cat((earlier, kv.permute(2, 1, 0, 3).to(self.dtype)), 2)
+        for sequence, (lane, start, count, shift) in enumerate(rows.control[:, : SHIFT + 1].tolist()):
+            real = slice(sequence * rows.width, sequence * rows.width + count)
+            positions = torch.arange(start, start + count, device=self.device)
+            _write(cache, lane, positions, shift, kv[real])
+            if isinstance(cache, Pool) and cache.history is not None:
+                cache.history[lane, positions[-QUERY_HISTORY:] % QUERY_HISTORY] = queries[real][-QUERY_HISTORY:]
+        return Queries(queries, gates, window)
+
+    def attend(self, queries: Queries, cache: Cache, rows: Rows) -> Tensor:
+        out = torch.zeros_like(queries.values)
+        dim = out.shape[-1]
+        for sequence, (lane, start, count, shift) in enumerate(rows.control[:, : SHIFT + 1].tolist()):
+            if not count:
+                continue
+            if isinstance(cache, Pool):
+                kv, window = _read_pool(cache, lane, shift, start + count, dim).to(self.dtype), None
+            elif queries.window is not None:
+                kv, window = queries.window, cache.window
+            else:
+                kv, window = _read_ring(cache, lane, max(start - cache.window + 1, 0), start + count, dim), cache.window
+            real = slice(sequence * rows.width, sequence * rows.width + count)
+            out[real] = _attend(queries.values[real], kv, window)
+        return (out * queries.gates[..., None]).to(self.dtype).flatten(1)

@@ -1,0 +1,72 @@
+"""Norms, matrix products and experts in plain torch."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from laguna_kernels.layout import COUNT, Mlp, Routing, Rows, Weight
+from laguna_kernels.matrix import Matrix, concatenate
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def total(parts: Tensor) -> Tensor:
+    return parts[0].float() if len(parts) == 1 else parts.sum(0, dtype=torch.float32)
+
+
+class DenseOps:
+    device: torch.device
+    dtype: torch.dtype
+
+    def pack(self, matrix: Matrix) -> Weight:
+        matrix = matrix.map(lambda tensor: tensor.to(self.device))
+        data = matrix.data.to(self.dtype) if matrix.scales is None else matrix.data
+        return Weight(data, matrix.scales, matrix.bits, matrix.group, matrix.outputs, matrix.inputs)
+
+    def pack_gated(self, gate: Matrix, up: Matrix) -> Weight:
+        return self.pack(concatenate((gate, up)))
+
+    def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
+        return table[tokens.to(table.device)].to(self.device, torch.float32)
+
+    def add_norm(
+        self, residual: Tensor, parts: Tensor | None, weight: Tensor, eps: float, out: Tensor | None = None
+    ) -> Tensor:
+        if parts is not None:
+            residual += total(parts)
+        normed = rms_norm(residual, weight, eps).to(self.dtype)
+        return normed if out is None else out.copy_(normed)
+
+    def linear(self, x: Tensor, weight: Weight, bulk: bool, precise: bool = False) -> Tensor:
+        if precise:
+            return functional.linear(x.float(), self._dense(weight).float())[None]
+        return functional.linear(x, self._dense(weight))[None].to(self.dtype if bulk else torch.float32)
+
+    def mlp(self, x: Tensor, mlp: Mlp, bulk: bool) -> Tensor:
+        return self._swiglu(x, mlp)[None]
+
+    def route(self, logits: Tensor, bias: Tensor, per_token: int, scale: float, rows: Rows) -> Routing:
+        scores = total(logits).sigmoid()
+        experts = (scores + bias).argsort(dim=-1, descending=True, stable=True)[:, :per_token]
+        weights = scores.gather(1, experts)
+        real = torch.arange(rows.width, device=self.device) < rows.control[:, COUNT, None]
+        experts = torch.where(real.view(-1, 1), experts, -1)
+        return Routing(experts.T.int().contiguous(), (weights / weights.sum(1, keepdim=True) * scale).T.contiguous())
+
+    def experts(self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, bulk: bool) -> Tensor:
+        out = self._swiglu(x, shared).float()
+        for expert in routing.experts.unique().tolist():
+            if expert >= 0:
+                choice, row = torch.where(routing.experts == expert)
+                out[row] += self._swiglu(x[row], routed, expert) * routing.weights[choice, row, None]
+        return out[None]
+
+    def _swiglu(self, x: Tensor, mlp: Mlp, expert: int | None = None) -> Tensor:
+        gate, up = functional.linear(x, self._dense(mlp.gate_up, expert)).chunk(2, -1)
+        return functional.linear(functional.silu(gate) * up, self._dense(mlp.down, expert))
+
+    def _dense(self, weight: Weight, expert: int | None = None) -> Tensor:
+        which = slice(weight.outputs) if expert is None else expert
+        return Matrix(weight.data, weight.scales, weight.bits).map(lambda tensor: tensor[which]).dense(self.dtype)

@@ -1,0 +1,171 @@
+"""Routing, and the experts' two matrix products. Each distinct expert is read once per tile of rows.
+
+A *pair* is one choice of one row, numbered choice * rows + row. The shared expert is every row's last choice and
+runs in the same launches. Each pair has its own output row, so the sum over experts has a fixed order.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from laguna_kernels.layout import Mlp, Routing, Rows, Weight
+from laguna_kernels.triton_ops import tiles
+from laguna_kernels.triton_ops.launch import COUNT, FIELDS, Launcher, await_inputs, cdiv, power_of_two
+from laguna_kernels.triton_ops.norm import load_parts
+from laguna_kernels.triton_ops.product import finish, form, prefetch, product
+
+
+@triton.jit(do_not_specialize=["rows", "width"])
+def _route(
+    logits: tl.tensor, bias: tl.tensor, control: tl.tensor, experts: tl.tensor, weights: tl.tensor,
+    rows: int, width: int, stride: int, scale: float,
+    TERMS: tl.constexpr, EXPERTS: tl.constexpr, PADDED: tl.constexpr, CHOICES: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    row, expert, choice = tl.program_id(0), tl.arange(0, PADDED), tl.arange(0, 32)
+    exists = expert < EXPERTS
+    offsets = tl.load(bias + expert, exists, 0.0)
+    await_inputs(OVERLAP)
+    real = row % width < tl.load(control + row // width * FIELDS + COUNT)
+    scores = tl.sigmoid(load_parts(logits + row * stride + expert, exists, rows * stride, TERMS))
+    # Floats order as these integers do, and an integer maximum over a warp is one instruction.
+    bits = (scores + offsets).to(tl.int32, bitcast=True)
+    LOWEST: tl.constexpr = -(2**31)
+    keys = tl.where(exists, bits ^ ((bits >> 31) & 0x7FFFFFFF), LOWEST)
+    chosen, picked = tl.zeros((32,), tl.int32), tl.zeros((32,), tl.int32)
+    for rank in tl.static_range(CHOICES):
+        best = tl.min(tl.where(keys == tl.max(keys), expert, EXPERTS - 1))
+        score = tl.sum(tl.where(expert == best, scores.to(tl.int32, bitcast=True), 0))
+        chosen, picked = tl.where(choice == rank, best, chosen), tl.where(choice == rank, score, picked)
+        keys = tl.where(expert == best, LOWEST, keys)
+    shares = picked.to(tl.float32, bitcast=True)
+    tl.store(experts + choice * rows + row, tl.where(real, chosen, -1), choice < CHOICES)
+    tl.store(weights + choice * rows + row, shares / tl.sum(shares) * scale, choice < CHOICES)
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _group(
+    experts: tl.tensor, groups: tl.tensor, pairs: int, ROWS: tl.constexpr, SCAN: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    """Lists one expert's pairs in whole tiles. `groups` starts as -1, and its first word counts the tiles."""
+    await_inputs(OVERLAP)
+    expert, lane = tl.program_id(0), tl.arange(0, SCAN)
+    found = tl.zeros((SCAN,), tl.int32)
+    for start in range(0, pairs, SCAN):
+        found += (tl.load(experts + start + lane, start + lane < pairs, -1) == expert).to(tl.int32)
+    # The order of tiles, and of pairs within them, changes no result.
+    first = tl.atomic_add(groups, tl.cdiv(tl.sum(found), ROWS)) + 1
+    place = (first + 1) * ROWS + tl.cumsum(found, 0) - found
+    for start in range(0, pairs, SCAN):
+        mine = tl.load(experts + start + lane, start + lane < pairs, -1) == expert
+        tl.store(groups + place, start + lane, mine)
+        place += mine.to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _experts(
+    x: tl.tensor, out: tl.tensor, experts: tl.tensor, weights: tl.tensor, groups: tl.tensor,
+    data: tl.tensor, scales: tl.tensor, shared_data: tl.tensor, shared_scales: tl.tensor, rows: int,
+    SIZES: tl.constexpr, FORM: tl.constexpr, SHARED_SIZES: tl.constexpr, SHARED_FORM: tl.constexpr,
+    X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, CHOICES: tl.constexpr, PADDED_CHOICES: tl.constexpr,
+    OUTPUTS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, GATED: tl.constexpr, BULK: tl.constexpr,
+    PREFETCH: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, job, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, ROWS)
+    shared_jobs = tl.cdiv(rows, ROWS)
+    if job < shared_jobs:
+        mine = tile * OUTPUTS < SHARED_SIZES[0]
+        if PREFETCH:  # noqa: SIM102 (the outer test is resolved at compile time)
+            if mine:
+                prefetch(shared_data, tile, 0, SHARED_SIZES[1], SHARED_SIZES[1], SHARED_FORM, OUTPUTS)
+        await_inputs(OVERLAP)
+        if mine:
+            row = job * ROWS + lane
+            pair = CHOICES * rows + row
+            total = product(
+                x + (row if GATED else pair) * X_STRIDE, row < rows, shared_data, shared_scales,
+                tile, 0, SHARED_SIZES[1], SHARED_SIZES[1], SHARED_FORM, OUTPUTS, STAGES, NATIVE, BULK,
+            )  # fmt: skip
+            finish(total, out + pair * OUT_STRIDE, row < rows, tile, OUT_STRIDE, GATED)
+    else:
+        await_inputs(OVERLAP)
+        job -= shared_jobs
+        if groups is None:
+            # All rows fit one tile: there is a job per pair, and an expert's first pair does the work of all.
+            expert = tl.load(experts + job)
+            choice = tl.arange(0, PADDED_CHOICES)[:, None]
+            every = choice * rows + lane[None, :]
+            same = tl.load(experts + every, (choice < CHOICES) & (lane[None, :] < rows), -2) == expert
+            pair = tl.max(tl.where(same, every, -1), 0)
+            leads = (expert >= 0) & (tl.min(tl.where(pair >= 0, pair, job)) == job)
+        else:
+            pair = tl.load(groups + (job + 1) * ROWS + lane)
+            leader = tl.load(groups + (job + 1) * ROWS)
+            leads = leader >= 0
+            expert = tl.load(experts + leader, leads, 0)
+        if leads & (tile * OUTPUTS < SIZES[0]):
+            real = pair >= 0
+            data += expert.to(tl.int64) * SIZES[2]
+            if PREFETCH:
+                prefetch(data, tile, 0, SIZES[1], SIZES[1], FORM, OUTPUTS)
+            if not GATED:
+                share = tl.load(weights + pair, real, 0.0)
+            total = product(
+                x + (pair % rows if GATED else pair) * X_STRIDE, real, data, scales + expert * SIZES[3],
+                tile, 0, SIZES[1], SIZES[1], FORM, OUTPUTS, STAGES, NATIVE, BULK,
+            )  # fmt: skip
+            if not GATED:
+                total *= share[None, :]
+            finish(total, out + pair * OUT_STRIDE, real, tile, OUT_STRIDE, GATED)
+
+
+def _sizes(weight: Weight) -> tuple[int, int, int, int]:
+    """Outputs, units, and one expert's elements of data and of scales."""
+    return weight.outputs, weight.data.shape[-3], weight.data.stride(0), _scales(weight).stride(0)
+
+
+def _scales(weight: Weight) -> Tensor:
+    """An unquantised weight has none, and the kernel reads none."""
+    return weight.data if weight.scales is None else weight.scales
+
+
+class ExpertOps(Launcher):
+    def route(self, logits: Tensor, bias: Tensor, per_token: int, scale: float, rows: Rows) -> Routing:
+        terms, total, count = logits.shape
+        routing = Routing(
+            self.empty(per_token, total, dtype=torch.int32), self.empty(per_token, total, dtype=torch.float32)
+        )
+        self.launch(
+            _route, (total,), logits, bias, rows.control, routing.experts, routing.weights,
+            total, rows.width, logits.stride(1), scale, terms, count, max(power_of_two(count), 32), per_token,
+            num_warps=1, overlap=not rows.bulk,
+        )  # fmt: skip
+        return routing
+
+    def experts(self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, bulk: bool) -> Tensor:
+        choices, rows = routing.experts.shape
+        jobs, groups = choices * rows, None
+        size = tiles.expert_tile(self.card, routed.gate_up, rows, bulk, gated=True).rows
+        if bulk or rows > size:
+            count = routed.down.data.shape[0]
+            jobs = min(jobs, jobs // size + count)
+            groups = torch.full(((jobs + 1) * size,), -1, dtype=torch.int32, device=self.device)
+            scan = 4096 if bulk else 512
+            self.launch(_group, (count,), routing.experts, groups, choices * rows, size, scan, overlap=False)
+        hidden = self.empty(choices + 1, rows, max(routed.down.inputs, shared.down.inputs))
+        out = self.empty(choices + 1, rows, x.shape[1])
+        for source, target, weight, shared_weight, gated in (
+            (x, hidden, routed.gate_up, shared.gate_up, True),
+            (hidden, out, routed.down, shared.down, False),
+        ):
+            tile = tiles.expert_tile(self.card, weight, rows, bulk, gated)
+            self.launch(
+                _experts, (cdiv(max(weight.outputs, shared_weight.outputs), tile.outputs), cdiv(rows, size) + jobs),
+                source, target, routing.experts, routing.weights, groups,
+                weight.data, _scales(weight), shared_weight.data, _scales(shared_weight), rows,
+                _sizes(weight), form(weight), _sizes(shared_weight), form(shared_weight),
+                source.shape[-1], target.shape[-1], choices, power_of_two(choices),
+                tile.outputs, size, tile.stages, gated, bulk, tile.prefetch, self.card.native,
+                num_warps=tile.warps, overlap=not bulk,
+            )  # fmt: skip
+        return out

@@ -1,0 +1,62 @@
+"""Launching kernels so that each starts while the one ahead of it ends."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from laguna_kernels import layout
+from laguna_kernels.triton_ops.tiles import Card
+
+# A kernel can read only globals that are marked constant.
+PAGE, QUERY_HISTORY, FIELDS = map(tl.constexpr, (layout.PAGE, layout.QUERY_HISTORY, layout.FIELDS))
+LANE, START, COUNT, SHIFT = map(tl.constexpr, (layout.LANE, layout.START, layout.COUNT, layout.SHIFT))
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    """Every program calls this first, before it returns or touches anything but weights.
+
+    Only then does the end of one kernel imply the end of all before it.
+    """
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+class Launcher:
+    def __init__(self, device: torch.device, dtype: torch.dtype, card: Card) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.card = card
+        self._compile_only = False
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, overlap: bool = True, **options: Any) -> None:
+        overlap = overlap and self.card.overlaps
+        kernel.run(*args, grid=grid, warmup=self._compile_only, OVERLAP=overlap, launch_pdl=overlap, **options)
+
+    def precompile(self, work: Callable[[], object]) -> None:
+        """Compiles the kernels that `work` launches, several at a time, and runs none of them."""
+        self._compile_only = True
+        try:
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, triton.AsyncCompileMode(pool):
+                work()
+        finally:
+            self._compile_only = False
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that is `n` or more."""
+    return 1 << max(n - 1, 0).bit_length()

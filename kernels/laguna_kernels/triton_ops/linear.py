@@ -1,0 +1,71 @@
+"""Dense 4, 8 and 16-bit matrix products."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from laguna_kernels.layout import Mlp, Weight
+from laguna_kernels.matrix import Matrix
+from laguna_kernels.triton_ops import packing, tiles
+from laguna_kernels.triton_ops.launch import Launcher, await_inputs, cdiv
+from laguna_kernels.triton_ops.product import finish, form, prefetch, product
+
+ROW_TILE_GROUP = tl.constexpr(8)
+
+
+@triton.jit(do_not_specialize=["rows", "units", "count"])
+def _linear(
+    x: tl.tensor, data: tl.tensor, scales: tl.tensor, out: tl.tensor,
+    rows: int, inputs: int, outputs: int, units: int, count: int,
+    FORM: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, GATED: tl.constexpr,
+    BULK: tl.constexpr, PREFETCH: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    # Programs that run together share a weight tile and a few row tiles, which keeps both in L2.
+    tile, split = tl.program_id(1), tl.program_id(2)
+    row_tile = tl.program_id(0)
+    if BULK:
+        row_tile, split = row_tile + split * ROW_TILE_GROUP, 0
+    if PREFETCH:
+        prefetch(data, tile, split * count, count, units, FORM, OUTPUTS)
+    await_inputs(OVERLAP)
+    if row_tile * ROWS >= rows:
+        return
+    row = row_tile * ROWS + tl.arange(0, ROWS)
+    real = row < rows
+    total = product(
+        x + row * inputs, real, data, scales, tile, split * count, count, units, FORM, OUTPUTS, STAGES, NATIVE, BULK
+    )
+    finish(total, out + (split * rows + row) * outputs, real, tile, outputs, GATED)
+
+
+class LinearOps(Launcher):
+    def pack(self, matrix: Matrix) -> Weight:
+        return packing.pack(matrix.map(lambda tensor: tensor.to(self.device)), self.dtype)
+
+    def pack_gated(self, gate: Matrix, up: Matrix) -> Weight:
+        gate, up = (matrix.map(lambda tensor: tensor.to(self.device)) for matrix in (gate, up))
+        return packing.pack(packing.interleave(gate, up), self.dtype)
+
+    def linear(self, x: Tensor, weight: Weight, bulk: bool, precise: bool = False) -> Tensor:
+        return self._multiply(x, weight, bulk, self.dtype if bulk and not precise else torch.float32, gated=False)
+
+    def mlp(self, x: Tensor, mlp: Mlp, bulk: bool) -> Tensor:
+        return self.linear(self._multiply(x, mlp.gate_up, bulk, self.dtype, gated=True)[0], mlp.down, bulk)
+
+    def _multiply(self, x: Tensor, weight: Weight, bulk: bool, dtype: torch.dtype, gated: bool) -> Tensor:
+        rows, units = x.shape[0], weight.data.shape[-3]
+        tile = tiles.linear_tile(self.card, weight, rows, bulk, gated)
+        outputs = weight.outputs // 2 if gated else weight.outputs
+        padded = cdiv(outputs, 16) * 16  # aligned rows get wide stores
+        out = self.empty(tile.splits, rows, padded, dtype=dtype)
+        row_tiles, output_tiles = cdiv(rows, tile.rows), cdiv(weight.outputs, tile.outputs)
+        group = ROW_TILE_GROUP.value
+        self.launch(
+            _linear,
+            (min(row_tiles, group), output_tiles, cdiv(row_tiles, group)) if bulk else (row_tiles, output_tiles, tile.splits),
+            x, weight.data, weight.scales, out, rows, weight.inputs, padded, units, units // tile.splits,
+            form(weight), tile.outputs, tile.rows, tile.stages, gated, bulk, tile.prefetch, self.card.native,
+            num_warps=tile.warps, overlap=not bulk,
+        )  # fmt: skip
+        return out if padded == outputs else out[..., :outputs]

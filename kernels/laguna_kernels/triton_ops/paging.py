@@ -1,0 +1,124 @@
+"""Moving pages to and from the archive, sketching their keys, and scoring them by the sketch."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from laguna_kernels.layout import Archive, Sketch
+from laguna_kernels.triton_ops.launch import PAGE, Launcher, await_inputs, cdiv
+from laguna_kernels.triton_ops.records import archived_record, load_vectors
+from laguna_kernels.triton_ops.step_attention import LOG2_E
+
+PAGES_AT_ONCE, QUERIES_AT_ONCE = tl.constexpr(16), tl.constexpr(64)
+
+
+@triton.jit(do_not_specialize=["first_layer"], do_not_specialize_on_alignment=["entries"])
+def _move(
+    records: tl.tensor, entries: tl.tensor, addresses: tl.tensor, pages: tl.tensor, frames: tl.tensor,
+    first_layer: int, FRAME: tl.constexpr, RECORD: tl.constexpr, TO_HOST: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs(OVERLAP)
+    head, layer = tl.program_id(1), tl.program_id(2)
+    index = (layer * tl.num_programs(1) + head) * tl.num_programs(0) + tl.program_id(0)
+    page = tl.load(pages + index)
+    if page >= 0:
+        offset = ((first_layer + layer) * tl.num_programs(1) + head) * RECORD
+        pooled = records + tl.load(frames + index).to(tl.int64) * FRAME + offset
+        archived = archived_record(records, entries, addresses, page, offset)
+        for start in tl.static_range(0, RECORD, 4096):
+            word = start + tl.arange(0, 4096)
+            words = tl.load((pooled if TO_HOST else archived) + word, word < RECORD)
+            tl.store((archived if TO_HOST else pooled) + word, words, word < RECORD)
+
+
+@triton.jit
+def _rotate(x: tl.tensor) -> tl.tensor:
+    """Times the orthonormal Hadamard matrix, whose sign at (i, j) is the parity of i & j."""
+    DIM: tl.constexpr = x.shape[1]
+    parity = tl.arange(0, DIM)[:, None] & tl.arange(0, DIM)[None, :]
+    parity ^= parity >> 4
+    parity ^= parity >> 2
+    parity ^= parity >> 1
+    return tl.dot(x, tl.where(parity & 1 != 0, -1.0, 1.0).to(x.dtype), input_precision="ieee") * DIM**-0.5
+
+
+@triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["entries"])
+def _sketch(
+    records: tl.tensor, entries: tl.tensor, frames: tl.tensor, means: tl.tensor, sizes: tl.tensor, codes: tl.tensor,
+    capacity: int, FRAME: tl.constexpr, RECORD: tl.constexpr, DIM: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs(OVERLAP)
+    index, head, layer, heads = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(1)
+    frame = tl.load(frames + (layer * heads + head) * tl.num_programs(0) + index).to(tl.int64)
+    keys = load_vectors(records + frame * FRAME + (layer * heads + head) * RECORD, 0, DIM)
+    keys = _rotate(keys.to(means.dtype.element_ty))
+    mean = tl.sum(keys, 0) / PAGE
+    keys -= mean[None, :]
+    size = tl.sqrt(tl.sum(keys * keys, 1) / DIM)
+    levels = (keys >= -size[:, None]).to(tl.int32) + (keys >= 0).to(tl.int32) + (keys >= size[:, None]).to(tl.int32)
+    packed = tl.sum(tl.reshape(levels, (PAGE, 4, DIM // 4)) << (2 * tl.arange(0, 4))[None, :, None], 1)
+    item = (layer * capacity + tl.load(entries + index)).to(tl.int64) * heads + head
+    slot = item * PAGE + tl.arange(0, PAGE)
+    tl.store(means + item * DIM + tl.arange(0, DIM), mean.to(means.dtype.element_ty))
+    tl.store(sizes + slot, size.to(sizes.dtype.element_ty))
+    tl.store(codes + slot[:, None] * (DIM // 4) + tl.arange(0, DIM // 4)[None, :], packed.to(tl.uint8))
+
+
+@triton.jit(do_not_specialize=["rows", "count"], do_not_specialize_on_alignment=["entries"])
+def _mass(
+    queries: tl.tensor, entries: tl.tensor, means: tl.tensor, sizes: tl.tensor, codes: tl.tensor, out: tl.tensor,
+    rows: int, count: int, LOG2_E: tl.constexpr, KV: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs(OVERLAP)
+    first, head = tl.program_id(1) * PAGES_AT_ONCE, tl.program_id(2)
+    pair = tl.program_id(0) * QUERIES_AT_ONCE + tl.arange(0, QUERIES_AT_ONCE)
+    real, dim, slot = pair < rows * GROUP, tl.arange(0, DIM), tl.arange(0, PAGE)
+    vector = (pair // GROUP * KV + head) * GROUP + pair % GROUP
+    q = tl.load(queries + vector[:, None] * DIM + dim[None, :], real[:, None], 0.0)
+    q = (_rotate(q) * (DIM**-0.5 * LOG2_E)).to(q.dtype)
+    page = first + tl.arange(0, PAGES_AT_ONCE)
+    items = tl.load(entries + page, page < count, 0) * KV + head
+    logs = tl.dot(q, tl.load(means + items[None, :] * DIM + dim[:, None]), input_precision="ieee")
+    for index in tl.range(first, tl.minimum(first + PAGES_AT_ONCE, count), num_stages=3):
+        keys = (tl.load(entries + index) * KV + head) * PAGE + slot
+        packed = tl.load(codes + keys[:, None] * (DIM // 4) + tl.arange(0, DIM // 4)[None, :]).to(tl.int32)
+        # The code goes into the mantissa of 4.0, which spares an integer-to-float cast.
+        bits = (packed[:, None, :] << (21 - 2 * tl.arange(0, 4))[None, :, None]) & 0x600000 | 0x40800000
+        levels = tl.reshape((bits.to(tl.float32, bitcast=True) - 5.5).to(q.dtype), (PAGE, DIM))
+        scores = tl.dot(q, tl.trans(levels), input_precision="ieee") * tl.load(sizes + keys).to(tl.float32)[None, :]
+        peak = tl.max(scores, 1)
+        log = peak + tl.log2(tl.sum(tl.exp2(scores - peak[:, None]), 1))
+        logs += tl.where(page[None, :] == index, log[:, None], 0.0)
+    where = out + (head * rows * GROUP + pair)[:, None] * count + page[None, :]
+    tl.store(where, logs / LOG2_E, real[:, None] & (page < count)[None, :])
+
+
+class PagingOps(Launcher):
+    def move_pages(
+        self, records: Tensor, archive: Archive, lane: int, layer: int, pages: Tensor, frames: Tensor, to_host: bool
+    ) -> None:
+        words = records.view(torch.int32)
+        self.launch(
+            _move, tuple(reversed(pages.shape)), words, archive.pages[lane], archive.addresses,
+            pages.contiguous(), frames.contiguous(), layer, words.stride(0), words.shape[3], to_host, overlap=False,
+        )  # fmt: skip
+
+    def sketch_pages(self, records: Tensor, sketch: Sketch, entries: Tensor, frames: Tensor) -> None:
+        self.launch(
+            _sketch, tuple(reversed(frames.shape)), records, entries, frames.contiguous(),
+            sketch.means, sketch.sizes, sketch.codes, sketch.means.shape[1],
+            records.stride(0), records.shape[3], sketch.means.shape[3], num_warps=8, overlap=False,
+        )  # fmt: skip
+
+    def page_mass(self, queries: Tensor, sketch: Sketch, layer: int, entries: Tensor) -> Tensor:
+        rows, heads, dim = queries.shape
+        kv, count = sketch.means.shape[2], entries.shape[0]
+        out = self.empty(kv, rows * heads // kv, count, dtype=torch.float32)
+        self.launch(
+            _mass, (cdiv(out.shape[1], QUERIES_AT_ONCE.value), cdiv(count, PAGES_AT_ONCE.value), kv),
+            queries.contiguous(), entries, sketch.means[layer], sketch.sizes[layer], sketch.codes[layer], out,
+            rows, count, LOG2_E, kv, heads // kv, dim, overlap=False,
+        )  # fmt: skip
+        return out

@@ -1,0 +1,125 @@
+"""The inner loop of every matrix product: a tile of packed weights times a few rows.
+
+Weights are the left operand, so they are unpacked in registers and a handful of rows wastes little of the tile.
+"""
+
+import triton
+import triton.language as tl
+
+from laguna_kernels.layout import Weight
+
+Form = tuple[int, int, int]
+
+
+def form(weight: Weight) -> Form:
+    """What `product` must know at compile time: bits, group, and words per row of a unit."""
+    return weight.bits, weight.group, weight.data.shape[-1]
+
+
+@triton.jit
+def _field(words: tl.tensor, FIELD: tl.constexpr, BITS: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """One bit field of every word, as a signed value."""
+    if not NATIVE:
+        if BITS == 4:
+            values = ((words >> (4 * FIELD)) & 15) - 8
+        else:
+            values = (words << (8 - 8 * FIELD)) >> 8
+    else:
+        # Integer-to-float casts are slow. 0x4300 | u is the bf16 value 128 + u, so masks convert two words at once.
+        shift: tl.constexpr = "{.reg .b32 w, a, b, one; mov.b32 one, 0x3f803f80; shr.u32 w, $1, " + (
+            "0;" if FIELD == 0 else "8;" if FIELD * BITS == 8 else "4;" if FIELD == 1 else "12;"
+        )
+        if BITS == 4:  # (128 + u) - 136
+            split: tl.constexpr = "lop3.b32 a, w, 0x000f000f, 0x43004300, 0xea; mov.b32 b, 0xc308c308;"
+        else:  # (128 + the low seven bits) - (128 or 256, by the sign bit)
+            split: tl.constexpr = (  # type: ignore[no-redef]
+                "lop3.b32 a, w, 0x007f007f, 0x43004300, 0xea; lop3.b32 b, w, 0x00800080, 0xc300c300, 0xea;"
+            )
+        values = tl.inline_asm_elementwise(
+            shift + split + "fma.rn.bf16x2 $0, a, one, b;}", "=r,r", [words], tl.bfloat16, is_pure=True, pack=2
+        )
+    return values
+
+
+@triton.jit
+def _scale(scales: tl.tensor, offsets: tl.tensor) -> tl.tensor:
+    if scales.dtype.element_ty == tl.bfloat16:
+        # Two-byte loads cannot be pipelined, so take the word that holds the scale.
+        word = tl.load(scales.to(tl.pointer_type(tl.int32)) + (offsets >> 1))
+        value = ((word >> ((offsets & 1) * 16)) << 16).to(tl.float32, bitcast=True)
+    else:
+        value = tl.load(scales + offsets)
+    return value
+
+
+@triton.jit
+def prefetch(
+    data: tl.tensor, tile: tl.tensor, first: tl.tensor, count: tl.tensor, units: tl.tensor,
+    FORM: tl.constexpr, OUTPUTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Starts this program's weights on their way to L2, with one instruction per strip."""
+    WORDS: tl.constexpr = FORM[2]
+    for strip in tl.static_range(OUTPUTS // 32):
+        start = data + ((tile * (OUTPUTS // 32) + strip) * units + first) * (32 * WORDS)
+        tl.inline_asm_elementwise(
+            "{.reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0;"
+            "@p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;}",
+            "=r,l,r", [start.to(tl.int64), count * (64 * WORDS)], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+
+
+@triton.jit
+def product(
+    x_rows: tl.tensor, real: tl.tensor, data: tl.tensor, scales: tl.tensor,
+    tile: tl.tensor, first: tl.tensor, count: tl.tensor, units: tl.tensor,
+    FORM: tl.constexpr, OUTPUTS: tl.constexpr, STAGES: tl.constexpr, NATIVE: tl.constexpr, BULK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """float32 [OUTPUTS, rows], over `count` of the weight's `units` of inputs from `first`."""
+    BITS: tl.constexpr = FORM[0]
+    GROUP: tl.constexpr = FORM[1]
+    WORDS: tl.constexpr = FORM[2]
+    FIELDS: tl.constexpr = 16 // BITS
+    dtype: tl.constexpr = x_rows.dtype.element_ty
+    output = tile * OUTPUTS + tl.arange(0, OUTPUTS)
+    word = tl.arange(0, WORDS)
+    strip, within = output // 32, output % 32
+    data += ((strip * units + first) * (32 * WORDS) + within * WORDS)[:, None] + word[None, :]
+    x = x_rows[None, :] + (first * (FIELDS * WORDS) + word)[:, None]
+    total = tl.zeros((OUTPUTS, real.shape[0]), tl.float32)
+    for unit in tl.range(first, first + count, num_stages=STAGES):
+        words = tl.load(data)
+        if BITS == 16:
+            total = tl.dot(words, tl.load(x, real[None, :], 0.0), total, input_precision="ieee")
+        else:
+            term = tl.zeros_like(total)
+            for field in tl.static_range(FIELDS):
+                if field * WORDS % GROUP == 0 or field == 0:
+                    group = (unit * FIELDS + field) * WORDS // GROUP
+                    scale = _scale(scales, (strip * (units * FIELDS * WORDS // GROUP) + group) * 32 + within)[:, None]
+                values = _field(words, field, BITS, NATIVE).to(dtype)
+                inputs = tl.load(x + field * WORDS, real[None, :], 0.0)
+                if BULK:  # a second accumulator would not fit, so scale the weights
+                    total = tl.dot(values * scale.to(dtype), inputs, total, input_precision="ieee")
+                else:
+                    term = tl.dot(values, inputs, term, input_precision="ieee")
+                    if (field + 1) * WORDS % GROUP == 0 or field == FIELDS - 1:
+                        total = tl.fma(term, scale, total)
+                        term = tl.zeros_like(total)
+        data += 32 * WORDS
+        x += FIELDS * WORDS
+    return total
+
+
+@triton.jit
+def finish(
+    total: tl.tensor, out_rows: tl.tensor, real: tl.tensor, tile: tl.tensor, outputs: tl.tensor, GATED: tl.constexpr
+) -> None:
+    """Stores a tile, through SwiGLU if its rows are interleaved gate and up rows."""
+    if GATED:
+        pairs = tl.reshape(total, (total.shape[0] // 16, 2, 8, total.shape[1]))
+        gate, up = tl.split(tl.permute(pairs, (0, 2, 3, 1)))
+        result = tl.reshape(gate * tl.sigmoid(gate) * up, (total.shape[0] // 2, total.shape[1]))
+    else:
+        result = total
+    output = (tile * result.shape[0] + tl.arange(0, result.shape[0]))[:, None]
+    tl.store(out_rows[None, :] + output, result.to(out_rows.dtype.element_ty), real[None, :] & (output < outputs))

@@ -1,0 +1,132 @@
+"""QK norm, RoPE, the output gate and the cache write, in one kernel."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from laguna_kernels import layout
+from laguna_kernels.layout import Cache, Heads, Pool, Queries, Ring, Rows
+from laguna_kernels.triton_ops.launch import (
+    COUNT,
+    FIELDS,
+    LANE,
+    PAGE,
+    QUERY_HISTORY,
+    SHIFT,
+    START,
+    Launcher,
+    await_inputs,
+    cdiv,
+    power_of_two,
+)
+from laguna_kernels.triton_ops.norm import load_parts
+from laguna_kernels.triton_ops.records import cache_arguments, record_scales, resident_record, stage
+
+
+@triton.jit(do_not_specialize=["width"])
+def _angles(
+    frequencies: tl.tensor, control: tl.tensor, out: tl.tensor, width: int, factor: float,
+    HALF: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs(OVERLAP)
+    row, index = tl.program_id(0), tl.arange(0, PADDED)
+    position = tl.load(control + row // width * FIELDS + START) + row % width
+    angle = position.to(tl.float32) * tl.load(frequencies + index, index < HALF, 0.0)
+    tl.store(out + row * 2 * HALF + index, tl.cos(angle) * factor, index < HALF)
+    tl.store(out + row * 2 * HALF + HALF + index, tl.sin(angle) * factor, index < HALF)
+
+
+@triton.jit(do_not_specialize=["width", "window_first"])
+def _store(
+    parts: tl.tensor, term_stride: int, row_stride: int, angles: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor,
+    eps: float, control: tl.tensor, width: int, queries: tl.tensor, gates: tl.tensor, history: tl.tensor,
+    history_stride: int, window: tl.tensor, window_first: int, window_length: int,
+    records: tl.tensor, table: tl.tensor, lane_stride: int, head_stride: int, PLACE: tl.constexpr,
+    TERMS: tl.constexpr, KV: tl.constexpr, GROUP: tl.constexpr, VECTORS: tl.constexpr, DIM: tl.constexpr,
+    HALF: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes one row's key, value and group of queries as the vectors of one tile."""
+    row, head = tl.program_id(0), tl.program_id(1)
+    vector, dim = tl.arange(0, VECTORS)[:, None], tl.arange(0, DIM)[None, :]
+    is_value, is_query, exists = vector == 1, (vector >= 2) & (vector < GROUP + 2), vector < GROUP + 2
+    rotates = dim < 2 * HALF
+    partner = tl.where(rotates, (dim + HALF) % (2 * HALF), dim)
+    if HALF & (HALF - 1) == 0:
+        partner = tl.max_contiguous(tl.multiple_of(partner, (1, HALF)), (1, HALF))
+    if q_norm is not None:
+        gain = tl.where(is_query, tl.load(q_norm + dim), tl.load(k_norm + dim)).to(tl.float32)
+        partner_gain = tl.where(is_query, tl.load(q_norm + partner), tl.load(k_norm + partner)).to(tl.float32)
+    await_inputs(OVERLAP)
+
+    query_head = head * GROUP + vector - 2
+    source = parts + row * row_stride + tl.where(vector < 2, vector * KV + head, 2 * KV + query_head) * DIM
+    plain = load_parts(source + dim, exists, term_stride, TERMS)
+    x, other = plain, load_parts(source + partner, exists, term_stride, TERMS)
+    cos = tl.load(angles + row * 2 * HALF + dim % HALF, rotates, 1.0)
+    sin = tl.load(angles + row * 2 * HALF + HALF + dim % HALF, rotates, 0.0)
+    control += row // width * FIELDS
+    lane, count, offset = tl.load(control + LANE), tl.load(control + COUNT), row % width
+    position, dropped = tl.load(control + START) + offset, tl.load(control + SHIFT) // PAGE
+    gate = tl.full((VECTORS, 1), 1.0, tl.float32)
+    if q_norm is not None:
+        raw = load_parts(parts + row * row_stride + (2 + GROUP) * KV * DIM + query_head, is_query, term_stride, TERMS)
+        gate = tl.maximum(raw, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(raw)))
+        size = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
+        x, other = x * size * gain, other * size * partner_gain
+    x = tl.where(is_value, plain, x * cos + other * tl.where(dim < HALF, -sin, sin))
+    if offset >= count:
+        return
+
+    if GROUP > 0:
+        rounded = x.to(queries.dtype.element_ty)
+        tl.store(queries + (row * KV * GROUP + query_head) * DIM + dim, rounded, is_query)
+        tl.store(gates + row * KV * GROUP + query_head, gate, is_query)
+        if history is not None:
+            history += lane.to(tl.int64) * history_stride
+            slot = position % QUERY_HISTORY * KV * GROUP + query_head
+            tl.store(history + slot * DIM + dim, rounded, is_query & (offset >= count - QUERY_HISTORY))
+        if window is not None:
+            slot = (head * 2 + vector) * window_length + position - window_first
+            tl.store(window + slot * DIM + dim, rounded, vector < 2)
+
+    record = resident_record(records, table, lane_stride, head_stride, lane, head, position // PAGE, dropped, PLACE)
+    slot, kept = vector * PAGE + position % PAGE, vector < 2
+    if table is None:
+        kept &= offset >= count - PLACE[1] * PAGE  # a chunk longer than the ring leaves only its end
+    if records.dtype.element_ty == tl.int8:
+        step = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-20) / 127
+        tl.store(record_scales(record, DIM) + slot, step, kept)
+        x = tl.floor(x / step + 0.5)
+    tl.store(record + slot * DIM + dim, x.to(records.dtype.element_ty), kept)
+
+
+class RopeOps(Launcher):
+    def angles(self, frequencies: Tensor, factor: float, rows: Rows) -> Tensor:
+        half = frequencies.shape[0]
+        out = self.empty(rows.total, 2, half, dtype=torch.float32)
+        self.launch(
+            _angles, (rows.total,), frequencies, rows.control, out, rows.width, factor, half, power_of_two(half),
+            num_warps=2,
+        )  # fmt: skip
+        return out
+
+    def store(self, parts: Tensor, heads: Heads, angles: Tensor, cache: Cache, rows: Rows) -> Queries:
+        total, group = rows.total, heads.queries // heads.kv
+        queries = self.empty(total, heads.queries, heads.dim)
+        gates = self.empty(total, heads.queries, dtype=torch.float32)
+        history = cache.history if isinstance(cache, Pool) else None
+        window, first, length = None, 0, 0
+        if rows.span is not None and isinstance(cache, Ring) and group:
+            first = layout.window_start(rows.span.start, cache.window)
+            length = cdiv(rows.span.start + total - first, layout.PAGE) * layout.PAGE
+            pages = range(first // layout.PAGE, cdiv(rows.span.start, layout.PAGE))
+            window = stage(self, cache, rows.span.lane, pages, 0, length, heads.dim)
+        self.launch(
+            _store, (total, heads.kv), parts, parts.stride(0), parts.stride(1), angles, heads.q_norm, heads.k_norm,
+            heads.eps, rows.control, rows.width, queries, gates, history, 0 if history is None else history.stride(0),
+            window, first, length, *cache_arguments(cache),
+            parts.shape[0], heads.kv, group, power_of_two(group + 2), heads.dim, heads.rotated // 2,
+            num_warps=2 if rows.bulk else 8, overlap=not rows.bulk,
+        )  # fmt: skip
+        return Queries(queries, gates, window)

@@ -1,0 +1,171 @@
+"""RoPE, cache writes, attention and paging against their torch twins."""
+
+import pytest
+import torch
+
+from laguna_kernels.layout import PAGE, QUERY_HISTORY, Archive, Heads, Pool, Ring, Sketch, record_length, split_records
+from laguna_kernels.reference.attention import decode_records
+from tests.support.backends import DEVICE, DTYPE, ON_GPU, TOLERANCE, assert_near, randn, rows_of
+
+# Query group, head size, rotated dimensions, gated. The interpreter gets two KV heads instead of eight.
+SHAPES = {"full": (6, 128, 64, True), "xs": (8, 128, 128, True), "s": (9, 128, 128, True), "smol": (3, 64, 64, False)}
+KV = 8 if ON_GPU else 2
+WINDOW = 512 if ON_GPU else 96
+CASES = [("full", "int8"), ("full", "plain"), ("xs", "ring"), ("s", "ring"), ("smol", "plain"), ("smol", "int8")]
+
+
+def heads_of(shape):
+    group, dim, rotated, gated = SHAPES[shape]
+    norms = [randn(dim) * 0.2 + 1 if gated else None for _ in range(2)]
+    return Heads(group * KV, KV, dim, rotated, *norms, 1e-6)
+
+
+def random_records(*shape, dim, dtype):
+    records = torch.zeros(*shape, record_length(dim, dtype), dtype=dtype, device=DEVICE)
+    values, scales = split_records(records, dim)
+    values.copy_(randn(*values.shape) if scales is None else torch.randint(-127, 128, values.shape))
+    if scales is not None:
+        scales.uniform_(0.01, 0.02)
+    return records
+
+
+def caches(kind, heads, pages=16):
+    """Two equal caches of two lanes."""
+    if kind == "ring":
+        records = random_records(2, (WINDOW + 15) // PAGE + 1, KV, dim=heads.dim, dtype=DTYPE)
+        return [Ring(records.clone(), WINDOW) for _ in range(2)]
+    records = random_records(2 * pages, 2, KV, dim=heads.dim, dtype=torch.int8 if kind == "int8" else DTYPE)
+    table = torch.rand(KV, 2 * pages, device=DEVICE).argsort(1).view(KV, 2, pages).transpose(0, 1).int().contiguous()
+    history = randn(2, QUERY_HISTORY, heads.queries, heads.dim)
+    return [Pool(records.clone()[:, 1], table, 1, history.clone()) for _ in range(2)]
+
+
+def projection(heads, rows, terms=1):
+    size = (heads.queries + 2 * KV) * heads.dim + heads.queries * (heads.q_norm is not None)
+    return randn(terms, rows, size, dtype=torch.float32)
+
+
+def attention(ops, parts, heads, cache, rows):
+    frequencies = 1e4 ** -torch.linspace(0, 1, heads.rotated // 2, device=DEVICE)
+    return ops.attend(ops.store(parts, heads, ops.angles(frequencies, 1.3, rows), cache, rows), cache, rows)
+
+
+def check_twins(ops, shape, kind, rows, real):
+    heads = heads_of(shape)
+    parts, pair = projection(heads, rows.total, 1 if rows.bulk else 2), caches(kind, heads)
+    expected, actual = (attention(each, parts, heads, cache, rows) for each, cache in zip(ops, pair, strict=True))
+    tolerance = max(TOLERANCE, 2e-3) if kind == "int8" else TOLERANCE  # a rounding tie moves a code by one
+    assert_near(actual[real], expected[real], tolerance)
+    assert_near(*(decode_records(cache.records, heads.dim).flatten(-2) for cache in pair), tolerance)
+    if kind != "ring":
+        assert_near(pair[1].history, pair[0].history)
+
+
+@pytest.mark.parametrize(("shape", "kind"), CASES)
+def test_step(ops, shape, kind):
+    rows = rows_of(4, (1, 2 * WINDOW + 62, 4, 2 * PAGE), (0, 0, 2, 0), (0, 0, 0, 0))
+    check_twins(ops, shape, kind, rows, slice(6))
+
+
+@pytest.mark.parametrize(("shape", "kind"), CASES)
+def test_chunk(ops, shape, kind, monkeypatch):
+    monkeypatch.setattr("laguna_kernels.triton_ops.chunk_attention.SEGMENT", 128)
+    count = 700 if ON_GPU else 140 if shape == "xs" else 45
+    check_twins(ops, shape, kind, rows_of(count, (1, 170, count, PAGE), bulk=True), slice(None))
+
+
+def test_first_chunk_of_a_window(ops):
+    check_twins(ops, "xs", "ring", rows_of(9, (0, 0, 9, 0), bulk=True), slice(None))
+
+
+def test_keys_and_values_alone(ops):
+    full = heads_of("xs")
+    heads = Heads(0, KV, full.dim, full.rotated, full.q_norm, full.k_norm, full.eps)
+    parts, pair, rows = projection(heads, 4), caches("ring", heads), rows_of(4, (1, 62, 3, 0))
+    before = pair[0].records.clone()
+    for each, cache in zip(ops, pair, strict=True):
+        each.store(parts, heads, each.angles(torch.ones(64, device=DEVICE), 1.0, rows), cache, rows)
+    assert_near(pair[1].records, pair[0].records)
+    assert not torch.equal(pair[1].records, before)
+
+
+def archive_for(records, count):
+    entries = torch.zeros(count, *records.shape[1:], dtype=records.dtype, pin_memory=ON_GPU)
+    addresses = torch.tensor([entry.data_ptr() for entry in entries], device=DEVICE)
+    pages = torch.stack([torch.randperm(count) for _ in range(2)]).int().to(DEVICE)
+    return Archive(pages, addresses, dict(enumerate(entries)))
+
+
+@pytest.mark.parametrize("bulk", [False, True])
+@pytest.mark.parametrize("kind", ["int8", "plain"])
+def test_streaming_from_the_archive_equals_a_full_cache(ops, kind, bulk):
+    heads = heads_of("full")
+    parts = projection(heads, 3)
+    for each, whole in zip(ops, caches(kind, heads), strict=True):
+        expected = attention(each, parts, heads, whole, rows_of(3, (1, 300, 3, 0), bulk=bulk))
+        records = torch.stack((whole.records * 0, whole.records), 1)
+        archive = archive_for(records, 3)
+        pages, frames = torch.arange(3, device=DEVICE).int().expand(1, KV, 3), whole.table[1, None, :, :3]
+        each.move_pages(records, archive, 1, 1, pages, frames, to_host=True)
+        paged = Pool(records[:, 1], whole.table[..., 3:].contiguous(), 1, whole.history, archive)
+        assert torch.equal(attention(each, parts, heads, paged, rows_of(3, (1, 300, 3, 3 * PAGE), bulk=bulk)), expected)
+
+
+def test_pages_return_bit_for_bit(ops):
+    for each in ops:
+        records = random_records(5, 3, KV, dim=64, dtype=torch.int8)
+        before, archive = records.clone(), archive_for(records, 4)
+        pages = torch.tensor([2, -1, 0], device=DEVICE).int().expand(2, KV, 3)
+        frames = torch.tensor([0, 1, 2], device=DEVICE).int().expand(2, KV, 3)
+        each.move_pages(records, archive, 1, 1, pages, frames, to_host=True)
+        each.move_pages(records, archive, 1, 1, pages, frames + 2, to_host=False)
+        before[[2, 4], 1:] = before[[0, 2], 1:]
+        assert torch.equal(records, before)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [("full", torch.int8), ("smol", DTYPE)])
+def test_sketch_and_mass(ops, shape, dtype):
+    heads, count = heads_of(shape), 18
+    records, queries = random_records(count, 1, KV, dim=heads.dim, dtype=dtype), randn(12, heads.queries, heads.dim)
+    entries = torch.randperm(count + 2)[:count].int().to(DEVICE)
+    frames = torch.arange(count, device=DEVICE).int().expand(1, KV, count)
+    codes = torch.zeros(1, count + 2, KV, PAGE, heads.dim // 4, dtype=torch.uint8, device=DEVICE)
+    sketches = [Sketch(randn(1, count + 2, KV, heads.dim), randn(1, count + 2, KV, PAGE), codes.clone()) for _ in ops]
+    for each, sketch in zip(ops, sketches, strict=True):
+        each.sketch_pages(records, sketch, entries, frames)
+    assert (sketches[0].codes != sketches[1].codes).float().mean() < (0.03 if ON_GPU else 1e-3)
+    assert_near(*(sketch.means[0, entries] for sketch in sketches))
+    assert_near(*(sketch.sizes[0, entries] for sketch in sketches))
+    expected, actual = (each.page_mass(queries, sketches[0], 0, entries) for each in ops)
+    assert_near(actual, expected)
+
+    keys = decode_records(records[:, 0], heads.dim)[:, :, 0].float()
+    grouped = queries.float().unflatten(1, (KV, -1)).transpose(0, 1).flatten(1, 2)
+    true = (torch.einsum("hqd,phkd->hqpk", grouped, keys) * heads.dim**-0.5).logsumexp(3)
+    assert torch.corrcoef(torch.stack((true.flatten(), actual.flatten())))[0, 1] > 0.9
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bulk", [False, True])
+@pytest.mark.parametrize(("shape", "kind"), CASES)
+def test_a_row_has_the_same_bits_wherever_its_block_starts(ops, shape, kind, bulk):
+    heads, count = heads_of(shape), 300 if bulk else 16
+    parts, pair, start = projection(heads, count), caches(kind, heads, 64), 2300 if bulk else 2296
+    whole = attention(ops[1], parts, heads, pair[0], rows_of(count, (1, start, count, 0), bulk=bulk))
+    for first, last in zip((0, 1, 6), (1, 6, count), strict=True):
+        rows = rows_of(last - first, (1, start + first, last - first, 0), bulk=bulk)
+        assert torch.equal(
+            attention(ops[1], parts[:, first:last].contiguous(), heads, pair[1], rows), whole[first:last]
+        )
+
+
+@pytest.mark.gpu
+def test_offsets_past_two_to_the_31(ops):
+    heads = heads_of("full")
+    near = caches("int8", heads)[0]
+    frames = 2**31 // near.records[0].numel() + 1
+    records = torch.zeros(frames + len(near.records), *near.records.shape[1:], dtype=torch.int8, device=DEVICE)
+    records[frames:] = near.records
+    parts, rows = projection(heads, 2), rows_of(2, (1, 300, 2, 0))
+    far = attention(ops[1], parts, heads, Pool(records, near.table + frames, 1, near.history), rows)
+    assert torch.equal(far, attention(ops[1], parts, heads, near, rows))

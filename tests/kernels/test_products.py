@@ -1,0 +1,119 @@
+"""Norms, matrix products, routing and experts against their torch twins."""
+
+import pytest
+import torch
+
+from laguna_kernels.layout import Mlp, Routing
+from laguna_kernels.matrix import Matrix, quantise
+from tests.support.backends import DEVICE, ON_GPU, assert_near, randn, rows_of
+
+FORMS = [(16, 0), (8, 128), (8, 32), (4, 128), (4, 32)]
+
+
+def matrix(*shape, bits=16, group=0):
+    if bits == 16:
+        return Matrix(randn(*shape) * shape[-1] ** -0.5)
+    data = torch.randint(-(2**31), 2**31, (*shape[:-1], shape[-1] * bits // 32), device=DEVICE).int()
+    scales = (torch.rand(*shape[:-1], shape[-1] // group, device=DEVICE) + 0.5) * 2.0 ** (2 - bits) * shape[-1] ** -0.5
+    return Matrix(data, scales.bfloat16(), bits)
+
+
+def mlps(ops, *stack, hidden, width, bits=16, group=0):
+    gate, up = (matrix(*stack, width, hidden, bits=bits, group=group) for _ in range(2))
+    down = matrix(*stack, hidden, width, bits=bits, group=group)
+    return [Mlp(each.pack_gated(gate, up), each.pack(down)) for each in ops]
+
+
+@pytest.mark.parametrize("bulk", [False, True])
+@pytest.mark.parametrize(("bits", "group"), FORMS)
+def test_linear(ops, bits, group, bulk):
+    weights, x = matrix(200, 512, bits=bits, group=group), randn(70 if bulk else 5, 512)
+    expected, actual = (each.linear(x, each.pack(weights), bulk).float().sum(0) for each in ops)
+    assert_near(actual, expected)
+    assert_near(ops[1].linear(x, ops[1].pack(weights).first(64), bulk).float().sum(0), expected[:, :64])
+
+
+def test_linear_keeps_float32_scales(ops):
+    packed = matrix(32, 128, bits=4, group=32)
+    weights, x = Matrix(packed.data, packed.scales.float() * 1.001, 4), randn(3, 128)
+    expected, actual = (each.linear(x, each.pack(weights), False).sum(0) for each in ops)
+    assert_near(actual, expected)
+
+
+@pytest.mark.parametrize("bulk", [False, True])
+@pytest.mark.parametrize(("hidden", "bits", "group"), [(576, 16, 0), (576, 8, 64), (256, 4, 128)])
+def test_mlp(ops, hidden, bits, group, bulk):
+    x, layers = randn(19, hidden), mlps(ops, hidden=hidden, width=128, bits=bits, group=group)
+    expected, actual = (each.mlp(x, mlp, bulk).float().sum(0) for each, mlp in zip(ops, layers, strict=True))
+    assert_near(actual, expected)
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.008), (4, 0.11)])
+def test_quantise_stays_near(bits, error):
+    torch.manual_seed(0)
+    weights = matrix(64, 256)
+    weights.data[0, :128] = 0
+    restored = quantise(weights, bits).dense(torch.float32)
+    assert (restored - weights.data).norm() / weights.data.float().norm() < error
+    assert not restored[0, :128].any()
+
+
+@pytest.mark.parametrize("size", [576, 2048, 3072])
+def test_embed_and_add_norm(ops, size):
+    table, tokens = randn(20, size), torch.tensor([3, 19, 0], dtype=torch.int32, device=DEVICE)
+    parts, weight = randn(9, 3, size), randn(size)
+    residuals = [each.embed(table.cpu().pin_memory() if ON_GPU else table, tokens) for each in ops]
+    assert torch.equal(*residuals)
+    expected, actual = (each.add_norm(x, parts, weight, 1e-6) for each, x in zip(ops, residuals, strict=True))
+    assert_near(actual, expected)
+    assert_near(residuals[1], residuals[0], 1e-6)
+    wide = randn(3, 2 * size)
+    ops[1].add_norm(residuals[1], None, weight, 1e-6, wide[:, size:])
+    assert_near(wide[:, size:], expected)
+
+
+@pytest.mark.parametrize(("count", "per_token"), [(256, 8), (256, 10), (12, 2)])
+def test_route(ops, count, per_token):
+    logits, bias = randn(2, 6, count, dtype=torch.float32), randn(count, dtype=torch.float32) - 0.5
+    logits[:, 0], bias[5], bias[2] = 0, 9, 9  # a tie
+    rows = rows_of(3, (0, 0, 3, 0), (1, 0, 2, 0))
+    expected, actual = (each.route(logits, bias, per_token, 2.5, rows) for each in ops)
+    assert torch.equal(actual.experts, expected.experts)
+    assert actual.experts[:2, 0].tolist() == [2, 5] and (actual.experts[:, 5] == -1).all()
+    assert_near(actual.weights.T, expected.weights.T, 1e-5)
+
+
+def routing_for(rows, count, per_token):
+    experts = torch.rand(rows, count, device=DEVICE).argsort(1)[:, :per_token].T.int().contiguous()
+    return Routing(experts, torch.rand(per_token, rows, device=DEVICE))
+
+
+@pytest.mark.parametrize(("rows", "bulk"), [(5, False), (21, False), (90, True)])
+@pytest.mark.parametrize(("bits", "group"), FORMS)
+def test_experts(ops, bits, group, rows, bulk):
+    routed = mlps(ops, 4, hidden=128, width=128, bits=bits, group=group)
+    shared = mlps(ops, hidden=128, width=64, bits=8, group=64) if bits == 4 else mlps(ops, hidden=128, width=128)
+    x, routing = randn(rows, 128), routing_for(rows, 4, 3)
+    routing.experts[:, -1] = -1
+    expected, actual = (
+        each.experts(x, routing, *layer, bulk).float().sum(0) for each, *layer in zip(ops, routed, shared, strict=True)
+    )
+    assert_near(actual[:-1], expected[:-1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bulk", [False, True])
+@pytest.mark.parametrize(
+    ("hidden", "width", "bits", "group"),
+    [(2048, 512, 4, 128), (2048, 512, 8, 128), (3072, 1024, 4, 32), (3072, 1024, 16, 0)],
+)
+def test_a_row_has_the_same_bits_in_any_company(ops, hidden, width, bits, group, bulk):
+    routed = mlps(ops, 32, hidden=hidden, width=width, bits=bits, group=group)
+    shared = mlps(ops, hidden=hidden, width=width, bits=8 if group else 16, group=128)
+    x, routing, fast = randn(64, hidden), routing_for(64, 32, 8), ops[1]
+    whole, dense = fast.experts(x, routing, routed[1], shared[1], bulk), fast.mlp(x, shared[1], bulk)
+    assert_near(whole.float().sum(0), ops[0].experts(x, routing, routed[0], shared[0], bulk)[0])
+    for rows in (slice(3, 4), slice(3, 11), slice(20, 36)):
+        few = Routing(routing.experts[:, rows].contiguous(), routing.weights[:, rows].contiguous())
+        assert torch.equal(fast.experts(x[rows], few, routed[1], shared[1], bulk), whole[:, rows])
+        assert torch.equal(fast.mlp(x[rows], shared[1], bulk), dense[:, rows])

@@ -10,8 +10,9 @@ from pathlib import Path
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
+from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
-from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.key_binding import ConditionalKeyBindings, KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
 
@@ -115,14 +116,14 @@ class Editor:
                 warn(f"The input history is not saved: {error}.")
         return InMemoryHistory()
 
-    def _keys(self) -> KeyBindings:
+    def _keys(self) -> ConditionalKeyBindings:
         keys = KeyBindings()
         keys.add("enter")(self._on_enter)
         keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
         keys.add("c-c")(self._on_interrupt)
         keys.add("c-x", "c-e")(self._on_edit)
         keys.add(Keys.BracketedPaste)(self._on_paste)
-        return keys
+        return ConditionalKeyBindings(keys, ~is_searching)  # a search has a buffer and keys of its own
 
     def _on_change(self, buffer: object) -> None:
         if not self._session.default_buffer.text:

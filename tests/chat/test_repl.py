@@ -116,6 +116,19 @@ def test_several_lines_can_be_typed_or_written_in_an_editor(user):
     assert [message for message, _ in user.turns()] == ["a\nb", "/c\n\nd", 'e"""', "from the\neditor"]
 
 
+def test_a_search_finds_a_message_from_an_earlier_run(user):
+    terminal = user.script(Say("Ok.")).terminal("chat", "--session", "old")
+    terminal.enter("find the needle here")
+    terminal.enter("/help")
+    terminal = user.terminal("chat", "--session", "new")
+    terminal.next_prompt()
+    terminal.send("\x12needle")
+    terminal.expect("find the needle here")
+    terminal.send("\r\r")
+    terminal.expect("Ok.")
+    assert user.turns("new")[0][0] == "find the needle here"
+
+
 def test_a_mistyped_command_is_an_error_and_is_not_sent(user):
     terminal = user.script().terminal("chat", columns=120)
     mistakes = {

@@ -1,0 +1,151 @@
+"""Where one pass spends its time, op by op, beside the least time its bytes or its arithmetic could take."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from laguna_core.bench.trace import experts_in, watching
+from laguna_core.engine import Engine
+from laguna_core.errors import MachineError
+from laguna_kernels.layout import COUNT, PAGE, SHIFT, START, Cache, Mlp, Queries, Ring, Rows, Weight
+
+OPS = ("embed", "add_norm", "linear", "mlp", "route", "experts", "angles", "store", "attend", "sample", "propose")
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_second: float
+    flops_per_second: float
+
+
+@dataclass
+class Line:
+    op: str
+    calls: int = 0
+    microseconds: float = 0.0
+    floor_microseconds: float = 0.0
+    bytes: int = 0
+    kernels: list[float] = field(default_factory=list)  # microseconds of each launch of a call, summed over calls
+
+
+def measure_ceilings(device: torch.device) -> Ceilings:
+    """A large copy, counting bytes read and written, and a large bf16 product. Call it before loading a model."""
+
+    def seconds(work: Callable[[], object]) -> float:
+        times = []
+        for _ in range(4):
+            torch.cuda.synchronize(device)
+            began = time.perf_counter()
+            for _ in range(5):
+                work()
+            torch.cuda.synchronize(device)
+            times.append((time.perf_counter() - began) / 5)
+        return min(times)
+
+    source, target = torch.randn(2, 8, 8192, 8192, dtype=torch.bfloat16, device=device)
+    copy, product = (
+        seconds(lambda: target.copy_(source)),
+        seconds(lambda: torch.mm(source[0], source[1], out=target[0])),
+    )
+    return Ceilings(2 * source.nbytes / copy, 2 * 8192**3 / product)
+
+
+def profile_pass(engine: Engine, run: Callable[[], object], ceilings: Ceilings) -> list[Line]:
+    """`run` must do the same work each time it is called.
+
+    Kernels overlap, so each is charged the time from the end of the one before it to its own end.
+    """
+    lines: dict[str, Line] = {}
+    launches: list[tuple[str, Line, int]] = []
+    open_calls: list[tuple[Line, int]] = []
+
+    def op(name: str, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if open_calls:
+            return method(*arguments, **options)
+        label, size, flops = _cost(name, arguments)
+        line = lines.setdefault(label, Line(label))
+        line.calls, line.bytes = line.calls + 1, line.bytes + size
+        line.floor_microseconds += 1e6 * max(size / ceilings.bytes_per_second, flops / ceilings.flops_per_second)
+        open_calls.append((line, len(launches)))
+        try:
+            return method(*arguments, **options)
+        finally:
+            open_calls.clear()
+
+    def launch(method: Callable[..., None], kernel: Any, *arguments: Any, **options: Any) -> None:
+        line, first = open_calls[0]
+        launches.append((kernel.__name__, line, len(launches) - first))
+        method(kernel, *arguments, **options)
+
+    with watching(engine, {"launch": launch} | {name: partial(op, name) for name in OPS}):
+        run()
+    other, pending = lines.setdefault("torch ops and copies", Line("torch ops and copies")), launches[::-1]
+    for name, microseconds in _timeline(run):
+        if pending and pending[-1][0] == name:
+            _, line, index = pending.pop()
+            line.kernels += [0.0] * (index + 1 - len(line.kernels))
+            line.kernels[index] += microseconds
+        else:
+            line, other.calls = other, other.calls + 1
+        line.microseconds += microseconds
+    if pending:
+        raise MachineError("The profiler missed some kernels. Close any other GPU profiler, and try again.")
+    return sorted(lines.values(), key=lambda line: line.floor_microseconds - line.microseconds)
+
+
+def _timeline(run: Callable[[], object]) -> list[tuple[str, float]]:
+    run()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        run()
+    events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    events.sort(key=lambda event: event.time_range.end)
+    ends = [events[0].time_range.start, *(event.time_range.end for event in events)] if events else []
+    return [(event.name, event.time_range.end - before) for event, before in zip(events, ends, strict=False)]
+
+
+def _weight_bytes(weight: Weight) -> int:
+    values = weight.outputs * weight.inputs
+    return values * weight.bits // 8 + (2 * values // weight.group if weight.group else 0)
+
+
+def _mlp_cost(mlp: Mlp, copies: int, rows: int) -> tuple[int, int]:
+    return copies * (
+        _weight_bytes(mlp.gate_up) + _weight_bytes(mlp.down)
+    ), 6 * rows * mlp.down.inputs * mlp.down.outputs
+
+
+def _attention_cost(queries: Queries, cache: Cache, rows: Rows) -> tuple[int, int]:
+    size = pairs = 0
+    for control in rows.control.tolist():
+        before, count = control[START] - control[SHIFT], control[COUNT]
+        seen = torch.arange(before, before + count) + 1
+        if isinstance(cache, Ring):
+            seen, before = (seen + control[SHIFT]).clamp(max=cache.window), min(control[START], cache.window)
+        pairs, size = pairs + int(seen.sum()), size + (before + count) * bool(count)
+    page = cache.records.shape[-2] * cache.records.shape[-1] * cache.records.element_size()
+    return size * page // PAGE, 4 * pairs * queries.values[0].numel()
+
+
+def _cost(name: str, arguments: tuple[Any, ...]) -> tuple[str, int, int]:
+    """A label, the bytes that must be moved, and the floating-point operations."""
+    first = arguments[0]
+    if name == "linear":
+        weight = arguments[1]
+        label = f"linear {weight.inputs} to {weight.outputs}, {weight.bits}-bit"
+        return label, _weight_bytes(weight), 2 * len(first) * weight.inputs * weight.outputs
+    if name == "mlp":
+        return "dense MLP", *_mlp_cost(arguments[1], 1, len(first))
+    if name == "experts":
+        _, routing, routed, shared, _ = arguments
+        costs = _mlp_cost(routed, experts_in(routing), routing.experts.numel()), _mlp_cost(shared, 1, len(first))
+        return f"experts, {routed.down.bits}-bit", costs[0][0] + costs[1][0], costs[0][1] + costs[1][1]
+    if name == "attend":
+        return "window attention" if isinstance(arguments[1], Ring) else "full attention", *_attention_cost(*arguments)
+    if name == "add_norm":
+        return name, first.nbytes * 2 + (0 if arguments[1] is None else arguments[1].nbytes), 0
+    return name, first.nbytes if name in ("store", "route", "sample", "propose") else 0, 0

@@ -1,0 +1,156 @@
+"""Times prefill, decode and speculation at one context length, and throughput at one concurrency.
+
+Times are wall clock around `Engine.step`, host work included: the median after warm-up.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from statistics import mean, median
+
+from laguna_core.bench.corpus import code_tokens
+from laguna_core.bench.profile import Ceilings, Line, profile_pass
+from laguna_core.bench.proposers import Scripted, published_acceptance
+from laguna_core.bench.trace import distinct_experts
+from laguna_core.engine import Engine, Request
+from laguna_core.events import Finished, Generated
+from laguna_core.runner import Block
+from laguna_core.settings import Sampling
+from laguna_core.text.codec import Prompt
+
+CYCLE_DRAFTS = 7
+
+
+@dataclass(frozen=True)
+class ContextResult:
+    context: int
+    prompt_tokens: int
+    paged: bool
+    prefill_tok_s: float
+    ttft_ms: float
+    decode_ms: float
+    verify_8_ms: float
+    verify_16_ms: float
+    cycle_ms: float  # draft, verify 8 and commit
+    mean_cycle_ms: float  # the same at the acceptance below, with paging and every other pause
+    speculative_tok_s: float
+    tokens_per_pass: float
+    acceptance: float
+    simulated_acceptance: bool
+    equals_plain: bool
+    experts_per_layer: float | None  # distinct ones, for 8 rows
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    concurrency: int
+    running: int  # how many the memory plan admitted at once
+    step_ms: float
+    decode_tok_s: float  # in total, plain decode
+
+
+@contextmanager
+def drafting(engine: Engine, drafts: int | None, always: bool = False) -> Iterator[None]:
+    decoder = engine.decoder
+    before = decoder.draft_tokens, decoder.always_draft
+    decoder.draft_tokens, decoder.always_draft = drafts, always
+    try:
+        yield
+    finally:
+        decoder.draft_tokens, decoder.always_draft = before
+
+
+def timed(engine: Engine, request: Request, drafts: int | None, always: bool = False) -> tuple[Finished, list[float]]:
+    """The reply, and the milliseconds of each decode step but those that captured a graph or ended the reply."""
+    steps: list[float] = []
+    with drafting(engine, drafts, always):
+        engine.submit(request)
+        while True:
+            graphs, began = len(engine.runner.graphs or ()), time.perf_counter()
+            event = engine.step()[-1]
+            elapsed = time.perf_counter() - began
+            if isinstance(event, Finished):
+                return event, steps
+            if event.stats.passes and graphs == len(engine.runner.graphs or ()):
+                steps.append(1000 * elapsed)
+
+
+def measure_context(engine: Engine, context: int, tokens: int, sampling: Sampling) -> ContextResult:
+    """One prefill, then the same reply by plain decode and with each kind of draft."""
+    setup, synthetic = engine.setup, engine.setup.location is None
+    prompt = code_tokens(setup, min(context, setup.plan.max_context - tokens), context)
+    request = Request(Prompt(prompt), replace(sampling, max_tokens=tokens, ignore_eos=True, seed=0))
+    # Untimed: the allocator's first chunk of this size, and the capture of the graph.
+    warm = Prompt(code_tokens(setup, min(len(prompt), setup.plan.chunk if setup.device != "cpu" else 8), context + 1))
+    timed(engine, Request(warm, replace(request.sampling, max_tokens=3)), 0)
+    kept = engine.open_context()
+    request = replace(request, context=kept)
+    plain, decode = timed(engine, request, 0)
+    truth, vocab = prompt + plain.token_ids, setup.shape.vocab
+    wrong = replace(request, proposer=Scripted(truth, vocab, lambda: 0))
+    wrong = replace(wrong, sampling=replace(wrong.sampling, max_tokens=min(tokens, 64)))
+    (eight, verify_8), (sixteen, verify_16) = (timed(engine, wrong, drafts) for drafts in (7, 15))
+    cycled, cycle = timed(engine, wrong, CYCLE_DRAFTS, always=True)
+    with drafting(engine, CYCLE_DRAFTS):
+        experts = distinct_experts(engine, replace(wrong, sampling=replace(wrong.sampling, max_tokens=12)))
+    if synthetic:
+        request = replace(request, proposer=Scripted(truth, vocab, published_acceptance()))
+    fast, steps = timed(engine, request, CYCLE_DRAFTS if synthetic else setup.settings.draft_tokens, always=synthetic)
+    engine.close_context(kept)
+    replies = (eight, sixteen, cycled, fast)
+    return ContextResult(
+        context, len(prompt), plain.stats.paged, plain.stats.prefill_tok_s, 1000 * plain.stats.ttft_seconds,
+        median(decode), median(verify_8), median(verify_16), median(cycle), mean(steps),
+        1000 * fast.stats.tokens_per_pass / mean(steps), fast.stats.tokens_per_pass, fast.stats.acceptance, synthetic,
+        all(reply.token_ids == plain.token_ids[: len(reply.token_ids)] for reply in replies), experts,
+    )  # fmt: skip
+
+
+def first_tokens_ms(engine: Engine, sampling: Sampling) -> float:
+    """The median of the 99 gaps between the first 100 tokens, from an empty cache."""
+    request = Request(Prompt(code_tokens(engine.setup, 1)), replace(sampling, max_tokens=101, ignore_eos=True, seed=0))
+    return median(timed(engine, request, 0)[1])
+
+
+def measure_batch(engine: Engine, concurrency: int, context: int, sampling: Sampling) -> BatchResult:
+    """Plain decode of different prompts, timed once all that fit have joined."""
+    steps, setup = 40, engine.setup
+    # Each prompt takes at least a step to join, and the first must still be running when the last has.
+    tokens = concurrency * (context // setup.plan.chunk + 3) + steps + 8
+    context, timings, running = min(context, setup.plan.max_context - tokens), list[float](), 0
+    with drafting(engine, 0):
+        sampling = replace(sampling, max_tokens=tokens, ignore_eos=True, seed=0)
+        numbers = [
+            engine.submit(Request(Prompt(code_tokens(setup, context, row)), sampling)) for row in range(concurrency)
+        ]
+        while len(timings) < steps and engine.busy:
+            began, events = time.perf_counter(), engine.step()
+            if events and all(isinstance(event, Generated) for event in events):
+                timings.append(1000 * (time.perf_counter() - began))
+                running = len(events)
+        for number in numbers:
+            engine.cancel(number)
+        while engine.busy:
+            engine.step()
+    return BatchResult(concurrency, running, median(timings), 1000 * running / median(timings))
+
+
+def profile_context(engine: Engine, context: int, ceilings: Ceilings) -> dict[str, list[Line]]:
+    """Profiles a plain step, a cycle and a prefill chunk, none of which commits anything."""
+    setup, runner, kept = engine.setup, engine.runner, engine.open_context()
+    context = min(context, setup.plan.kv_pool_tokens - 32)
+    tokens, sampling = code_tokens(setup, context + 16), Sampling(max_tokens=1)
+    engine.generate(Request(Prompt(tokens[:context]), sampling, context=kept))
+    runner.store.reserve(kept, len(tokens))
+    plain, eight = (Block(kept, sampling, tokens[context : context + rows]) for rows in (1, 1 + CYCLE_DRAFTS))
+    chunk = tokens[max(context - setup.plan.chunk, 0) : context]
+    earlier = Block(replace(kept, tokens=kept.tokens[: context - len(chunk)]), sampling, chunk)
+    passes: dict[str, Callable[[], object]] = {
+        "decode step": lambda: runner.cycle([plain], drafting=False),
+        "cycle of 8 rows": lambda: runner.cycle([eight], drafting=runner.dflash is not None),
+        f"prefill of {len(chunk):,} tokens": lambda: runner.prefill(earlier),
+    }
+    profiles = {f"{name}, context {context:,}": profile_pass(engine, run, ceilings) for name, run in passes.items()}
+    engine.close_context(kept)
+    return profiles

@@ -1,0 +1,42 @@
+"""Watching the ops of a real pass."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from statistics import mean
+from typing import Any
+
+from laguna_core.engine import Engine, Request
+from laguna_kernels.layout import Routing
+
+
+@contextmanager
+def watching(engine: Engine, watchers: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    """Runs without graphs, and has each named method of the ops call `watcher(method, *arguments)` instead."""
+    runner = engine.runner
+    with ExitStack() as restore:
+        restore.callback(setattr, runner, "graphs", runner.graphs)
+        runner.graphs = None
+        for name, watcher in watchers.items():
+            setattr(runner.ops, name, partial(watcher, getattr(runner.ops, name)))
+            restore.callback(delattr, runner.ops, name)
+        yield
+
+
+def experts_in(routing: Routing) -> int:
+    return len(routing.experts[routing.experts >= 0].unique())
+
+
+def distinct_experts(engine: Engine, request: Request) -> float | None:
+    """How many experts a layer reads for the request's widest blocks. A collapsed router would fake a win."""
+    seen: list[tuple[int, int]] = []
+
+    def route(method: Callable[..., Routing], *arguments: Any) -> Routing:
+        routing = method(*arguments)
+        if not arguments[-1].bulk:
+            seen.append((arguments[-1].total, experts_in(routing)))
+        return routing
+
+    with watching(engine, {"route": route}):
+        engine.generate(request)
+    return mean(count for rows, count in seen if rows == max(seen)[0]) if seen else None

@@ -1,0 +1,107 @@
+"""One decode step for every running sequence: page, draft, verify, accept and commit."""
+
+import time
+from collections.abc import Sequence
+
+from laguna_core.errors import EngineError
+from laguna_core.kv.residency import Residency
+from laguna_core.request import Job
+from laguna_core.runner import Block, Runner, Verdict
+from laguna_core.settings import MAX_DRAFT_TOKENS
+from laguna_core.speculate.width import CONFIDENCE_CUTOFF, WidthControl
+from laguna_kernels.layout import PAGE
+
+
+def checked(sample: int) -> int:
+    if sample < 0:
+        raise EngineError(
+            "The model's logits are not finite, so there is no reply to give. The checkpoint may be damaged: "
+            "run `laguna doctor`, or try --dtype float32."
+        )
+    return sample
+
+
+class Decoder:
+    def __init__(self, runner: Runner, residency: Residency, step_rows: int, draft_tokens: int | None) -> None:
+        self.draft_tokens = draft_tokens  # None adapts
+        self.always_draft = False  # run DFlash even when a proposer replaces its drafts, to time the whole cycle
+        self._runner = runner
+        self._residency = residency
+        self._step_rows = step_rows
+        self._widths = WidthControl()
+        self._most = min(runner.dflash.shape.block - 1, MAX_DRAFT_TOKENS) if runner.dflash else MAX_DRAFT_TOKENS
+
+    def step(self, jobs: Sequence[Job]) -> None:
+        """The jobs must have room for a whole block."""
+        for job in jobs:
+            if job.context.length % PAGE == 0 and self._residency.overflows(job.context.length + 1):
+                self._turn_page(job)
+        runner, began = self._runner, time.perf_counter()
+        blocks = self._draft(jobs)
+        drafts = max(block.count for block in blocks) - 1
+        graphs = len(runner.graphs or ())
+        drafting = any(block.drafts for block in blocks) or (self.always_draft and runner.dflash is not None)
+        verdicts = runner.cycle(blocks, drafting)
+        if graphs == len(runner.graphs or ()):  # a capture says nothing about the cost of a cycle
+            self._widths.record_cost(len(jobs), drafts, time.perf_counter() - began)
+        for job, block, verdict in zip(jobs, blocks, verdicts, strict=True):
+            self._widths.record_block(block.count - 1, self._accept(job, verdict))
+
+    def _draft(self, jobs: Sequence[Job]) -> list[Block]:
+        fixed, dflash = self.draft_tokens, self._runner.dflash
+        most = min(
+            self._most if fixed is None else fixed, self._most, self._step_rows // self._runner.padded(len(jobs)) - 1
+        )
+        offers, proposals = [], []
+        for job in jobs:
+            room = min(most, self._room(job))
+            proposal = job.proposer.propose(job.tokens, room)[:room] if job.proposer and room else ()
+            offers.append(room if dflash and not job.proposer else len(proposal))
+            proposals.append(proposal)
+        drafts, cutoff = (self._widths.choose(offers), CONFIDENCE_CUTOFF) if fixed is None else (most, 0.0)
+        return [
+            Block(
+                job.context,
+                job.sampling,
+                [job.tokens[-1], *proposal[:drafts]],
+                0 if proposal else min(offer, drafts),
+                cutoff,
+            )
+            for job, offer, proposal in zip(jobs, offers, proposals, strict=True)
+        ]
+
+    def _room(self, job: Job) -> int:
+        """Drafts that fit. No block crosses a boundary where the resident pages change."""
+        position, room = job.context.length, job.final_length - len(job.tokens) - 1
+        boundary = position - position % PAGE + PAGE
+        return min(room, boundary - position - 1) if self._residency.overflows(boundary + 1) else room
+
+    def _accept(self, job: Job, verdict: Verdict) -> int:
+        """A draft is accepted when it is the token that the target drew, so drafts cannot change the output."""
+        accepted, drafts = 0, verdict.tokens[1:]
+        for sample in verdict.samples:
+            token = job.take(checked(sample))
+            if job.reason is not None or accepted == len(drafts) or token != drafts[accepted]:
+                break
+            accepted += 1
+        self._runner.store.commit(job.context, verdict.tokens[: accepted + 1], len(verdict.tokens))
+        job.passes += 1
+        job.drafted += len(drafts)
+        job.accepted += accepted
+        return accepted
+
+    def _turn_page(self, job: Job) -> None:
+        """Chooses the pages for the next 64 positions, whatever the draft width, so it depends on the tokens alone."""
+        context, runner, scored = job.context, self._runner, self._runner.store.geometry.scored
+        probe = None
+        if scored and runner.dflash is not None:
+            probe = Block(context, job.sampling, job.tokens[-1:], self._most)
+        elif scored and job.proposer is not None and job.proposer.looks_ahead:
+            probe = Block(context, job.sampling, [job.tokens[-1], *job.proposer.propose(job.tokens, self._most)])
+        if probe is not None:
+            # It leaves the queries of the likely next tokens in the history, beside those of the last committed ones.
+            runner.cycle([probe], drafting=probe.drafts > 0)
+            runner.store.commit(context, (), probe.count)
+        self._residency.open(context, context.length + 1)
+        if scored:
+            self._residency.choose(context, self._residency.history(context))

@@ -1,0 +1,147 @@
+"""The one loop behind chat, batch and bench: submit, cancel, and step to get events."""
+
+from contextlib import nullcontext
+from functools import partial
+from itertools import count
+
+import torch
+
+from laguna_core.decode import Decoder, checked
+from laguna_core.errors import EngineError, LagunaError, UsageError
+from laguna_core.events import Event, Finished, Prefilled
+from laguna_core.kv.context import Context
+from laguna_core.kv.residency import Residency
+from laguna_core.kv.rewind import mark
+from laguna_core.prefill import Chunks, prefill_chunk
+from laguna_core.request import Job, Request
+from laguna_core.runner import Runner
+from laguna_core.scheduler import Scheduler
+from laguna_core.setup import Setup
+from laguna_core.speculate.ngram import NgramLookup
+
+__all__ = ["Context", "Engine", "Request"]
+
+
+class Engine:
+    """One thread at a time may call it."""
+
+    def __init__(self, setup: Setup, runner: Runner) -> None:
+        plan = setup.plan
+        self.setup = setup
+        self.runner = runner
+        self.residency = Residency(runner.store)
+        self.chunks = Chunks(plan.kv_pool_tokens, plan.chunk)
+        self.decoder = Decoder(runner, self.residency, plan.step_rows, setup.settings.draft_tokens)
+        self.scheduler = Scheduler(runner.store, self.chunks, plan.host_parts["shared prefixes"])
+        device = runner.ops.device  # the current GPU is a property of the calling thread
+        self._on_device = partial(torch.cuda.device, device) if device.type == "cuda" else nullcontext
+        self._numbers = count()
+        self._open: dict[int, Job] = {}
+        self._cancelled: list[Job] = []
+        self._fault: LagunaError | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open)
+
+    def open_context(self) -> Context:
+        """Pass it in each request of a chat, and whatever prefix still matches is not prefilled again."""
+        return Context()
+
+    def close_context(self, context: Context) -> None:
+        """Frees a context's memory now. It can be used again, from empty."""
+        self._check_idle(context)
+        self.scheduler.forget(context)
+
+    def submit(self, request: Request) -> int:
+        """Queues a request and gives the number that its events carry."""
+        self.setup.check_prompt(request.prompt.token_ids)
+        if request.context is not None:
+            self._check_idle(request.context)
+        job = Job(next(self._numbers), request, self.setup.codec, self.setup.plan.max_context)
+        if job.proposer is None and self.setup.drafter == "ngram":
+            job.proposer = NgramLookup()
+        self._open[job.number] = job
+        self.scheduler.waiting.append(job)
+        return job.number
+
+    def cancel(self, request: int) -> None:
+        """The next step finishes the request with what it has so far."""
+        job = self._open.get(request)
+        if job is not None and job not in self._cancelled:
+            self._cancelled.append(job)
+
+    def step(self) -> list[Event]:
+        """Runs one decode cycle for all running requests, and one prefill chunk."""
+        if self._fault is not None:
+            raise self._fault
+        try:
+            with self._on_device():
+                return self._step()
+        except LagunaError as error:
+            self._fault = error
+            raise
+        except RuntimeError as error:  # how torch reports a device that failed or ran out of memory
+            cause = str(error).strip().partition("\n")[0]
+            self._fault = EngineError(f"The engine failed: {cause}\nRun `laguna doctor` to check the machine.")
+            raise self._fault from error
+
+    def generate(self, request: Request) -> Finished:
+        """Runs one request to its end, on an engine that has no others."""
+        if self.busy:
+            raise UsageError("generate() would drop the events of other requests. Use submit() and step().")
+        self.submit(request)
+        while True:
+            for event in self.step():
+                if isinstance(event, Finished):
+                    return event
+
+    def _check_idle(self, context: Context) -> None:
+        if any(job.context is context for job in self._open.values()):
+            raise UsageError("This context is in use by a request. Wait for it to finish, or cancel it.")
+
+    def _step(self) -> list[Event]:
+        events: list[Event] = []
+        if self._cancelled:
+            for job in self._cancelled:
+                job.reason = "cancelled"
+                events += self._report(job)
+            self._cancelled.clear()
+            return events
+        self.scheduler.admit()
+        if jobs := self.scheduler.reserve():
+            self.decoder.step(jobs)
+            for job in jobs:
+                events += self._report(job)
+        if self.scheduler.prefilling is not None:
+            events += self._prefill(self.scheduler.prefilling)
+        return events
+
+    def _prefill(self, job: Job) -> list[Event]:
+        context, store, chat = job.context, self.runner.store, job.request.context is not None
+        end = self.chunks.end(context.length, job.prompt_length)
+        if context.length < job.share_at < end:
+            end = job.share_at
+        last, paged = end == job.prompt_length, self.residency.overflows(end)
+        if chat and last and paged:
+            mark(store, context)  # a retry must choose its pages with this whole chunk again
+        _, sample = prefill_chunk(self.runner, self.residency, job, end)
+        if end == job.share_at:
+            self.scheduler.prefixes.offer(context)
+        if not last:
+            return [Prefilled(job.number, job.stats())]
+        events: list[Event] = [Prefilled(job.number, job.stats())]
+        if chat and not paged:
+            mark(store, context)
+        self.scheduler.prefilled()
+        job.take(checked(sample))
+        return [*events, *self._report(job)]
+
+    def _report(self, job: Job) -> list[Event]:
+        events: list[Event] = [*job.report()]
+        if job.reason is not None:
+            if job.request.context is not None and job.generated > 1 and job.context.lane is not None:
+                mark(self.runner.store, job.context)
+            self.scheduler.retire(job)
+            del self._open[job.number]
+        return events

@@ -1,0 +1,66 @@
+"""Sealed pages in pinned host memory, which grows with the context, and their sketches on the device."""
+
+import torch
+from torch import Tensor
+
+from laguna_core.errors import MachineError
+from laguna_core.kv.context import Context
+from laguna_core.kv.geometry import Geometry
+from laguna_kernels.layout import PAGE, Archive, Sketch
+from laguna_kernels.ops import Ops
+
+
+class HostArchive:
+    def __init__(self, ops: Ops, geometry: Geometry, lanes: int, entries: int) -> None:
+        self._ops = ops
+        self._geometry = geometry
+        pages = torch.zeros(lanes, geometry.max_pages if entries else 0, dtype=torch.int32, device=ops.device)
+        self.view = Archive(pages, torch.zeros(entries, dtype=torch.int64, device=ops.device))
+        self.sketch: Sketch | None = None
+        if geometry.scored:
+            layers, heads, _ = geometry.frame.shape
+            dim = geometry.shape.head_dim
+            self.sketch = Sketch(
+                torch.zeros(layers, entries, heads, dim, dtype=ops.dtype, device=ops.device),
+                torch.zeros(layers, entries, heads, PAGE, dtype=ops.dtype, device=ops.device),
+                torch.empty(layers, entries, heads, PAGE, dim // 4, dtype=torch.uint8, device=ops.device),
+            )
+
+    @property
+    def host_bytes(self) -> int:
+        return self._geometry.archive_bytes(len(self.view.entries))
+
+    def enrol(self, context: Context) -> None:
+        """Tells the kernels which entry each page of a seated context has."""
+        if context.entries:
+            self.view.pages[context.lane, : len(context.entries)] = torch.tensor(context.entries, dtype=torch.int32)
+
+    def spill(self, context: Context, pool: Tensor, table: Tensor, sealed: int) -> None:
+        """Copies and sketches the pages up to `sealed` that are not archived yet. They are the newest in `table`."""
+        assert context.lane is not None
+        first = context.archived
+        if first >= sealed:
+            return
+        self.allocate(context.entries[first:sealed])
+        frames = table[..., first - context.dropped : sealed - context.dropped]
+        pages = torch.arange(first, sealed, dtype=torch.int32, device=pool.device).expand_as(frames)
+        self._ops.move_pages(pool, self.view, context.lane, 0, pages, frames, to_host=True)
+        if self.sketch is not None:
+            self._ops.sketch_pages(pool, self.sketch, self.view.pages[context.lane, first:sealed], frames)
+        context.archived = sealed
+
+    def allocate(self, entries: list[int]) -> None:
+        """Backs entries with host memory, a slab at a time."""
+        size, frame = self._geometry.slab_pages, self._geometry.frame
+        for first in sorted({entry // size * size for entry in entries} - self.view.entries.keys()):
+            count = min(size, len(self.view.addresses) - first)
+            try:
+                slab = torch.empty(count, *frame.shape, dtype=frame.dtype, pin_memory=self._ops.device.type == "cuda")
+            except RuntimeError as error:
+                raise MachineError(
+                    f"The host would not pin more than {self.host_bytes / 2**30:.1f} GiB for the paged context. "
+                    "Close other programs, or lower --max-context."
+                ) from error
+            self.view.entries.update(enumerate(slab, first))
+            offsets = torch.arange(count, device=self._ops.device) * self._geometry.frame_bytes
+            self.view.addresses[first : first + count] = offsets + slab.data_ptr()

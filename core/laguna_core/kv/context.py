@@ -1,0 +1,48 @@
+"""What the KV store knows about one sequence."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from laguna_kernels.layout import PAGE
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A host copy of a lane's rings. They forget, so a rewind of more than a few positions needs one."""
+
+    position: int
+    written: int
+    state: Tensor  # uint8
+
+
+@dataclass(eq=False)
+class Context:
+    """The keys and values of `tokens`. It has a lane, unless it is empty or its `snapshot` holds it on the host."""
+
+    tokens: list[int] = field(default_factory=list)
+    written: int = 0  # the rings were written up to here, rejected drafts included
+    lane: int | None = None
+    frames: list[int] = field(default_factory=list)
+    entries: list[int] = field(default_factory=list)  # of the archive, by page; some are only reserved
+    archived: int = 0  # pages that have a host copy
+    dropped: int = 0  # pages that each head lacks in the pool
+    pinned: int = 1  # leading pages that always stay
+    marks: list[Mark] = field(default_factory=list)
+    snapshot: "Snapshot | None" = None
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def shift(self) -> int:
+        return self.dropped * PAGE
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A host copy of all that a context has on the device. Its tables count frames from 0."""
+
+    lane: Tensor  # uint8
+    frames: Tensor  # [frames, layers, kv heads, record]

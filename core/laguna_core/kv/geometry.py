@@ -1,0 +1,121 @@
+"""The sizes of the KV store's parts. The memory plan and the store both take them from here."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+import torch
+
+from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
+from laguna_core.settings import MAX_DRAFT_TOKENS
+from laguna_kernels.layout import PAGE, QUERY_HISTORY, record_length
+
+SLAB_BYTES = 64 << 20  # torch rounds pinned allocations up to a power of two
+
+
+def pages_for(positions: int) -> int:
+    return -(-positions // PAGE)
+
+
+def ring_pages(window: int) -> int:
+    """A ring holds the window and a block, so a rejected draft overwrites nothing that is still visible."""
+    return pages_for(window + MAX_DRAFT_TOKENS + 1)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A tensor that every lane has."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def size(self) -> int:
+        return -(-prod(self.shape) * self.dtype.itemsize // 256) * 256
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A *lane* is one running sequence's rings and tables. A *frame* is one page of every full-attention layer."""
+
+    shape: ModelShape
+    drafter: DrafterShape | None
+    dtype: torch.dtype
+    kv_bits: int
+    policy: str
+    pool_pages: int  # per sequence
+    max_pages: int
+
+    @property
+    def pages_out(self) -> bool:
+        return self.pool_pages < self.max_pages
+
+    @property
+    def scored(self) -> bool:
+        return self.pages_out and self.policy == "scored"
+
+    @property
+    def table_length(self) -> int:
+        """One more than the pool, for the page that a probe or a block runs into."""
+        return self.pool_pages + 1
+
+    @cached_property
+    def full_layers(self) -> list[int]:
+        return [index for index, layer in enumerate(self.shape.layers) if layer.window is None]
+
+    @cached_property
+    def windows(self) -> list[tuple[int, ModelShape]]:
+        """Every ring's window and model: the target's, then the drafter's."""
+        models = [self.shape, *([self.drafter.body] if self.drafter else [])]
+        return [(layer.window, model) for model in models for layer in model.layers if layer.window]
+
+    @property
+    def rings(self) -> list[Part]:
+        return [
+            Part((ring_pages(window), model.kv_heads, record_length(model.head_dim, self.dtype)), self.dtype)
+            for window, model in self.windows
+        ]
+
+    @property
+    def histories(self) -> list[Part]:
+        heads = [self.shape.layers[index].heads for index in self.full_layers] if self.scored else []
+        return [Part((QUERY_HISTORY, count, self.shape.head_dim), self.dtype) for count in heads]
+
+    @property
+    def table(self) -> Part:
+        return Part((len(self.full_layers), self.shape.kv_heads, self.table_length), torch.int32)
+
+    @property
+    def frame(self) -> Part:
+        dtype = torch.int8 if self.kv_bits == 8 else self.dtype
+        return Part((len(self.full_layers), self.shape.kv_heads, record_length(self.shape.head_dim, dtype)), dtype)
+
+    @cached_property
+    def mark_bytes(self) -> int:
+        """The front of a lane: what a rewind must restore."""
+        return sum(part.size for part in (*self.rings, *self.histories))
+
+    @cached_property
+    def lane_bytes(self) -> int:
+        return self.mark_bytes + 2 * self.table.size
+
+    @cached_property
+    def frame_bytes(self) -> int:
+        return self.frame.size
+
+    @property
+    def sketch_bytes(self) -> int:
+        """Per archived page."""
+        dim, heads = self.shape.head_dim, len(self.full_layers) * self.shape.kv_heads
+        return heads * (PAGE * dim // 4 + (PAGE + dim) * self.dtype.itemsize) if self.scored else 0
+
+    @property
+    def slab_pages(self) -> int:
+        return max(SLAB_BYTES // self.frame_bytes, 1)
+
+    def lane_frames(self, lanes: int) -> int:
+        """The frames that the first lanes lie over."""
+        return -(-lanes * self.lane_bytes // self.frame_bytes)
+
+    def archive_bytes(self, pages: int) -> int:
+        return -(-pages // self.slab_pages) * max(SLAB_BYTES, self.frame_bytes)

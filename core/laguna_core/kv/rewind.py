@@ -1,0 +1,47 @@
+"""Taking a context back to an earlier position without prefilling it again."""
+
+from laguna_core.kv.context import Context, Mark
+from laguna_core.kv.geometry import ring_pages
+from laguna_core.kv.residency import Residency
+from laguna_core.kv.store import Store
+from laguna_kernels.layout import PAGE
+
+MAX_MARKS = 8
+NEWEST_MARKS = 4  # two turns' worth are never thinned out
+
+
+def mark(store: Store, context: Context) -> None:
+    """Remembers the rings as they are now."""
+    marks = [old for old in context.marks if old.position < context.length]
+    if len(marks) >= MAX_MARKS:
+        # Losing a mark costs a prefill from the one before it, so drop the one that costs least.
+        before = [0, *(old.position for old in marks)]
+        del marks[min(range(len(marks) - NEWEST_MARKS + 1), key=lambda index: marks[index].position - before[index])]
+    state = store.lanes[context.lane, : store.geometry.mark_bytes].to("cpu", copy=True)
+    context.marks = [*marks, Mark(context.length, context.written, state)]
+
+
+def rewind(store: Store, context: Context, position: int) -> None:
+    """Cuts a seated context to `position`, or to the latest position before it that the rings can go on from."""
+    if position >= context.length:
+        return
+    if not _remembers(store, context.written, position):
+        usable = [old for old in context.marks if _remembers(store, old.written, min(old.position, position))]
+        if usable:
+            best = max(usable, key=lambda old: min(old.position, position))
+            store.lanes[context.lane, : len(best.state)] = best.state
+            position, context.written = min(best.position, position), best.written
+        else:
+            position = context.written = 0
+    del context.tokens[position:]
+    # A later mark that still serves this position is kept, as a mark for it.
+    earlier = [old for old in context.marks if old.position <= position]
+    later = [old for old in context.marks if old.position > position and _remembers(store, old.written, position)]
+    context.marks = earlier + [Mark(position, old.written, old.state) for old in later[:1]]
+    Residency(store).retreat(context)
+
+
+def _remembers(store: Store, written: int, position: int) -> bool:
+    """Whether rings that were written up to `written` still hold the window before `position`."""
+    windows = {window for window, _ in store.geometry.windows}
+    return all(written - ring_pages(window) * PAGE <= max(position - window + 1, 0) for window in windows)

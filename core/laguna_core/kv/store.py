@@ -1,0 +1,141 @@
+"""The KV store's memory: rings, pool and tables, and what reserves, commits and frees them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from laguna_core.kv.archive import HostArchive
+from laguna_core.kv.context import Context, Snapshot
+from laguna_core.kv.geometry import Geometry, Part, pages_for
+from laguna_core.kv.space import Space
+from laguna_kernels.layout import Cache, Pool, Ring
+from laguna_kernels.ops import Ops
+
+COPY_FRAMES = 16  # at a time, which bounds the temporary of a gather
+
+
+class Store:
+    """No tensor here ever moves, so captured graphs stay valid; paging rewrites `tables`.
+
+    `tables[lane, layer, head]` lists a sequence's frames, and `held` the page that each holds or is about to.
+    """
+
+    def __init__(self, ops: Ops, geometry: Geometry, lanes: int, frames: int, entries: int) -> None:
+        self.ops = ops
+        self.geometry = geometry
+        self.space = Space(geometry, lanes, frames, entries)
+        self.archive = HostArchive(ops, geometry, lanes, entries)
+        memory = torch.empty(frames * geometry.frame_bytes, dtype=torch.uint8, device=ops.device)
+        self.pool = memory.view(geometry.frame.dtype).view(frames, *geometry.frame.shape)
+        self.lanes = memory[: lanes * geometry.lane_bytes].view(lanes, -1)
+
+        views = self.split_lanes(self.lanes)
+        rings = [Ring(view, window) for view, (window, _) in zip(views, geometry.windows, strict=False)]
+        self.histories, (self.tables, self.held) = views[len(rings) : -2], views[-2:]
+        streamed = self.archive.view if geometry.pages_out and geometry.policy == "exact" else None
+        self.caches: list[Cache] = []
+        for index, layer in enumerate(geometry.shape.layers):
+            if layer.window:
+                self.caches.append(rings.pop(0))
+            else:
+                full = geometry.full_layers.index(index)
+                history = self.histories[full] if self.histories else None
+                self.caches.append(Pool(self.pool[:, full], self.tables[:, full], full, history, streamed))
+        self.drafter_rings = rings
+
+    def split_lanes(self, lanes: Tensor) -> list[Tensor]:
+        """Views of [lanes, bytes] as each ring, each query history, the tables and the held pages."""
+        geometry = self.geometry
+        parts: list[Part] = [*geometry.rings, *geometry.histories, geometry.table, geometry.table]
+        pieces = lanes.split([part.size for part in parts], 1)
+        return [
+            piece.view(part.dtype)[:, : torch.Size(part.shape).numel()].unflatten(1, part.shape)
+            for piece, part in zip(pieces, parts, strict=True)
+        ]
+
+    def frames_for(self, positions: int) -> int:
+        """A sequence that fills its pool also takes the spare frame."""
+        pages = pages_for(positions)
+        return pages if pages < self.geometry.pool_pages else self.geometry.table_length
+
+    def seat(self, context: Context, positions: int, final: int) -> bool:
+        """Gives a context a lane, frames for `positions`, and archive entries for `final`; or changes nothing."""
+        entries = max(pages_for(final) - len(context.entries), 0) if pages_for(final) > self.geometry.pool_pages else 0
+        if entries > len(self.space.free_entries):
+            return False
+        if context.lane is None:
+            stored = len(context.snapshot.frames) if context.snapshot else 0
+            context.lane = self.space.take_lane(max(self.frames_for(positions), stored))
+            if context.lane is None:
+                return False
+            self._fill_lane(context, context.lane)
+        if not self.reserve(context, positions):
+            return False
+        context.entries += self.space.take_entries(entries)
+        self.archive.enrol(context)
+        return True
+
+    def reserve(self, context: Context, positions: int) -> bool:
+        """Makes room to write up to `positions`, if there are frames for it."""
+        first, end = len(context.frames), self.frames_for(positions)
+        if end <= first:
+            return True
+        if end - first > len(self.space.free_frames):
+            return False
+        context.frames += self.space.take_frames(end - first)
+        frames = self.integers(context.frames[first:])
+        self.pool.index_fill_(0, frames.long(), 0)  # attention multiplies unseen slots by zero, so they must be finite
+        self.tables[context.lane, ..., first:end] = frames
+        self.held[context.lane, ..., first:end] = self.integers(range(first, end))
+        return True
+
+    def commit(self, context: Context, tokens: Sequence[int], written: int) -> None:
+        """Keeps the first rows of a pass that wrote `written` rows. The rest are overwritten before they are read."""
+        context.written = max(context.written, context.length + written)
+        context.tokens += tokens
+
+    def snapshot(self, context: Context) -> Snapshot:
+        count = self.frames_for(context.length) if not context.archived else len(context.frames)
+        frames = self.integers(context.frames[:count]).long()
+        copies = torch.empty(len(frames), *self.pool.shape[1:], dtype=self.pool.dtype)
+        for copy, some in zip(copies.split(COPY_FRAMES), frames.split(COPY_FRAMES), strict=True):
+            copy.copy_(self.pool[some])
+        lane = self.lanes[context.lane].to("cpu", copy=True)
+        table = self.split_lanes(lane[None])[-2][..., :count]
+        ranks = torch.zeros(len(self.pool), dtype=torch.int32)
+        ranks[frames.cpu()] = torch.arange(len(frames), dtype=torch.int32)
+        table.copy_(ranks[table])
+        return Snapshot(lane, copies)
+
+    def suspend(self, context: Context) -> None:
+        """Moves a context to the host, until `seat` brings it back bit for bit."""
+        context.snapshot = self.snapshot(context)
+        self._vacate(context)
+
+    def clear(self, context: Context) -> None:
+        self._vacate(context)
+        self.space.free_entries_of(context.entries)
+        vars(context).update(vars(Context()))
+
+    def integers(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32).to(self.ops.device, non_blocking=True)
+
+    def _vacate(self, context: Context) -> None:
+        if context.lane is not None:
+            self.space.free_lane(context.lane)
+        self.space.free_frames.update(context.frames)
+        context.lane, context.frames = None, []
+
+    def _fill_lane(self, context: Context, lane: int) -> None:
+        snapshot, context.snapshot = context.snapshot, None
+        if snapshot is None:
+            self.lanes[lane].zero_()
+            return
+        context.frames = self.space.take_frames(len(snapshot.frames))
+        frames = self.integers(context.frames)
+        for copy, some in zip(snapshot.frames.split(COPY_FRAMES), frames.long().split(COPY_FRAMES), strict=True):
+            self.pool[some] = copy.to(self.ops.device)
+        self.lanes[lane] = snapshot.lane
+        table = self.tables[lane, ..., : len(frames)]
+        table.copy_(frames[table])

@@ -1,0 +1,221 @@
+"""The memory plan: a pure function from machine, model and flags to what is loaded and how much context fits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
+from laguna_core.kv.geometry import Geometry, pages_for
+from laguna_core.kv.prefixes import MAX_PREFIXES
+from laguna_core.kv.rewind import MAX_MARKS
+from laguna_core.model.levels import LEVELS, Scale
+from laguna_core.settings import MIN_KV_POOL, WEIGHT_LEVELS, Settings
+from laguna_kernels.layout import PAGE
+
+MIB, GIB = 1 << 20, 1 << 30
+CUDA_CONTEXT = 640 * MIB  # with the kernels' code
+MARGIN = 96 * MIB
+HOST_RUNTIME = 2 * GIB  # Python, torch and the buffers of loading
+GOOD_POOL = 16384  # a level leaves room when this much of the context stays on the GPU
+LEAST_AUTO_POOL = 4096
+GPU_CHUNKS, CPU_CHUNK = (8192, 4096, 2048, 1024), 512
+FEW_STEP_ROWS, MANY_STEP_ROWS = 64, 256
+
+
+@dataclass(frozen=True)
+class Machine:
+    vram: int | None  # what the whole process may use, its CUDA context included; None on the CPU
+    host: int  # available RAM
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Only `lanes`, `frames` and `archive_pages` depend on the concurrency, and they change no token."""
+
+    weights: str
+    dtype: str
+    kv_bits: int
+    kv_policy: str
+    kv_pool_tokens: int
+    max_context: int
+    chunk: int  # positions in a prefill pass
+    step_rows: int  # the most rows in a decode pass
+    lanes: int
+    frames: int
+    archive_pages: int
+    parts: dict[str, int]  # bytes on the GPU
+    host_parts: dict[str, int]
+    problem: str | None = None
+
+    @property
+    def fits(self) -> bool:
+        return self.problem is None
+
+    @property
+    def vram_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(self.host_parts.values())
+
+    def summary(self) -> str:
+        kv = "8-bit" if self.kv_bits == 8 else self.dtype
+        paging = f"paged past {self.kv_pool_tokens:,} ({self.kv_policy})"
+        context = (
+            f"context {self.max_context:,}, {paging if self.kv_pool_tokens < self.max_context else 'all resident'}"
+        )
+        memory = f"{self.vram_bytes / GIB:.1f} GiB VRAM, " if self.parts else ""
+        return f"{self.weights} weights, {kv} KV, {context}; {memory}up to {self.host_bytes / GIB:.1f} GiB RAM"
+
+
+def plan_memory(machine: Machine, shape: ModelShape, drafter: DrafterShape | None, settings: Settings) -> Plan:
+    """The most faithful plan that fits, or the smallest one with a `problem` that names flags that would."""
+    planner = _Planner(machine, shape, drafter, settings)
+    plans = list(planner.candidates())
+    if fitting := next((plan for plan in plans if planner.holds(plan)), None):
+        plan = planner.widen(fitting)
+        geometry = geometry_of(plan, shape, drafter)
+        sequence = geometry.lane_bytes + geometry.table_length * geometry.frame_bytes
+        prefixes = min((machine.host - plan.host_bytes) // 4, max(sequence, MAX_PREFIXES * geometry.lane_bytes * 2))
+        return replace(plan, host_parts=plan.host_parts | {"shared prefixes": prefixes})
+    smallest = min(plans, key=lambda plan: (plan.vram_bytes, plan.host_bytes))
+    if machine.vram is not None and smallest.vram_bytes > machine.vram:
+        cause = f"needs {smallest.vram_bytes / GIB:.1f} GiB of VRAM and {machine.vram / GIB:.1f} GiB is available"
+    else:
+        cause = f"needs {smallest.host_bytes / GIB:.1f} GiB of RAM and {machine.host / GIB:.1f} GiB is available"
+    return replace(smallest, problem=f"With these settings the model {cause}. {_fix(planner)}")
+
+
+def geometry_of(plan: Plan, shape: ModelShape, drafter: DrafterShape | None) -> Geometry:
+    pool, context = pages_for(plan.kv_pool_tokens), pages_for(plan.max_context)
+    return Geometry(shape, drafter, getattr(torch, plan.dtype), plan.kv_bits, plan.kv_policy, pool, context)
+
+
+def _fix(planner: "_Planner") -> str:
+    settings = planner.settings
+    relaxed = replace(settings, weights="auto", kv_pool=None, kv_bits=None, max_context=None, dtype="auto")
+    attempts = [
+        ("--kv-pool auto", replace(settings, kv_pool=None), planner.drafter),
+        ("--kv-bits 8", replace(settings, kv_bits=8), planner.drafter),
+        *((f"--weights {level}", replace(settings, weights=level), planner.drafter) for level in WEIGHT_LEVELS),
+        ("--max-context {context}", replace(settings, max_context=None), planner.drafter),
+        ("--dtype bfloat16", replace(settings, dtype="bfloat16"), planner.drafter),
+        (
+            "--weights {weights} --kv-bits auto --kv-pool auto --max-context {context} --dtype auto",
+            relaxed,
+            planner.drafter,
+        ),
+        ("--drafter ngram", settings, None),
+    ]
+    for flags, changed, drafter in attempts:
+        other = replace(planner, settings=changed, drafter=drafter)
+        if plan := next((plan for plan in other.candidates() if other.holds(plan)), None):
+            return f"It would fit with {flags.format(context=plan.max_context, weights=plan.weights)}."
+    return "No flag makes it fit: free some memory, or choose a smaller model, such as --model smol."
+
+
+@dataclass(frozen=True)
+class _Planner:
+    machine: Machine
+    shape: ModelShape
+    drafter: DrafterShape | None
+    settings: Settings
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.machine.vram is not None
+
+    def holds(self, plan: Plan) -> bool:
+        return self._spare(plan) >= 0 and plan.host_bytes <= self.machine.host
+
+    def candidates(self) -> Iterator[Plan]:
+        """One-sequence plans, best first: context counts most, then a good pool, then weights, then KV width."""
+        settings = self.settings
+        auto_levels = WEIGHT_LEVELS if self.on_gpu else WEIGHT_LEVELS[:1]
+        levels = auto_levels if settings.weights == "auto" else (settings.weights,)
+        context = settings.max_context or self.shape.max_positions
+        while True:
+            for level in levels:
+                whole = self._plan(level, settings.kv_bits or 16, context, context)
+                bits = settings.kv_bits or (8 if self.on_gpu and self._spare(whole) < 0 else 16)
+                if not settings.kv_pool:
+                    yield self._plan(level, bits, context, context)
+                yield self._plan(level, bits, settings.kv_pool or GOOD_POOL, context)
+            if not settings.kv_pool:
+                for level in levels:
+                    yield self._plan(level, settings.kv_bits or (8 if self.on_gpu else 16), LEAST_AUTO_POOL, context)
+            if settings.max_context or context <= LEAST_AUTO_POOL:
+                return
+            context //= 2
+
+    def widen(self, plan: Plan) -> Plan:
+        """Spends what is left: a little on larger passes, the rest on the pool, and then on more sequences."""
+        if self.on_gpu:
+            for chunk in GPU_CHUNKS:
+                rows = MANY_STEP_ROWS if chunk > 2048 else FEW_STEP_ROWS
+                larger = self._sized(replace(plan, chunk=chunk, step_rows=rows))
+                if larger.vram_bytes - plan.vram_bytes <= self._spare(plan) // 4:
+                    plan = larger
+                    break
+        geometry = geometry_of(plan, self.shape, self.drafter)
+        if geometry.pages_out and not self.settings.kv_pool:
+            # Whole steps of 1,024 keep the pool the same when the free memory differs a little between runs.
+            more = self._spare(plan) // (geometry.frame_bytes + 8 * geometry.frame.shape[0] * self.shape.kv_heads) - 1
+            pool = min(plan.kv_pool_tokens + max(more, 0) * PAGE // 1024 * 1024, plan.max_context)
+            plan = self._plan(plan.weights, plan.kv_bits, pool, plan.max_context, plan.chunk, plan.step_rows)
+            geometry = geometry_of(plan, self.shape, self.drafter)
+
+        wanted = min(self.settings.concurrency, plan.step_rows)
+        frames = geometry.lane_frames(wanted) + wanted * geometry.table_length
+        frames = min(frames, plan.frames + self._spare(plan) // geometry.frame_bytes)
+        lanes = max(lanes for lanes in range(1, wanted + 1) if geometry.lane_frames(lanes) + lanes <= frames)
+        plan = self._sized(replace(plan, lanes=lanes, frames=frames))
+        for sequences in range(lanes, 1, -1):
+            if self.holds(more_pages := self._sized(replace(plan, archive_pages=plan.archive_pages * sequences))):
+                return more_pages
+        return plan
+
+    def _spare(self, plan: Plan) -> int:
+        """Left on the device. On the CPU the engine takes at most half of what the machine has left."""
+        if self.machine.vram is None:
+            return (self.machine.host - plan.host_bytes) // 2
+        return self.machine.vram - plan.vram_bytes
+
+    def _plan(self, level: str, bits: int, pool: int, context: int, chunk: int = 0, rows: int = FEW_STEP_ROWS) -> Plan:
+        dtype = self.settings.dtype if self.settings.dtype != "auto" else "bfloat16" if self.on_gpu else "float32"
+        pool = min(pages_for(max(pool, MIN_KV_POOL)) * PAGE, context)
+        chunk = chunk or (GPU_CHUNKS[-1] if self.on_gpu else CPU_CHUNK)
+        plan = Plan(level, dtype, bits, self.settings.kv_policy, pool, context, chunk, rows, 1, 0, 0, {}, {})
+        geometry = geometry_of(plan, self.shape, self.drafter)
+        frames = geometry.lane_frames(1) + geometry.table_length
+        return self._sized(replace(plan, frames=frames, archive_pages=geometry.max_pages * geometry.pages_out))
+
+    def _sized(self, plan: Plan) -> Plan:
+        shape, geometry = self.shape, geometry_of(plan, self.shape, self.drafter)
+        scale, element = Scale(LEVELS[plan.weights], geometry.dtype.itemsize), geometry.dtype.itemsize
+        rings = geometry.lane_frames(1) * geometry.frame_bytes
+        queries = max(layer.heads for layer in shape.layers) * shape.head_dim
+        # Attention holds a row's queries, output and carried state; staged keys and page scores do not grow with it.
+        workspace = plan.chunk * (4 * queries + 10 * shape.hidden) * element + 64 * MIB * element
+        parts = {
+            "weights": scale.target(shape),
+            "drafter": scale.drafter(self.drafter) if self.drafter else 0,
+            "rings": rings,
+            "pool": plan.frames * geometry.frame_bytes - rings,
+            "sketch": plan.archive_pages * geometry.sketch_bytes,
+            "workspace": workspace,
+        }
+        host = {
+            "runtime": HOST_RUNTIME,
+            "embedding": scale.embedding(shape) if scale.level.host_embedding else 0,
+            "paged KV": geometry.archive_bytes(plan.archive_pages),
+            "ring copies": MAX_MARKS * geometry.mark_bytes,
+        }
+        if not self.on_gpu:
+            return replace(plan, parts={}, host_parts=parts | host)
+        graphs = 64 * MIB + plan.step_rows * (12 * shape.vocab + 64 * queries)
+        return replace(
+            plan, parts=parts | {"graphs": graphs, "CUDA context": CUDA_CONTEXT, "margin": MARGIN}, host_parts=host
+        )

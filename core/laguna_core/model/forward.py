@@ -1,0 +1,99 @@
+"""The forward pass that Laguna, Llama and the DFlash drafter share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from laguna_core.checkpoint.shapes import Experts, ModelShape, Rope
+from laguna_core.model.rope import attention_factor, frequencies
+from laguna_kernels.layout import Cache, Heads, Mlp, Rows, Weight
+from laguna_kernels.ops import Ops
+
+LayerHook = Callable[[int, Tensor], object]
+
+
+@dataclass(frozen=True)
+class Moe:
+    shape: Experts
+    router: Weight
+    bias: Tensor
+    routed: Mlp
+
+
+@dataclass(frozen=True)
+class Layer:
+    input_norm: Tensor
+    projection: Weight  # keys, values, queries and gates
+    heads: Heads
+    rope: Rope
+    output: Weight
+    mlp_norm: Tensor
+    mlp: Mlp  # the dense MLP, or the shared expert
+    moe: Moe | None
+
+
+class Stack:
+    """Decoder layers and their final norm."""
+
+    def __init__(self, ops: Ops, shape: ModelShape, layers: Sequence[Layer], norm: Tensor) -> None:
+        self.ops = ops
+        self.shape = shape
+        self.layers = layers
+        self.norm = norm
+        self._frequencies = {layer.rope: frequencies(layer.rope).to(ops.device) for layer in layers}
+
+    def angles(self, rows: Rows) -> dict[Rope, Tensor]:
+        return {rope: self.ops.angles(table, attention_factor(rope), rows) for rope, table in self._frequencies.items()}
+
+    def forward(
+        self,
+        residual: Tensor,
+        rows: Rows,
+        caches: Sequence[Cache],
+        on_queries: LayerHook | None = None,
+        on_output: LayerHook | None = None,
+    ) -> Tensor:
+        """Final-normed hidden states [rows, hidden]. Writes each layer's keys and values to its cache.
+
+        `on_queries` runs before a layer attends, and `on_output` sees the residual after a layer.
+        """
+        ops, eps, angles = self.ops, self.shape.norm_eps, self.angles(rows)
+        x = ops.add_norm(residual, None, self.layers[0].input_norm, eps)
+        next_norms = [*(layer.input_norm for layer in self.layers[1:]), self.norm]
+        for index, (layer, cache, next_norm) in enumerate(zip(self.layers, caches, next_norms, strict=True)):
+            queries = ops.store(
+                ops.linear(x, layer.projection, rows.bulk), layer.heads, angles[layer.rope], cache, rows
+            )
+            if on_queries is not None:
+                on_queries(index, queries.values)
+            x = ops.attend(queries, cache, rows)
+            del queries  # a chunk's activations are large, and the experts need the room
+            x = ops.add_norm(residual, ops.linear(x, layer.output, rows.bulk), layer.mlp_norm, eps)
+            x = ops.add_norm(residual, self._feed_forward(layer, x, rows), next_norm, eps)
+            if on_output is not None:
+                on_output(index, residual)
+        return x
+
+    def _feed_forward(self, layer: Layer, x: Tensor, rows: Rows) -> Tensor:
+        ops, moe = self.ops, layer.moe
+        if moe is None:
+            return ops.mlp(x, layer.mlp, rows.bulk)
+        logits = ops.linear(x, moe.router, rows.bulk, precise=True)
+        routing = ops.route(logits, moe.bias, moe.shape.per_token, moe.shape.scale, rows)
+        return ops.experts(x, routing, moe.routed, layer.mlp, rows.bulk)
+
+
+@dataclass(frozen=True)
+class Target:
+    embedding: Tensor
+    stack: Stack
+    head: Weight
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.stack.ops.embed(self.embedding, tokens)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32 [rows, vocabulary]."""
+        parts = self.stack.ops.linear(hidden, self.head, bulk=False)
+        return parts[0] if len(parts) == 1 else sum(parts[1:], parts[0])

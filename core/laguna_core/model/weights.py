@@ -1,0 +1,141 @@
+"""Turns a source's tensors into layers in the back end's layout, a slice at a time so that the peak stays small."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from laguna_core.checkpoint.shapes import Experts, LayerShape, ModelShape
+from laguna_core.checkpoint.source import TensorSource
+from laguna_core.model.forward import Layer, Moe, Stack, Target
+from laguna_core.model.levels import Level
+from laguna_kernels.layout import Heads, Mlp, Weight
+from laguna_kernels.matrix import Matrix, quantise
+from laguna_kernels.ops import Ops
+
+ROW_SLICE = 4096
+EXPERT_SLICE = 32
+READERS = 12
+ALIGNMENT = 256
+
+ExpertSlices = Iterator[Matrix]
+
+
+class Builder:
+    """On a GPU, weights go into one block of `size` bytes, so that the temporaries of loading leave no holes."""
+
+    def __init__(self, ops: Ops, level: Level, size: int, on_layer: Callable[[], object] = lambda: None) -> None:
+        self._ops = ops
+        self._level = level
+        self._on_layer = on_layer
+        self._free = torch.empty(size if ops.device.type == "cuda" else 0, dtype=torch.uint8, device=ops.device)
+
+    def target(self, source: TensorSource, shape: ModelShape) -> Target:
+        embedding = source.tensor("model.embed_tokens.weight")
+        head = self.dense(embedding if shape.tied else source.tensor("lm_head.weight"))
+        if self._level.host_embedding and self._ops.device.type == "cuda":
+            embedding = embedding.cpu().pin_memory()
+        else:
+            embedding = self._keep([embedding])
+        return Target(embedding, self.stack(source, shape, "model."), head)
+
+    def stack(self, source: TensorSource, shape: ModelShape, prefix: str) -> Stack:
+        """The target's names start with "model."; the drafter's have no prefix, and its q, k and v are fused."""
+        experts, layers = _read_experts(source, shape), []
+        for index, layer in enumerate(shape.layers):
+            layers.append(self._layer(source, shape, layer, f"{prefix}layers.{index}.", not prefix, experts))
+            self._on_layer()
+        return Stack(self._ops, shape, layers, self.vector(source.tensor(f"{prefix}norm.weight")))
+
+    def vector(self, tensor: Tensor) -> Tensor:
+        return self._keep([tensor.float()])
+
+    def dense(self, *parts: Tensor) -> Weight:
+        """One weight from matrices that share their inputs."""
+        joined = parts[0] if len(parts) == 1 else torch.cat([part.to(self._ops.device) for part in parts])
+        pieces = [self._ops.pack(self._dense_matrix(piece)) for piece in joined.split(ROW_SLICE)]
+        return replace(self._join(pieces), outputs=len(joined))
+
+    def _layer(
+        self, source: TensorSource, model: ModelShape, shape: LayerShape, prefix: str, fused: bool, slices: ExpertSlices
+    ) -> Layer:
+        def weight(name: str) -> Tensor:
+            return source.tensor(f"{prefix}{name}.weight")
+
+        if fused:
+            sizes = [heads * model.head_dim for heads in (shape.heads, model.kv_heads, model.kv_heads)]
+            q, k, v = weight("self_attn.qkv_proj").split(sizes)
+        else:
+            q, k, v = (weight(f"self_attn.{name}_proj") for name in "qkv")
+        gates = [weight("self_attn.g_proj")] if model.gated else []
+        q_norm, k_norm = (self.vector(weight(f"self_attn.{name}_norm")) if model.gated else None for name in "qk")
+        mlp = "mlp" if shape.experts is None else "mlp.shared_expert"
+        gate, up = (self._dense_matrix(weight(f"{mlp}.{name}_proj")) for name in ("gate", "up"))
+        return Layer(
+            input_norm=self.vector(weight("input_layernorm")),
+            projection=self.dense(k, v, q, *gates),
+            heads=Heads(shape.heads, model.kv_heads, model.head_dim, shape.rope.dims, q_norm, k_norm, model.norm_eps),
+            rope=shape.rope,
+            output=self.dense(weight("self_attn.o_proj")),
+            mlp_norm=self.vector(weight("post_attention_layernorm")),
+            mlp=Mlp(self._join([self._ops.pack_gated(gate, up)]), self.dense(weight(f"{mlp}.down_proj"))),
+            moe=None if shape.experts is None else self._moe(source, shape.experts, prefix, slices),
+        )
+
+    def _moe(self, source: TensorSource, shape: Experts, prefix: str, slices: ExpertSlices) -> Moe:
+        gate_ups, downs = [], []
+        for _ in range(0, shape.count, EXPERT_SLICE):
+            gate, up, down = (
+                self._narrow(part, self._level.expert(part.bits, part.inputs)) for part in islice(slices, 3)
+            )
+            gate_ups.append(self._ops.pack_gated(gate, up))
+            downs.append(self._ops.pack(down))
+        router = self._join([self._ops.pack(Matrix(source.tensor(f"{prefix}mlp.gate.weight")))])
+        bias = self.vector(source.tensor(f"{prefix}mlp.experts.e_score_correction_bias"))
+        return Moe(shape, router, bias, Mlp(self._join(gate_ups), self._join(downs)))
+
+    def _dense_matrix(self, tensor: Tensor) -> Matrix:
+        return self._narrow(Matrix(tensor), self._level.dense(tensor.shape[1]))
+
+    def _narrow(self, matrix: Matrix, bits: int) -> Matrix:
+        matrix = matrix.map(lambda tensor: tensor.to(self._ops.device))
+        return matrix if bits == matrix.bits else quantise(matrix, bits)
+
+    def _join(self, pieces: Sequence[Weight]) -> Weight:
+        scales = [piece.scales for piece in pieces if piece.scales is not None]
+        data = self._keep([piece.data for piece in pieces])
+        return replace(pieces[0], data=data, scales=self._keep(scales) if scales else None)
+
+    def _keep(self, pieces: Sequence[Tensor]) -> Tensor:
+        """The pieces, joined, in their place on the device."""
+        lengths, size = [len(piece) for piece in pieces], sum(piece.nbytes for piece in pieces)
+        shape, dtype = (sum(lengths), *pieces[0].shape[1:]), pieces[0].dtype
+        if size <= len(self._free):
+            out = self._free[:size].view(dtype).view(shape)
+            self._free = self._free[-(-size // ALIGNMENT) * ALIGNMENT :]
+        else:
+            out = torch.empty(shape, dtype=dtype, device=self._ops.device)
+        for place, piece in zip(out.split(lengths), pieces, strict=True):
+            place.copy_(piece)
+        return out
+
+
+def _read_experts(source: TensorSource, shape: ModelShape) -> ExpertSlices:
+    """Gate, up and down of each slice of each layer, read ahead on several threads."""
+    pending: deque[Future[Matrix]] = deque()
+    with ThreadPoolExecutor(READERS) as pool:
+        for index, layer in enumerate(shape.layers):
+            count = layer.experts.count if layer.experts else 0
+            for first in range(0, count, EXPERT_SLICE):
+                for name in ("gate_proj", "up_proj", "down_proj"):
+                    pending.append(
+                        pool.submit(source.experts, index, name, range(first, min(first + EXPERT_SLICE, count)))
+                    )
+                    if len(pending) > READERS:
+                        yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -1,0 +1,132 @@
+"""Who runs next: admission against the memory plan, reuse of earlier prefills, and making room."""
+
+import time
+from collections import deque
+from itertools import islice
+
+from laguna_core.kv.context import Context
+from laguna_core.kv.geometry import pages_for
+from laguna_core.kv.prefixes import Prefixes, common_length
+from laguna_core.kv.rewind import rewind
+from laguna_core.kv.store import Store
+from laguna_core.prefill import Chunks
+from laguna_core.request import Job
+from laguna_core.settings import MAX_DRAFT_TOKENS
+
+HEADROOM = 256  # positions of reply that a request must have room for to start
+LEAST_SHARED = 32  # tokens that make a prefix worth keeping
+NEIGHBOURS = 64  # waiting requests that are searched for a shared prefix
+
+
+class Scheduler:
+    """Requests start in the order they came. One prefills at a time, between the decode steps of the others."""
+
+    def __init__(self, store: Store, chunks: Chunks, prefix_budget: int) -> None:
+        self.waiting: deque[Job] = deque()
+        self.prefilling: Job | None = None
+        self.decoding: list[Job] = []
+        self.suspended: list[Job] = []
+        self.prefixes = Prefixes(store, prefix_budget)
+        self._store = store
+        self._chunks = chunks
+        self._idle: list[Context] = []  # chats' contexts between their turns
+        self._last_prompt: tuple[int, ...] = ()
+        self._blocked = False  # nothing was freed since the next request last failed to fit
+
+    def admit(self) -> None:
+        if self._blocked:
+            return
+        while self.suspended and self._seat(self.suspended[0], self.suspended[0].context):
+            self.decoding.append(self.suspended.pop(0))
+        if self.suspended:
+            self._blocked = True
+        elif self.waiting and self.prefilling is None:
+            self._blocked = not self._start(self.waiting[0])
+        assert not self._blocked or self.decoding or self.prefilling, "the plan has room for any one request"
+
+    def reserve(self) -> list[Job]:
+        """The jobs that decode now, each with room for a block. When frames run out, the newest waits on the host."""
+        for job in list(self.decoding):
+            wanted = min(job.context.length + MAX_DRAFT_TOKENS + 1, job.final_length)
+            while job in self.decoding and not self._store.reserve(job.context, wanted):
+                if not self._drop_idle():
+                    newest = self.decoding.pop()
+                    self._store.suspend(newest.context)
+                    self.suspended.insert(0, newest)
+                    self._blocked = False
+        return list(self.decoding)
+
+    def prefilled(self) -> None:
+        assert self.prefilling is not None
+        self.decoding.append(self.prefilling)
+        self.prefilling = None
+
+    def retire(self, job: Job) -> None:
+        for queue in (self.decoding, self.suspended, self.waiting):
+            if job in queue:
+                queue.remove(job)
+        if job is self.prefilling:
+            self.prefilling = None
+        if job.request.context is None:
+            self._store.clear(job.context)
+        elif job.context not in self._idle:
+            self._idle.append(job.context)
+        self._blocked = False
+
+    def forget(self, context: Context) -> None:
+        if context in self._idle:
+            self._idle.remove(context)
+        self._store.clear(context)
+        self._blocked = False
+
+    def _start(self, job: Job) -> bool:
+        pinned = max(min(pages_for(job.request.prompt.system_tokens), self._store.geometry.pool_pages // 2), 1)
+        if job.request.context is None:
+            context = self.prefixes.find(job.tokens, self._chunks.reusable(job.prompt_length), pinned)
+            if not self._seat(job, context):
+                self._store.clear(context)
+                return False
+            job.context, job.share_at = context, self._shared_length(job)
+            if job.share_at < context.length + LEAST_SHARED:
+                job.share_at = 0
+        else:
+            if job.context in self._idle:
+                self._idle.remove(job.context)
+            if not self._seat(job, job.context):
+                return False
+            rewind(self._store, job.context, self._resume_position(job))
+        job.context.pinned, job.cached, job.admitted_at = pinned, job.context.length, time.perf_counter()
+        self.prefilling = self.waiting.popleft()
+        return True
+
+    def _seat(self, job: Job, context: Context) -> bool:
+        while not self._store.seat(context, min(len(job.tokens) + HEADROOM, job.final_length), job.final_length):
+            alone = not self.decoding and self.prefilling is None
+            if not self._drop_idle() and not (alone and self.prefixes.evict(archived_only=True)):
+                return False
+        return True
+
+    def _drop_idle(self) -> bool:
+        """An idle chat gives way to a request that needs its room; its next turn prefills again."""
+        if not self._idle:
+            return False
+        self._store.clear(self._idle.pop(0))
+        return True
+
+    def _resume_position(self, job: Job) -> int:
+        context, length = job.context, job.prompt_length
+        common = common_length(context.tokens, job.tokens)
+        if common < length or length <= self._chunks.pool:
+            return min(common, length - 1)
+        # The same paged prompt again: its whole last chunk must choose the pages, as it did before.
+        return max(
+            [self._chunks.question(length), *(mark.position for mark in context.marks if mark.position < length)]
+        )
+
+    def _shared_length(self, job: Job) -> int:
+        """The longest prefix that the prompt has in common with a request close to it."""
+        prompt = job.request.prompt.token_ids
+        others = [self._last_prompt, *(other.request.prompt.token_ids for other in islice(self.waiting, 1, NEIGHBOURS))]
+        self._last_prompt = prompt
+        lengths = [min(common_length(prompt, other), self._chunks.reusable(len(other))) for other in others]
+        return self._chunks.floor(min(max(lengths), self._chunks.reusable(len(prompt))))

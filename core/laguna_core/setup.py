@@ -1,0 +1,187 @@
+"""From settings to a model, a device and a memory plan, before any weights are fetched."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from laguna_core.checkpoint.config import read_drafter, read_model
+from laguna_core.checkpoint.download import Location, fetch_metadata, identity, is_cached, locate, locate_drafter
+from laguna_core.checkpoint.pins import PINS
+from laguna_core.checkpoint.reader import open_model
+from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
+from laguna_core.device import available_ram, choose_device, measure, usable_vram
+from laguna_core.errors import ContextError, MachineError, UsageError
+from laguna_core.memory import Machine, Plan, plan_memory
+from laguna_core.settings import Settings
+from laguna_core.text.codec import Codec
+from laguna_core.text.synthetic import synthetic_codec
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Everything that is decided before loading. A synthetic model has no locations."""
+
+    settings: Settings
+    name: str
+    identity: str  # the model and its exact revision
+    codec: Codec
+    plan: Plan
+    device: str
+    drafter: str  # dflash, ngram or none
+    notes: tuple[str, ...]  # choices that the user must be told of
+    shape: ModelShape
+    drafter_shape: DrafterShape | None
+    location: Location | None = None
+    drafter_location: Location | None = None
+    drafter_identity: str = ""
+
+    @property
+    def backend(self) -> str:
+        return "triton" if self.device != "cpu" and self.plan.dtype == "bfloat16" else "torch"
+
+    @property
+    def fingerprint(self) -> dict[str, str | int]:
+        """All that can change a request's tokens, apart from the request."""
+        plan = self.plan
+        values: dict[str, str | int] = {
+            "model": self.identity,
+            "backend": self.backend,
+            "dtype": plan.dtype,
+            "weights": plan.weights,
+            "kv_bits": plan.kv_bits,
+            "max_context": plan.max_context,
+            "kv_pool": plan.kv_pool_tokens,
+        }
+        if plan.kv_pool_tokens < plan.max_context:
+            values |= {"kv_policy": plan.kv_policy, "prefill_chunk": plan.chunk, "lookahead": self.drafter_identity}
+        return values
+
+    def check_prompt(self, token_ids: Sequence[int]) -> None:
+        vocab, limit = self.shape.vocab, self.plan.max_context
+        if not token_ids:
+            raise UsageError("The prompt is empty. Give it at least one token.")
+        if min(token_ids) < 0 or max(token_ids) >= vocab:
+            bad = next(token for token in token_ids if not 0 <= token < vocab)
+            raise UsageError(f"Token id {bad} is not in this model's vocabulary. Use ids from 0 to {vocab - 1}.")
+        if len(token_ids) >= limit:
+            longer = len(token_ids) < self.shape.max_positions
+            fix = f", or raise --max-context (the model allows {self.shape.max_positions:,})" if longer else ""
+            raise ContextError(len(token_ids), limit, f"Shorten it to leave room for a reply{fix}.")
+
+
+def prepare(settings: Settings) -> Setup:
+    """Fetches only the model's small files, and refuses a model that cannot fit before even that, if it is pinned."""
+    device, why_cpu = choose_device(settings.device)
+    machine = measure(device, settings.vram)
+    name, notes = _choose_model(settings, machine, why_cpu)
+    if name in PINS:
+        _fitting(name, _plan(machine, *_shapes(name, settings), settings))
+    location, drafter_location = locate(name), _locate_drafter(name, settings)
+    folder = fetch_metadata(location)
+    shape = read_model(folder)
+    if is_cached(location):
+        shape = open_model(folder, shape).shape  # the headers have the last word on the experts' widths
+    drafter_shape, drafter_identity = None, ""
+    if drafter_location is not None:
+        drafter_folder = fetch_metadata(drafter_location)
+        drafter_shape, drafter_identity = (
+            read_drafter(drafter_folder, shape),
+            identity(drafter_location, drafter_folder),
+        )
+    plan = _fitting(name, _plan(machine, shape, drafter_shape, settings))
+    return Setup(
+        settings, location.label, identity(location, folder), Codec.load(folder), plan, str(device),
+        _drafter_kind(settings, drafter_shape), (*notes, *_plan_notes(settings, device, shape, plan)),
+        shape, drafter_shape, location, drafter_location, drafter_identity,
+    )  # fmt: skip
+
+
+def prepare_synthetic(settings: Settings) -> Setup:
+    """The model's true shapes, to be filled with random weights on the device. "auto" is xs on a GPU."""
+    device, why_cpu = choose_device(settings.device)
+    machine = measure(device, settings.vram)
+    name, notes = _choose_model(settings, machine, why_cpu)
+    shape, drafter_shape = _shapes(name, settings)
+    plan, name = _fitting(name, _plan(machine, shape, drafter_shape, settings)), f"{name} (random weights)"
+    return Setup(
+        settings, name, name, synthetic_codec(shape.vocab), plan, str(device), _drafter_kind(settings, drafter_shape),
+        (*notes, *_plan_notes(settings, device, shape, plan)), shape, drafter_shape,
+    )  # fmt: skip
+
+
+def plan_only(settings: Settings) -> tuple[str, Plan]:
+    """The model's name and its plan, which may not fit. With `settings.vram` it is for that card, present or not."""
+    if settings.vram is not None and settings.device != "cpu":
+        machine, why_cpu = Machine(usable_vram(settings.vram), available_ram()), None
+    else:
+        device, why_cpu = choose_device(settings.device)
+        machine = measure(device, None)
+    name, _ = _choose_model(settings, machine, why_cpu)
+    return name, _plan(machine, *_shapes(name, settings), settings)
+
+
+def _choose_model(settings: Settings, machine: Machine, why_cpu: str | None) -> tuple[str, list[str]]:
+    if settings.model != "auto":
+        return settings.model, [f"Running on the CPU: {why_cpu}."] if why_cpu else []
+    if machine.vram is None:
+        reason = f"Laguna XS needs a GPU, and {why_cpu or '--device cpu was given'}."
+    elif (plan := _plan(machine, *_shapes("xs", settings), settings)).fits:
+        return "xs", []
+    else:
+        reason = f"Laguna XS does not fit. {plan.problem}"
+    return "smol", [f"Using smol (SmolLM2-360M), a small stand-in. {reason}"]
+
+
+def _locate_drafter(name: str, settings: Settings) -> Location | None:
+    if settings.drafter in ("ngram", "none"):
+        return None
+    if settings.drafter == "auto":
+        return locate_drafter(name)
+    if not (folder := Path(settings.drafter).expanduser()).is_dir():
+        raise UsageError(f"There is no drafter {settings.drafter!r:.200}. Give auto, ngram, none or a folder.")
+    return Location(settings.drafter, None, folder.resolve())
+
+
+def _shapes(name: str, settings: Settings) -> tuple[ModelShape, DrafterShape | None]:
+    """Needs no network for a pinned model."""
+    shape = PINS[name].shape if name in PINS else read_model(fetch_metadata(locate(name)))
+    if (drafter := _locate_drafter(name, settings)) is None:
+        return shape, None
+    return shape, PINS[name].drafter_shape if drafter.folder is None else read_drafter(drafter.folder, shape)
+
+
+def _drafter_kind(settings: Settings, drafter: DrafterShape | None) -> str:
+    if settings.drafter == "none" and settings.draft_tokens:
+        raise UsageError("--draft-tokens needs a drafter. Drop it, or drop --drafter none.")
+    return "dflash" if drafter else "none" if settings.drafter == "none" else "ngram"
+
+
+def _plan(machine: Machine, shape: ModelShape, drafter: DrafterShape | None, settings: Settings) -> Plan:
+    if (settings.max_context or 0) > shape.max_positions:
+        raise UsageError(
+            f"--max-context is {settings.max_context:,}, and this model's limit is {shape.max_positions:,}. Lower it."
+        )
+    if all(layer.window for layer in shape.layers):
+        raise UsageError("This model has no full-attention layer. If it is a drafter, give it as --drafter.")
+    return plan_memory(machine, shape, drafter, settings)
+
+
+def _fitting(name: str, plan: Plan) -> Plan:
+    if not plan.fits:
+        raise MachineError(f"{name} does not fit. {plan.problem}")
+    return plan
+
+
+def _plan_notes(settings: Settings, device: torch.device, shape: ModelShape, plan: Plan) -> list[str]:
+    notes = []
+    if settings.max_context is None and plan.max_context < shape.max_positions:
+        notes.append(
+            f"Memory limits the context to {plan.max_context:,} of the model's {shape.max_positions:,} tokens."
+        )
+    if device.type == "cuda" and plan.dtype != "bfloat16":
+        notes.append("float32 runs on the plain torch back end, which is far slower than the bfloat16 kernels.")
+    if device.type == "cpu" and settings.vram is not None:
+        notes.append("--vram has no effect on the CPU.")
+    return notes

@@ -1,0 +1,53 @@
+"""Chooses how many tokens to draft, from measured acceptance and measured cost."""
+
+from collections.abc import Sequence
+
+from laguna_core.settings import MAX_DRAFT_TOKENS
+
+CHOICES = (0, 1, 3, 7, 15)  # with the anchor, the widths that have graphs
+CONFIDENCE_CUTOFF = 0.2  # a DFlash block is cut where the product of its confidences falls under this
+MEMORY = 0.96  # of the acceptance averages, per block
+EXPLORE_EVERY = 48
+
+
+class WidthControl:
+    def __init__(self) -> None:
+        # The chance that a block long enough to hold draft i has it accepted. It starts at the published rates.
+        self._survival = [0.75 ** (depth + 1) for depth in range(MAX_DRAFT_TOKENS)]
+        self._seconds: dict[tuple[int, int], float] = {}
+        self._cycles = 0
+
+    def choose(self, offers: Sequence[int]) -> int:
+        """The draft count with the most tokens per second. Each sequence can offer so many drafts."""
+        batch, longest = len(offers).bit_length(), max(offers)
+        if not longest:
+            return 0
+        choices = [drafts for index, drafts in enumerate(CHOICES) if index == 0 or CHOICES[index - 1] < longest]
+        gains = [1.0]
+        for chance in self._survival:
+            gains.append(gains[-1] + chance)
+        best = max(choices, key=lambda n: sum(gains[min(n, offer)] for offer in offers) / self._cost(batch, n))
+        self._cycles += 1
+        if self._cycles % (EXPLORE_EVERY // 2) == 0:
+            # Try the neighbours in turn, or their estimates would never change.
+            step = 1 if self._cycles % EXPLORE_EVERY else -1
+            best = choices[min(max(choices.index(best) + step, 0), len(choices) - 1)]
+        return best
+
+    def record_block(self, offered: int, accepted: int) -> None:
+        for depth in range(offered):
+            self._survival[depth] = MEMORY * self._survival[depth] + (1 - MEMORY) * (depth < accepted)
+        for depth in range(max(offered, 1), MAX_DRAFT_TOKENS):
+            self._survival[depth] = min(self._survival[depth], self._survival[depth - 1])
+
+    def record_cost(self, sequences: int, drafts: int, seconds: float) -> None:
+        key = (sequences.bit_length(), next(choice for choice in CHOICES if choice >= drafts))
+        known = self._seconds.get(key, seconds)
+        self._seconds[key] = 0.7 * known + 0.3 * min(seconds, 2 * known)  # one stall must not rule a width out
+
+    def _cost(self, batch: int, drafts: int) -> float:
+        """Measured, or else scaled from the nearest width that was."""
+        for near in sorted(CHOICES, key=lambda choice: abs(choice - drafts)):
+            if (batch, near) in self._seconds:
+                return self._seconds[batch, near] * (7 + drafts) / (7 + near)
+        return 7 + drafts

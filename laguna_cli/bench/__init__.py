@@ -1,0 +1,1 @@
+"""Runs the measurements of `laguna bench` and prints them."""

@@ -1,0 +1,151 @@
+"""The speed sweep and its tables."""
+
+import json
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import click
+import psutil
+import torch
+from rich.table import Table
+
+from laguna_cli.startup import announce, start
+from laguna_cli.terminal import printable, stderr_console, stdout_console
+from laguna_core.bench.profile import Line, measure_ceilings
+from laguna_core.bench.speed import ContextResult, first_tokens_ms, measure_batch, measure_context, profile_context
+from laguna_core.device import choose_device, device_name
+from laguna_core.errors import EngineError, UsageError
+from laguna_core.load import Setup, prepare, prepare_synthetic
+from laguna_core.settings import Sampling, Settings
+
+GPU_CONTEXTS = tuple(1024 * size for size in (1, 4, 8, 16, 32, 128, 256))
+GPU_BATCHES = (1, 4, 8, 16, 32)
+BATCH_CONTEXT = 1024
+
+
+@dataclass(frozen=True)
+class Work:
+    """None leaves the choice to the device."""
+
+    synthetic: bool
+    contexts: tuple[int, ...] | None
+    batches: tuple[int, ...] | None
+    tokens: int | None
+    sampling: Sampling
+    profile: bool
+
+
+def run_speed(settings: Settings, work: Work, as_json: bool) -> None:
+    device, _ = choose_device(settings.device)
+    on_gpu = device.type == "cuda"
+    if work.profile and (not on_gpu or settings.dtype == "float32"):
+        raise UsageError("--profile times the GPU kernels, so it needs a GPU and bfloat16. Run without it.")
+    batches = work.batches if work.batches is not None else GPU_BATCHES if on_gpu else ()
+    ceilings = measure_ceilings(device) if work.profile else None
+    torch.cuda.empty_cache()
+    setup = (prepare_synthetic if work.synthetic else prepare)(replace(settings, concurrency=max(batches, default=1)))
+    tokens = work.tokens or (256 if on_gpu else 32)
+    contexts = _contexts(setup, work.contexts, tokens)
+    announce(setup)
+    engine = start(setup)
+    report = describe(setup) | {"start_seconds": time.time() - psutil.Process().create_time()}
+    results, throughput, profiles = [], [], {}
+    for context in contexts:
+        stderr_console().print(f"Timing a context of {context:,}", style="dim")
+        results.append(measure_context(engine, context, tokens, work.sampling))
+    if on_gpu:
+        report["first_100_tokens_ms"] = first_tokens_ms(engine, work.sampling)
+    for size in batches:
+        stderr_console().print(f"Timing {size} at once", style="dim")
+        throughput.append(measure_batch(engine, size, BATCH_CONTEXT, work.sampling))
+    if ceilings is not None:
+        report["ceilings"] = asdict(ceilings)
+        for context in contexts:
+            profiles |= profile_context(engine, context, ceilings)
+    report |= {"contexts": [*map(asdict, results)], "concurrency": [*map(asdict, throughput)]}
+    report["profiles"] = {name: [*map(asdict, lines)] for name, lines in profiles.items()}
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
+    else:
+        _print(report, results, profiles)
+    if not all(result.equals_plain for result in results):
+        raise EngineError("Speculative decoding gave other tokens than plain decoding. Please report this output.")
+
+
+def describe(setup: Setup) -> dict[str, Any]:
+    device = device_name(torch.device(setup.device))
+    return {"version": 1, "model": setup.name, "device": device, "plan": setup.plan.summary(), "drafter": setup.drafter}
+
+
+def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """In a pipe the table takes the width it needs, so that no figure is cut."""
+    table, console = Table(box=None, pad_edge=False), stdout_console()
+    for index, name in enumerate(columns):
+        table.add_column(name, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    if table.row_count:
+        console.width = console.width if console.is_terminal else 200
+        console.print(f"\n{title}", style="bold")
+        console.print(table)
+
+
+def _contexts(setup: Setup, asked: tuple[int, ...] | None, tokens: int) -> Sequence[int]:
+    limit = setup.plan.max_context
+    if (longest := max((2 * tokens, *(asked or ())))) > limit:
+        raise UsageError(
+            f"The benchmark needs a context of {longest:,}, and the limit is {limit:,}. Lower --context or --tokens."
+        )
+    if asked is not None:
+        return asked
+    return [size for size in (GPU_CONTEXTS if setup.device != "cpu" else (256,)) if size <= limit] or [limit]
+
+
+def _print(report: dict[str, Any], results: Sequence[ContextResult], profiles: dict[str, list[Line]]) -> None:
+    click.echo(printable(f"{report['model']} on {report['device']}: {report['plan']}"))
+    click.echo(f"Ready {report['start_seconds']:.1f} s after start.")
+    if "first_100_tokens_ms" in report:
+        click.echo(f"First 100 tokens from an empty cache: {report['first_100_tokens_ms']:.2f} ms each.")
+    names = [f"{result.prompt_tokens:,}{' paged' * result.paged}" for result in results]
+    print_table(
+        "One sequence (times in ms)",
+        ("prompt", "prefill tok/s", "first token", "decode", "verify 8", "verify 16", "cycle"),
+        (
+            (name, f"{r.prefill_tok_s:,.0f}", f"{r.ttft_ms:,.0f}",
+             *(f"{ms:.2f}" for ms in (r.decode_ms, r.verify_8_ms, r.verify_16_ms, r.cycle_ms)))
+            for name, r in zip(names, results, strict=True)
+        ),
+    )  # fmt: skip
+    print_table(
+        "Speculation" + " (simulated acceptance)" * any(result.simulated_acceptance for result in results),
+        ("prompt", "tok/s", "mean cycle ms", "tok/pass", "accepted", "experts", "equals plain"),
+        (
+            (name, f"{r.speculative_tok_s:,.0f}", f"{r.mean_cycle_ms:.2f}", f"{r.tokens_per_pass:.2f}", f"{r.acceptance:.0%}",
+             "-" if r.experts_per_layer is None else f"{r.experts_per_layer:.1f}", "yes" if r.equals_plain else "NO")
+            for name, r in zip(names, results, strict=True)
+        ),
+    )  # fmt: skip
+    print_table(
+        "Several sequences at 1K, plain decode",
+        ("concurrency", "running", "step ms", "total tok/s"),
+        ((str(r["concurrency"]), str(r["running"]), f"{r['step_ms']:.2f}", f"{r['decode_tok_s']:,.0f}") for r in report["concurrency"]),
+    )  # fmt: skip
+    for name, lines in profiles.items():
+        total = Line(
+            "total",
+            *(
+                sum(getattr(line, part) for line in lines)
+                for part in ("calls", "microseconds", "floor_microseconds", "bytes")
+            ),
+        )
+        print_table(
+            f"Profile: {name}",
+            ("op", "calls", "us", "floor us", "MB", "us per launch"),
+            (
+                (line.op, str(line.calls), f"{line.microseconds:,.0f}", f"{line.floor_microseconds:,.0f}", f"{line.bytes / 1e6:,.0f}",
+                 " + ".join(f"{us / line.calls:.1f}" for us in line.kernels))
+                for line in (*lines, total)
+            ),
+        )  # fmt: skip

@@ -1,0 +1,66 @@
+"""The drafter against vLLM's logits, and its incremental state against a computation from scratch."""
+
+import shutil
+
+import numpy
+import pytest
+import torch
+
+from laguna_core.runner import Block, Board
+from laguna_core.text.synthetic import write_text_files
+from tests.support.engines import engine_for, random_tokens, request, right_up_to
+
+
+def draft_logits(engine, context, anchor):
+    runner, board = engine.runner, Board(1, 16, engine.runner.ops.device)
+    board.write([Block(context, request([0]).sampling, [anchor], 15)], runner.dflash.shape.mask_token)
+    board.device.copy_(board.host)
+    return runner.dflash.logits(runner.target, board.masked, board.rows, runner.store.drafter_rings)[1:]
+
+
+def after_prefill(engine, tokens):
+    """The draft logits when all of `tokens` but the anchor were one prompt."""
+    context = engine.open_context()
+    engine.generate(request(tokens[:-1], 1, context))
+    logits = draft_logits(engine, context, tokens[-1])
+    engine.close_context(context)
+    return logits
+
+
+@pytest.mark.parametrize("prefix", ["p10_", "p100_"])
+def test_matches_vllm(shared, tmp_path, prefix):
+    fixture = shared / "fixtures" / "dflash"
+    for name in ("config.json", "model.safetensors"):
+        shutil.copyfile(fixture / "target" / name, tmp_path / name)
+    (tmp_path / "text").mkdir()
+    write_text_files(tmp_path / "text", 512)
+    shutil.copyfile(tmp_path / "text" / "tokenizer.json", tmp_path / "tokenizer.json")
+    engine, golden = engine_for(tmp_path, drafter=fixture / "drafter"), numpy.load(fixture / "golden.npz")
+    tokens = golden[prefix + "tokens"].tolist()
+    for anchor, expected in zip(golden[prefix + "anchor_pos"], golden[prefix + "draft_logits"], strict=True):
+        torch.testing.assert_close(
+            after_prefill(engine, tokens[: anchor + 1]), torch.from_numpy(expected), atol=1e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize("accepted", range(16))
+def test_state_after_forced_acceptance_equals_a_fresh_one(tiny, drafter, accepted):
+    engine, prompt = engine_for(tiny, drafter=drafter, draft_tokens=0, concurrency=2), random_tokens(55)
+    reply = engine.generate(request(prompt, 60)).token_ids
+    engine.decoder.draft_tokens, engine.decoder.always_draft, context = 15, True, engine.open_context()
+    engine.submit(request(prompt, 60, context, right_up_to(accepted, prompt, reply)))
+    for _ in range(3):
+        engine.step()
+    assert context.length == len(prompt) + 2 * (accepted + 1)
+    tokens = (*prompt, *reply)[: context.length + 1]
+    fresh = after_prefill(engine_for(tiny, drafter=drafter), tokens)
+    torch.testing.assert_close(draft_logits(engine, context, tokens[-1]), fresh, atol=2e-4, rtol=0)
+
+
+def test_its_proposals_are_the_ones_verified(tiny, drafter):
+    engine, prompt = engine_for(tiny, drafter=drafter), random_tokens(40)
+    context = engine.open_context()
+    anchor = engine.generate(request(prompt, 1, context)).token_ids[0]
+    expected = draft_logits(engine, context, anchor).argmax(1).tolist()
+    (verdict,) = engine.runner.cycle([Block(context, request([0]).sampling, [anchor], 7)], drafting=True)
+    assert verdict.tokens == [anchor, *expected[:7]]

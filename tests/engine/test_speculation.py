@@ -1,0 +1,136 @@
+"""Drafts change the speed and nothing else."""
+
+import pytest
+
+from laguna_core.errors import ContextError, EngineError, UsageError
+from laguna_core.events import Finished, Generated
+from laguna_core.speculate.ngram import NgramLookup
+from laguna_core.speculate.width import WidthControl
+from tests.support.engines import engine_for, random_tokens, request, right_up_to
+from tests.support.tiny import tiny_laguna
+
+SAMPLINGS = [{}, {"temperature": 1.0, "top_k": 20}, {"temperature": 0.8, "top_p": 0.9, "min_p": 0.02}]
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_scripted_drafters_give_the_plain_tokens(tiny, sampling):
+    engine, prompt = engine_for(tiny), random_tokens(50)  # the ring of 64 wraps twice
+    plain = engine.generate(request(prompt, 97, **sampling)).token_ids
+    for width, right, passes in [(15, 15, 6), (15, 0, 96), (7, 3, 24), (3, 1, 48), (None, 5, None)]:
+        engine.decoder.draft_tokens = width
+        reply = engine.generate(request(prompt, 97, proposer=right_up_to(right, prompt, plain), **sampling))
+        assert reply.token_ids == plain
+        assert reply.stats.passes == (passes or reply.stats.passes) and reply.stats.drafted
+
+
+def test_rollback_across_the_wrap_of_the_real_window(tmp_path):
+    tiny_laguna(tmp_path, quantised=False, sliding_window=512)
+    engine = engine_for(tmp_path, draft_tokens=15)
+    for length in (505, 511, 512, 513, 570):
+        prompt = random_tokens(length)
+        plain = engine.generate(request(prompt, 20)).token_ids
+        assert engine.generate(request(prompt, 20, proposer=right_up_to(2, prompt, plain))).token_ids == plain
+
+
+@pytest.mark.parametrize("width", [None, 3, 15])
+def test_real_drafters_give_the_plain_tokens(tiny, drafter, width):
+    prompt = random_tokens(20) * 3
+    for sampling in SAMPLINGS[:2]:
+        plain = engine_for(tiny).generate(request(prompt, 40, **sampling)).token_ids
+        for kind in (drafter, "ngram"):
+            assert (
+                engine_for(tiny, drafter=kind, draft_tokens=width).generate(request(prompt, 40, **sampling)).token_ids
+                == plain
+            )
+
+
+def test_the_seed_decides_the_sample(tiny):
+    engine, prompt = engine_for(tiny), random_tokens(9)
+    replies = [
+        engine.generate(request(prompt, temperature=1.0, seed=seed)).token_ids
+        for seed in (1, 1, 2, 1 + 2**32, None, None)
+    ]
+    assert replies[0] == replies[1] and len(set(replies)) == 5
+
+
+@pytest.mark.parametrize("kind", ["id", "string"])
+def test_a_stop_inside_an_accepted_block_ends_the_reply_and_its_kv(tiny, kind):
+    engine, prompt = engine_for(tiny, draft_tokens=15), random_tokens(30)
+    plain, codec = engine.generate(request(prompt, 30, temperature=1.5)), engine.setup.codec
+    end = next(i for i in range(6, 14) if plain.token_ids[i] not in plain.token_ids[:i])
+    if kind == "id":
+        codec.stop_ids, sampling = frozenset({plain.token_ids[end]}), {"ignore_eos": False}
+    else:
+        sampling = {"stop": (codec.decode(plain.token_ids[end : end + 2]),)}
+    expected = engine.generate(request(prompt, 30, temperature=1.5, **sampling))
+    context, proposer = engine.open_context(), right_up_to(15, prompt, plain.token_ids)
+    reply = engine.generate(request(prompt, 30, context, proposer, temperature=1.5, **sampling))
+    assert (reply.finish_reason, reply.stats.passes) == ("stop", 1)
+    assert (reply.token_ids, reply.text) == (expected.token_ids, expected.text) and len(reply.token_ids) <= end + 2
+    assert context.tokens == [*prompt, *reply.token_ids[:-1]]
+
+
+def test_the_think_budget_closes_the_reasoning_at_any_width(tiny):
+    engine = engine_for(tiny, draft_tokens=7)
+    prompt = engine.setup.codec.prompt([{"role": "user", "content": "Hello"}], think=True).token_ids
+    free, plain = (engine.generate(request(prompt, 20, think_budget=budget)).token_ids for budget in (None, 5))
+    assert plain[:6] == (*free[:5], engine.setup.codec.think_end)
+    for truth in (free, plain):
+        assert (
+            engine.generate(request(prompt, 20, None, right_up_to(7, prompt, truth), think_budget=5)).token_ids == plain
+        )
+
+
+def test_streamed_pieces_join_to_the_reply(tiny):
+    engine, events = engine_for(tiny, drafter="ngram"), []
+    engine.submit(request(random_tokens(9), 40, temperature=1.0))
+    while engine.busy:
+        events += engine.step()
+    pieces, reply = [event for event in events if isinstance(event, Generated)], events[-1]
+    assert isinstance(reply, Finished) and reply.finish_reason == "length"
+    assert "".join(piece.text for piece in pieces) == reply.text
+    assert sum((piece.token_ids for piece in pieces), ()) == reply.token_ids
+
+
+def test_limits_are_refused_or_reported(tiny):
+    engine = engine_for(tiny, max_context=100, draft_tokens=15, drafter="ngram")
+    with pytest.raises(ContextError, match="100 tokens.*limit is 100.*--max-context"):
+        engine.submit(request(random_tokens(100)))
+    with pytest.raises(UsageError, match="512 is not in"):
+        engine.submit(request([5, 512]))
+    reply = engine.generate(request(random_tokens(10) * 9, None))
+    assert (len(reply.token_ids), reply.finish_reason) == (10, "length")
+
+
+def test_logits_that_are_not_finite_are_an_error_and_never_a_reply(tiny):
+    engine = engine_for(tiny)
+    engine.runner.target.stack.norm[3] = float("inf")
+    with pytest.raises(EngineError, match="not finite"):
+        engine.generate(request([5]))
+    with pytest.raises(EngineError, match="not finite"):
+        engine.step()
+
+
+def test_ngram_lookup_continues_the_latest_match():
+    lookup = NgramLookup()
+    assert lookup.propose([1, 2, 3], 4) == ()
+    assert lookup.propose([1, 2, 3, 4, 1, 2], 5) == [3, 4, 1, 2, 3]
+    assert lookup.propose([1, 2, 3, 4, 1, 2, 9, 1, 2], 1) == [9]
+
+
+def widths_chosen(control, accepted, per_draft):
+    chosen = []
+    for _ in range(400):
+        chosen.append(drafts := control.choose([15]))
+        control.record_cost(1, drafts, 1 + per_draft * drafts + 0.2 * bool(drafts))
+        control.record_block(drafts, min(drafts, accepted))
+    return sorted(chosen[-100:])[50]
+
+
+def test_width_follows_acceptance_and_cost():
+    control = WidthControl()
+    assert widths_chosen(control, 0, 0.1) == 0
+    assert widths_chosen(control, 3, 0.1) in (1, 3)  # it finds its way back
+    assert widths_chosen(WidthControl(), 15, 0.1) == 15
+    assert widths_chosen(WidthControl(), 3, 0.1) == 3
+    assert widths_chosen(WidthControl(), 15, 1.5) == 0

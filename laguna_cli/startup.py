@@ -22,6 +22,7 @@ _VERBS = {"download": "Downloading", "load": "Loading", "compile": "Compiling"}
 def announce(setup: Setup) -> None:
     """Print the notes about what was chosen, and the memory plan in one line."""
     console = stderr_console()
+    console.soft_wrap = not console.is_terminal  # a terminal gets whole words, a log whole lines
     for note in setup.notes:
         console.print(printable(note), style="yellow")
     console.print(printable(f"{setup.name} on {setup.device}: {setup.plan.summary()}"), style="dim")

@@ -30,7 +30,8 @@ def converse(session: Session, display: Display) -> None:
         if not session.saved and session.transcript.turns:
             session.save()  # an earlier attempt may have failed
         if session.file and session.saved:
-            display.say(f"To reopen this chat: laguna chat --session {shlex.quote(session.file.name)}", "dim")
+            command = f"laguna chat --session {shlex.quote(session.file.name)}"
+            display.err.print(f"To reopen this chat: {command}", style="dim")  # unbroken, so that it copies
 
 
 def _handle(entry: Entry, session: Session, display: Display) -> None:

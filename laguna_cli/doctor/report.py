@@ -63,7 +63,8 @@ def _show_parts(plan: dict[str, Any], console: Console) -> None:
         table.add_column()
         table.add_column(justify="right")
         for name, size in parts.items():
-            table.add_row(f"  {name.replace('_', ' ')}", f"{size / 2**20:,.0f} MiB")
+            if size:
+                table.add_row(f"  {name}", f"{size / 2**20:,.0f} MiB")
         table.add_row("  total", f"{total / 2**20:,.0f} MiB", style="bold")
         console.print(f"\n{place} memory for {printable(plan['model'])}", style="bold")
         console.print(table, soft_wrap=False)

@@ -61,12 +61,12 @@ def test_a_stop_inside_an_accepted_block_ends_the_reply_and_its_kv(tiny, kind):
     if kind == "id":
         codec.stop_ids, sampling = frozenset({plain.token_ids[end]}), {"ignore_eos": False}
     else:
-        sampling = {"stop": (codec.decode(plain.token_ids[end : end + 2]),)}
+        sampling = {"stop": (codec.decode(plain.token_ids[:5])[-3:],)}
     expected = engine.generate(request(prompt, 30, temperature=1.5, **sampling))
     context, proposer = engine.open_context(), right_up_to(15, prompt, plain.token_ids)
     reply = engine.generate(request(prompt, 30, context, proposer, temperature=1.5, **sampling))
     assert (reply.finish_reason, reply.stats.passes) == ("stop", 1)
-    assert (reply.token_ids, reply.text) == (expected.token_ids, expected.text) and len(reply.token_ids) <= end + 2
+    assert (reply.token_ids, reply.text) == (expected.token_ids, expected.text) and 2 < len(reply.token_ids) <= end + 1
     assert context.tokens == [*prompt, *reply.token_ids[:-1]]
 
 

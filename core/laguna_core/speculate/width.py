@@ -15,7 +15,8 @@ class WidthControl:
         # The chance that a block long enough to hold draft i has it accepted. It starts at the published rates.
         self._survival = [0.75 ** (depth + 1) for depth in range(MAX_DRAFT_TOKENS)]
         self._seconds: dict[tuple[int, int], float] = {}
-        self._cycles = 0
+        self._tried = [0] * MAX_DRAFT_TOKENS
+        self._cycles = self._blocks = 0
 
     def choose(self, offers: Sequence[int]) -> int:
         """The draft count with the most tokens per second. Each sequence can offer so many drafts."""
@@ -35,8 +36,12 @@ class WidthControl:
         return best
 
     def record_block(self, offered: int, accepted: int) -> None:
+        self._blocks += 1
         for depth in range(offered):
-            self._survival[depth] = MEMORY * self._survival[depth] + (1 - MEMORY) * (depth < accepted)
+            # A depth that is seldom tried must learn more from each try.
+            memory = MEMORY ** min(self._blocks - self._tried[depth], 8)
+            self._survival[depth] = memory * self._survival[depth] + (1 - memory) * (depth < accepted)
+            self._tried[depth] = self._blocks
         for depth in range(max(offered, 1), MAX_DRAFT_TOKENS):
             self._survival[depth] = min(self._survival[depth], self._survival[depth - 1])
 

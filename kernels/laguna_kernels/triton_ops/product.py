@@ -17,7 +17,7 @@ def form(weight: Weight) -> Form:
 
 
 @triton.jit
-def _field(words: tl.tensor, FIELD: tl.constexpr, BITS: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+def unpack(words: tl.tensor, FIELD: tl.constexpr, BITS: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
     """One bit field of every word, as a signed value."""
     if not NATIVE:
         if BITS == 4:
@@ -96,7 +96,7 @@ def product(
                 if field * WORDS % GROUP == 0 or field == 0:
                     group = (unit * FIELDS + field) * WORDS // GROUP
                     scale = _scale(scales, (strip * (units * FIELDS * WORDS // GROUP) + group) * 32 + within)[:, None]
-                values = _field(words, field, BITS, NATIVE).to(dtype)
+                values = unpack(words, field, BITS, NATIVE).to(dtype)
                 inputs = tl.load(x + field * WORDS, real[None, :], 0.0)
                 if BULK:  # a second accumulator would not fit, so scale the weights
                     total = tl.dot(values * scale.to(dtype), inputs, total, input_precision="ieee")

@@ -24,6 +24,7 @@ from laguna_kernels.triton_ops.launch import (
     cdiv,
     power_of_two,
 )
+from laguna_kernels.triton_ops.product import unpack
 from laguna_kernels.triton_ops.records import (
     archive_arguments,
     archived_record,
@@ -52,16 +53,32 @@ def _next_page(first: tl.tensor, split: tl.tensor, SPLITS: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def _halves(record: tl.tensor, offsets: tl.tensor, DIM: tl.constexpr, NATIVE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Vectors as two halves. In int8 these are the even and the odd dimensions, loaded as 16-bit words, which
+    reach the tensor cores several times faster than single bytes."""
+    slots, half = offsets
+    if record.dtype.element_ty == tl.int8:
+        words = tl.load(record.to(tl.pointer_type(tl.int16)) + slots * (DIM // 2) + half)
+        first, second = unpack(words, 0, 8, NATIVE), unpack(words, 1, 8, NATIVE)
+    else:
+        first, second = tl.load(record + slots * DIM + half), tl.load(record + slots * DIM + DIM // 2 + half)
+    return first, second
+
+
+@triton.jit
 def _take_page(
-    q: tl.tensor, record: tl.tensor, ages: tl.tensor, peak: tl.tensor, mass: tl.tensor, total: tl.tensor,
-    scale: float, WINDOW: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    q: tl.tensor, record: tl.tensor, ages: tl.tensor, state: tl.tensor, scale: float,
+    WINDOW: tl.constexpr, NATIVE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """One step of online softmax. `ages` is how far each query is past the page's first position."""
-    DIM: tl.constexpr = q.shape[1]
-    slot, dim = tl.arange(0, PAGE), tl.arange(0, DIM)
-    keys = tl.load(record + slot[None, :] * DIM + dim[:, None])
-    values = tl.load(record + (PAGE + slot[:, None]) * DIM + dim[None, :])
-    scores = tl.dot(q, keys.to(q.dtype), input_precision="ieee") * scale
+    peak, mass, first, second = state
+    DIM: tl.constexpr = 2 * first.shape[1]
+    dtype: tl.constexpr = q[0].dtype
+    slot, half = tl.arange(0, PAGE), tl.arange(0, DIM // 2)
+    keys = _halves(record, (slot[None, :], half[:, None]), DIM, NATIVE)
+    values = _halves(record, (PAGE + slot[:, None], half[None, :]), DIM, NATIVE)
+    scores = tl.dot(q[0], keys[0].to(dtype), input_precision="ieee")
+    scores = tl.dot(q[1], keys[1].to(dtype), scores, input_precision="ieee") * scale
     if record.dtype.element_ty == tl.int8:
         scores *= tl.load(record_scales(record, DIM) + slot)[None, :]
     age = ages[:, None] - slot[None, :]
@@ -74,7 +91,10 @@ def _take_page(
     mass = tl.fma(mass, fade, tl.sum(shares, 1))
     if record.dtype.element_ty == tl.int8:
         shares *= tl.load(record_scales(record, DIM) + PAGE + slot)[None, :]
-    return higher, mass, tl.dot(shares.to(q.dtype), values.to(q.dtype), total * fade[:, None], input_precision="ieee")
+    shares = shares.to(dtype)
+    first = tl.dot(shares, values[0].to(dtype), first * fade[:, None], input_precision="ieee")
+    second = tl.dot(shares, values[1].to(dtype), second * fade[:, None], input_precision="ieee")
+    return higher, mass, first, second
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -83,7 +103,7 @@ def _attend_split(
     pages: tl.tensor, addresses: tl.tensor, pages_stride: int, layer_offset: int,
     records: tl.tensor, table: tl.tensor, lane_stride: int, head_stride: int, PLACE: tl.constexpr,
     KV: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TILE: tl.constexpr, SPLITS: tl.constexpr,
-    STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    STAGES: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(OVERLAP)
     WINDOW: tl.constexpr = PLACE[0]
@@ -96,26 +116,37 @@ def _attend_split(
     if (tile * TILE >= count * GROUP) | (first >= end):
         return
     # A tile's rows are (position, query head) pairs of one KV head.
-    pair, dim = tile * TILE + tl.arange(0, TILE), tl.arange(0, DIM)
+    pair, half = tile * TILE + tl.arange(0, TILE), tl.arange(0, DIM // 2)[None, :]
     real, positions = pair < count * GROUP, start + pair // GROUP
     vector = ((sequence * width + pair // GROUP) * KV + head) * GROUP + pair % GROUP
-    q = tl.load(queries + vector[:, None] * DIM + dim[None, :], real[:, None], 0.0)
-    peak, mass = tl.full((TILE,), NO_KEY_YET, tl.float32), tl.zeros((TILE,), tl.float32)
-    total = tl.zeros((TILE, DIM), tl.float32)
+    INT8: tl.constexpr = records.dtype.element_ty == tl.int8
+    queries += vector[:, None] * DIM
+    if INT8:
+        q = tl.split(tl.reshape(tl.load(queries + tl.arange(0, DIM)[None, :], real[:, None], 0.0), (TILE, DIM // 2, 2)))
+    else:
+        q = tl.load(queries + half, real[:, None], 0.0), tl.load(queries + DIM // 2 + half, real[:, None], 0.0)
+    zeros = tl.zeros((TILE, DIM // 2), tl.float32)
+    state = tl.full((TILE,), NO_KEY_YET, tl.float32), tl.zeros((TILE,), tl.float32), zeros, zeros
     dropped = shift // PAGE
     if pages is not None:
         for page in tl.range(first, dropped, SPLITS, num_stages=STAGES):
             offset = layer_offset + head * PLACE[3]
             record = archived_record(records, pages + lane * pages_stride, addresses, page, offset)
-            peak, mass, total = _take_page(q, record, positions - page * PAGE, peak, mass, total, scale, WINDOW)
+            state = _take_page(q, record, positions - page * PAGE, state, scale, WINDOW, NATIVE)
         first = _next_page(dropped, split, SPLITS)
     for page in tl.range(first, end, SPLITS, num_stages=STAGES):
         record = resident_record(records, table, lane_stride, head_stride, lane, head, page, dropped, PLACE)
-        peak, mass, total = _take_page(q, record, positions - page * PAGE, peak, mass, total, scale, WINDOW)
-    slot, mass = vector * SPLITS + split, tl.maximum(mass, 1e-30)
-    mean = (total / mass[:, None]).to(partial.dtype.element_ty)
-    tl.store(partial + slot[:, None] * DIM + dim[None, :], mean, real[:, None])
-    tl.store(log_mass + slot, peak + tl.log2(mass), real)
+        state = _take_page(q, record, positions - page * PAGE, state, scale, WINDOW, NATIVE)
+    slot, mass = vector * SPLITS + split, tl.maximum(state[1], 1e-30)
+    dtype: tl.constexpr = partial.dtype.element_ty
+    means = (state[2] / mass[:, None]).to(dtype), (state[3] / mass[:, None]).to(dtype)
+    partial += slot[:, None] * DIM
+    if INT8:
+        tl.store(partial + tl.arange(0, DIM)[None, :], tl.interleave(means[0], means[1]), real[:, None])
+    else:
+        tl.store(partial + half, means[0], real[:, None])
+        tl.store(partial + DIM // 2 + half, means[1], real[:, None])
+    tl.store(log_mass + slot, state[0] + tl.log2(mass), real)
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -152,7 +183,7 @@ def attend_step(ops: Launcher, queries: Queries, cache: Cache, rows: Rows) -> Te
         _attend_split, (cdiv(rows.width * heads // kv, tile.rows), tile.splits * kv, rows.control.shape[0]),
         queries.values, rows.control, partial, log_mass, rows.width, dim**-0.5 * LOG2_E,
         *archive, *cache_arguments(cache), kv, heads // kv, dim, tile.rows, tile.splits, tile.stages,
-        num_warps=tile.warps, num_stages=tile.stages,
+        ops.card.native, num_warps=tile.warps, num_stages=tile.stages, maxnreg=min(512 // tile.warps, 255),
     )  # fmt: skip
     out = ops.empty(total, heads * dim)
     ops.launch(

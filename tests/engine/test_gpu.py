@@ -1,0 +1,113 @@
+"""The Triton path with graphs, on the true XS shapes with random weights."""
+
+import gc
+from dataclasses import replace
+
+import pytest
+import torch
+
+from laguna_core.checkpoint.pins import PINS
+from laguna_core.load import load, prepare_synthetic
+from laguna_core.memory import GIB, Machine, plan_memory
+from laguna_core.settings import Settings
+from tests.support.engines import engine_for, prompt_logits, random_tokens, request, right_up_to, run_all
+
+pytestmark = pytest.mark.gpu
+VOCAB = PINS["xs"].shape.vocab
+SAMPLED = {"temperature": 1.0, "top_k": 20}
+
+
+def xs(layers=None, **flags):
+    """With `layers`, only that many, which is quicker where depth adds nothing."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    settings = Settings(**{"model": "xs", "weights": "balanced", "max_context": 34_000} | flags)
+    setup = prepare_synthetic(settings)
+    if layers:
+        shape = replace(setup.shape, layers=setup.shape.layers[:layers])
+        drafter = replace(setup.drafter_shape, taps=tuple(range(5)))
+        setup = replace(
+            setup,
+            shape=shape,
+            drafter_shape=drafter,
+            plan=plan_memory(Machine(20 * GIB, 20 * GIB), shape, drafter, settings),
+        )
+    return load(setup)
+
+
+def reply_and_logits(engine, each):
+    """Random weights give nearly the same tokens whatever attention does, so also take the next logits' bits."""
+    reply, seen, ops = engine.generate(each), [], engine.runner.ops
+    ops.sample = lambda logits, *rest: (seen.append(logits.clone()), type(ops).sample(ops, logits, *rest))
+    engine.generate(request((*each.prompt.token_ids, *reply.token_ids), 1, each.context))
+    del ops.sample
+    assert len(seen) == 1
+    return reply, seen[0]
+
+
+def check_widths(engine, length, tokens, cases, **sampling):
+    prompt, graphs, context = random_tokens(length, vocab=VOCAB), engine.runner.graphs, engine.open_context()
+    engine.decoder.draft_tokens, engine.decoder.always_draft = 0, False
+    plain, logits = reply_and_logits(engine, request(prompt, tokens, context, **sampling))
+    for width, with_graphs in cases:
+        engine.decoder.draft_tokens, engine.decoder.always_draft = width, width > 0
+        engine.runner.graphs = graphs if with_graphs else None
+        proposer = right_up_to(max(width - 2, 2), prompt, plain.token_ids, VOCAB)
+        reply, other = reply_and_logits(engine, request(prompt, tokens, context, proposer, **sampling))
+        assert reply.token_ids == plain.token_ids and torch.equal(other, logits), (width, with_graphs)
+        assert reply.stats.accepted >= tokens // 2 * bool(width)
+    engine.runner.graphs, engine.decoder.draft_tokens = graphs, None
+    reply, other = reply_and_logits(engine, request(prompt, tokens, context, **sampling))  # DFlash's own drafts
+    assert reply.token_ids == plain.token_ids and torch.equal(other, logits) and reply.stats.drafted
+    engine.close_context(context)
+    return plain, logits
+
+
+@pytest.mark.parametrize(("length", "sampling"), [(1024, {}), (32768, SAMPLED)])
+def test_full_size_xs_is_bit_identical_at_every_width(length, sampling):
+    cases = [(width, graphs) for width in (0, 3, 7, 15) for graphs in (True, False)]
+    check_widths(xs(), length, 512, cases[1:], **sampling)
+
+
+@pytest.mark.parametrize(("policy", "bits"), [("scored", 8), ("scored", 16), ("recent", 8)])
+def test_paging_is_bit_identical_at_every_width(policy, bits):
+    engine = xs(6, kv_pool=1024, kv_policy=policy, kv_bits=bits)
+    plain, _ = check_widths(engine, 5000, 200, [(3, True), (7, False), (15, True)], **SAMPLED)
+    assert plain.stats.paged and plain.stats.resident_tokens <= 1024
+    assert check_widths(engine, 950, 200, [(15, True)], **SAMPLED)[0].stats.paged  # paging starts in the reply
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_exact_paging_has_the_bits_of_a_full_cache(bits):
+    whole = check_widths(xs(6, kv_bits=bits), 17000, 100, [], **SAMPLED)
+    paged = check_widths(xs(6, kv_bits=bits, kv_pool=2048, kv_policy="exact"), 17000, 100, [(7, True)], **SAMPLED)
+    assert paged[0].stats.paged and paged[0].token_ids == whole[0].token_ids and torch.equal(paged[1], whole[1])
+
+
+def test_rows_do_not_depend_on_their_neighbours_or_on_sharing():
+    document = random_tokens(700, 99, VOCAB)
+    prompts = [document[: 700 * (row % 2)] + random_tokens(5 + 37 * row, row, VOCAB) for row in range(40)]
+    requests = [request(prompt, 30 + row, seed=row, **SAMPLED) for row, prompt in enumerate(prompts)]
+    outcomes = []
+    for concurrency, sharing in ((1, False), (4, True), (32, True)):
+        engine = xs(6, concurrency=concurrency, kv_pool=1024, max_context=4096, draft_tokens=3 if sharing else 0)
+        engine.runner.target.embedding.mul_(0.02)  # or else the last token alone would decide the next
+        replies = run_all(
+            engine, requests if sharing else [replace(each, context=engine.open_context()) for each in requests]
+        )
+        assert any(reply.stats.cached_tokens for reply in replies) == sharing and replies[-1].stats.paged
+        outcomes.append([reply.token_ids for reply in replies])
+        del engine
+    assert outcomes[0] == outcomes[1] == outcomes[2]
+
+
+@pytest.mark.parametrize("flags", [{}, {"kv_bits": 8}, {"dtype": "float32", "kv_pool": 512}])
+def test_logits_are_near_float32_on_the_cpu(tiny, flags):
+    prompt = random_tokens(700)
+    expected = prompt_logits(engine_for(tiny, kv_pool=flags.get("kv_pool")), prompt)
+    engine = engine_for(tiny, device="cuda", **flags)
+    error = (prompt_logits(engine, prompt).cpu() - expected).norm(dim=1) / expected.norm(dim=1)
+    assert error.median() < (1e-4 if "dtype" in flags else 0.04)
+    reply = engine.generate(request(prompt[:100], 60)).token_ids
+    along = prompt_logits(engine_for(tiny), prompt[:100] + reply)[99:-1]
+    assert (along.argmax(1) == torch.tensor(reply)).float().mean() > 0.8

@@ -1,0 +1,117 @@
+"""Compiles every kernel that a model launches for another card, with no GPU: `compile_for.py CAPABILITY MODEL...`.
+
+Prints one JSON line per kernel. It runs in its own process, since the tests' has Triton's interpreter on.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from laguna_core.checkpoint.pins import PINS
+from laguna_core.checkpoint.synthetic import RandomSource
+from laguna_core.kv.context import Context
+from laguna_core.kv.store import Store
+from laguna_core.memory import GIB, Machine, geometry_of, plan_memory
+from laguna_core.model.levels import LEVELS
+from laguna_core.model.weights import Builder
+from laguna_core.runner import Runner
+from laguna_core.settings import Settings
+from laguna_core.speculate.dflash import DFlash
+from laguna_core.warmup import passes
+from laguna_kernels.matrix import Matrix
+from laguna_kernels.triton_ops import TritonOps
+from laguna_kernels.triton_ops.tiles import Card
+
+CPU = torch.device("cpu")
+# A model, the layers that between them have all of its shapes, and flags.
+MODELS = {
+    "xs": ("xs", (0, 1, 31), Settings(weights="balanced", kv_bits=8, kv_pool=512)),
+    "xs-shipped": ("xs", (0, 1), Settings(weights="shipped", kv_bits=16, kv_pool=512, kv_policy="exact")),
+    "s": ("s", (0, 1), Settings(weights="balanced", kv_bits=16)),
+    "smol": ("smol", (0,), Settings(kv_pool=512)),
+}
+
+
+class Driver:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+class Shapes(RandomSource):
+    """Tensors with no storage."""
+
+    def tensor(self, name):
+        return torch.empty(self._table[name].shape, dtype=torch.bfloat16, device="meta")
+
+    def experts(self, layer, projection, which):
+        experts, hidden = self.shape.layers[layer].experts, self.shape.hidden
+        outputs, inputs = (hidden, experts.width) if projection == "down_proj" else (experts.width, hidden)
+        data = torch.empty(len(which), outputs, inputs * experts.bits // 32, dtype=torch.int32, device="meta")
+        return Matrix(
+            data, data.new_empty(len(which), outputs, inputs // experts.group, dtype=torch.bfloat16), experts.bits
+        )
+
+
+class Recorder(TritonOps):
+    def __init__(self, card):
+        super().__init__(torch.device("meta"), torch.bfloat16, card)
+        self.kernels = {}
+
+    def launch(self, kernel, grid, *args, overlap=True, **options):
+        overlap = overlap and self.card.overlaps
+        compiled = kernel.run(*args, grid=grid, warmup=True, OVERLAP=overlap, launch_pdl=overlap, **options)
+        self.kernels.setdefault(compiled.hash, (compiled, self.bulk))
+
+
+def record(ops, name):
+    pin, layers, settings = MODELS[name]
+    shape, drafter = PINS[pin].shape, PINS[pin].drafter_shape
+    shape = replace(shape, layers=tuple(shape.layers[index] for index in layers))
+    drafter = drafter and replace(drafter, body=replace(drafter.body, layers=drafter.body.layers[:1]), taps=(0, 1))
+    plan = plan_memory(Machine(80 * GIB, 80 * GIB), shape, drafter, replace(settings, max_context=4096, concurrency=2))
+    builder = Builder(ops, LEVELS[plan.weights], 0)
+    target = builder.target(Shapes(shape, CPU), shape)
+    dflash = drafter and DFlash.build(builder, Shapes(drafter, CPU), drafter)
+    ops.device = CPU
+    runner = Runner(
+        target, dflash, Store(ops, geometry_of(plan, shape, drafter), plan.lanes, plan.frames, plan.archive_pages), None
+    )
+    for index, work in enumerate(passes(runner, Context(lane=0), plan)):
+        ops.bulk = index > 2
+        work()
+    ops.device = torch.device("meta")
+
+
+def resources(kernel):
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    return {name.lower(): int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK")}
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(Driver(int(sys.argv[1])))
+    recorder = Recorder(Card(int(sys.argv[1])))
+    for model in sys.argv[2:]:
+        record(recorder, model)
+    for compiled, bulk in recorder.kernels.values():
+        line = {"kernel": compiled.name, "decode": not bulk, "shared": compiled.metadata.shared, **resources(compiled)}
+        print(json.dumps(line | {"hash": compiled.hash[:8]}))

@@ -8,6 +8,7 @@ from laguna_core.kv.residency import Residency
 from laguna_core.request import Job
 from laguna_core.runner import Block, Runner, Verdict
 from laguna_core.settings import MAX_DRAFT_TOKENS
+from laguna_core.speculate.ngram import Proposer
 from laguna_core.speculate.width import CONFIDENCE_CUTOFF, WidthControl
 from laguna_kernels.layout import PAGE
 
@@ -25,6 +26,7 @@ class Decoder:
     def __init__(self, runner: Runner, residency: Residency, step_rows: int, draft_tokens: int | None) -> None:
         self.draft_tokens = draft_tokens  # None adapts
         self.always_draft = False  # run DFlash even when a proposer replaces its drafts, to time the whole cycle
+        self.lookahead: Proposer | None = None  # replaces DFlash's drafts in the paging probe, for benchmarks
         self._runner = runner
         self._residency = residency
         self._step_rows = step_rows
@@ -94,13 +96,13 @@ class Decoder:
         """Chooses the pages for the next 64 positions, whatever the draft width, so it depends on the tokens alone."""
         context, runner, scored = job.context, self._runner, self._runner.store.geometry.scored
         probe = None
-        if scored and runner.dflash is not None:
+        if scored and self.lookahead is not None:
+            probe = Block(context, job.sampling, [job.tokens[-1], *self.lookahead.propose(job.tokens, self._most)])
+        elif scored and runner.dflash is not None:
             probe = Block(context, job.sampling, job.tokens[-1:], self._most)
-        elif scored and job.proposer is not None and job.proposer.looks_ahead:
-            probe = Block(context, job.sampling, [job.tokens[-1], *job.proposer.propose(job.tokens, self._most)])
         if probe is not None:
             # It leaves the queries of the likely next tokens in the history, beside those of the last committed ones.
-            runner.cycle([probe], drafting=probe.drafts > 0)
+            runner.cycle([probe], drafting=runner.dflash is not None)
             runner.store.commit(context, (), probe.count)
         self._residency.open(context, context.length + 1)
         if scored:

@@ -51,7 +51,7 @@ def run_speed(settings: Settings, work: Work, as_json: bool) -> None:
     announce(setup)
     engine = start(setup)
     report = describe(setup) | {"start_seconds": time.time() - psutil.Process().create_time()}
-    results, throughput, profiles = [], [], {}
+    results, throughput, profiles = [], [], dict[str, list[Line]]()
     for context in contexts:
         stderr_console().print(f"Timing a context of {context:,}", style="dim")
         results.append(measure_context(engine, context, tokens, work.sampling))
@@ -133,13 +133,9 @@ def _print(report: dict[str, Any], results: Sequence[ContextResult], profiles: d
         ((str(r["concurrency"]), str(r["running"]), f"{r['step_ms']:.2f}", f"{r['decode_tok_s']:,.0f}") for r in report["concurrency"]),
     )  # fmt: skip
     for name, lines in profiles.items():
-        total = Line(
-            "total",
-            *(
-                sum(getattr(line, part) for line in lines)
-                for part in ("calls", "microseconds", "floor_microseconds", "bytes")
-            ),
-        )
+        total = Line("total", sum(line.calls for line in lines), bytes=sum(line.bytes for line in lines))
+        total.microseconds = sum(line.microseconds for line in lines)
+        total.floor_microseconds = sum(line.floor_microseconds for line in lines)
         print_table(
             f"Profile: {name}",
             ("op", "calls", "us", "floor us", "MB", "us per launch"),

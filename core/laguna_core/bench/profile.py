@@ -15,6 +15,7 @@ from laguna_core.errors import MachineError
 from laguna_kernels.layout import COUNT, PAGE, SHIFT, START, Cache, Mlp, Queries, Ring, Rows, Weight
 
 OPS = ("embed", "add_norm", "linear", "mlp", "route", "experts", "angles", "store", "attend", "sample", "propose")
+HOST_GAP = 20  # microseconds; a longer pause between kernels is the host's, and the profiler inflates it
 
 
 @dataclass(frozen=True)
@@ -104,8 +105,12 @@ def _timeline(run: Callable[[], object]) -> list[tuple[str, float]]:
         run()
     events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     events.sort(key=lambda event: event.time_range.end)
-    ends = [events[0].time_range.start, *(event.time_range.end for event in events)] if events else []
-    return [(event.name, event.time_range.end - before) for event, before in zip(events, ends, strict=False)]
+    timeline, before = [], 0.0
+    for event in events:
+        start, end = event.time_range.start, event.time_range.end
+        timeline.append((event.name, end - (before if start - before < HOST_GAP else start)))
+        before = end
+    return timeline
 
 
 def _weight_bytes(weight: Weight) -> int:

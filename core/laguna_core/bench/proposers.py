@@ -9,8 +9,6 @@ PUBLISHED_TOKENS_PER_PASS = 3.8  # with up to seven drafts
 class Scripted:
     """Proposes the true continuation for `right()` tokens, then random wrong ones, which keep the routing spread."""
 
-    looks_ahead = False
-
     def __init__(self, truth: Sequence[int], vocab: int, right: Callable[[], int]) -> None:
         self._truth = truth  # prompt and reply
         self._vocab = vocab
@@ -23,6 +21,16 @@ class Scripted:
             token if depth < right else (token + self._random.randrange(1, self._vocab)) % self._vocab
             for depth, token in enumerate(truth)
         ]
+
+
+class Scattered:
+    """Random tokens that depend on the position alone. A random drafter repeats one token, which few experts serve."""
+
+    def __init__(self, vocab: int) -> None:
+        self._vocab = vocab
+
+    def propose(self, tokens: Sequence[int], count: int) -> Sequence[int]:
+        return random.Random(len(tokens)).choices(range(self._vocab), k=count)
 
 
 def published_acceptance() -> Callable[[], int]:

@@ -11,7 +11,7 @@ from statistics import mean, median
 
 from laguna_core.bench.corpus import code_tokens
 from laguna_core.bench.profile import Ceilings, Line, profile_pass
-from laguna_core.bench.proposers import Scripted, published_acceptance
+from laguna_core.bench.proposers import Scattered, Scripted, published_acceptance
 from laguna_core.bench.trace import distinct_experts
 from laguna_core.engine import Engine, Request
 from laguna_core.events import Finished, Generated
@@ -53,12 +53,14 @@ class BatchResult:
 @contextmanager
 def drafting(engine: Engine, drafts: int | None, always: bool = False) -> Iterator[None]:
     decoder = engine.decoder
-    before = decoder.draft_tokens, decoder.always_draft
+    before = decoder.draft_tokens, decoder.always_draft, decoder.lookahead
     decoder.draft_tokens, decoder.always_draft = drafts, always
+    if engine.setup.location is None and engine.runner.dflash is not None:
+        decoder.lookahead = Scattered(engine.setup.shape.vocab)
     try:
         yield
     finally:
-        decoder.draft_tokens, decoder.always_draft = before
+        decoder.draft_tokens, decoder.always_draft, decoder.lookahead = before
 
 
 def timed(engine: Engine, request: Request, drafts: int | None, always: bool = False) -> tuple[Finished, list[float]]:
@@ -93,7 +95,7 @@ def measure_context(engine: Engine, context: int, tokens: int, sampling: Samplin
     (eight, verify_8), (sixteen, verify_16) = (timed(engine, wrong, drafts) for drafts in (7, 15))
     cycled, cycle = timed(engine, wrong, CYCLE_DRAFTS, always=True)
     with drafting(engine, CYCLE_DRAFTS):
-        experts = distinct_experts(engine, replace(wrong, sampling=replace(wrong.sampling, max_tokens=12)))
+        experts = distinct_experts(engine, replace(wrong, sampling=replace(wrong.sampling, max_tokens=20)))
     if synthetic:
         request = replace(request, proposer=Scripted(truth, vocab, published_acceptance()))
     fast, steps = timed(engine, request, CYCLE_DRAFTS if synthetic else setup.settings.draft_tokens, always=synthetic)

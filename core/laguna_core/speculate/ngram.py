@@ -9,8 +9,6 @@ LENGTHS = (4, 2)  # of the n-grams, the most telling first
 class Proposer(Protocol):
     """Guesses how one sequence goes on. A wrong guess costs time and nothing else."""
 
-    looks_ahead: bool  # its guesses also choose the resident pages, when the model has no DFlash drafter
-
     def propose(self, tokens: Sequence[int], count: int) -> Sequence[int]:
         """Up to `count` tokens to follow `tokens`, which only ever grows."""
         ...
@@ -18,8 +16,6 @@ class Proposer(Protocol):
 
 class NgramLookup:
     """Proposes what followed the latest earlier occurrence of the last few tokens."""
-
-    looks_ahead = False
 
     def __init__(self) -> None:
         self._follows: dict[tuple[int, ...], int] = {}

@@ -66,7 +66,9 @@ def _triton(device: torch.device) -> tuple[Ops, Callable[[Callable[[], object]],
 
 def _sources(setup: Setup, device: torch.device, on_progress: OnProgress) -> tuple[TensorSource, TensorSource | None]:
     if setup.location is None:
-        return RandomSource(setup.shape, device), setup.drafter_shape and RandomSource(setup.drafter_shape, device)
+        return RandomSource(setup.shape, device), RandomSource(
+            setup.drafter_shape, device
+        ) if setup.drafter_shape else None
     target = open_model(fetch_weights(setup.location, on_progress), setup.shape)
     if target.shape.layers != setup.shape.layers:
         raise MachineError(

@@ -60,7 +60,7 @@ class Board:
         for index, block in enumerate(blocks):
             context, sampling, row = block.context, block.sampling, index * width
             _CONTROL.pack_into(
-                array, index * _CONTROL.size, context.lane, context.length, block.count, context.shift,
+                array.data, index * _CONTROL.size, context.lane, context.length, block.count, context.shift,
                 block.drafts > 0, min(sampling.top_k, 2**31 - 1), (sampling.seed or 0) % 2**64,
                 sampling.temperature and max(sampling.temperature, LEAST_TEMPERATURE),
                 sampling.top_p, sampling.min_p, block.cutoff,

@@ -15,6 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from laguna_core import warmup
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.synthetic import RandomSource
 from laguna_core.kv.context import Context
@@ -25,7 +26,6 @@ from laguna_core.model.weights import Builder
 from laguna_core.runner import Runner
 from laguna_core.settings import Settings
 from laguna_core.speculate.dflash import DFlash
-from laguna_core.warmup import passes
 from laguna_kernels.matrix import Matrix
 from laguna_kernels.triton_ops import TritonOps
 from laguna_kernels.triton_ops.tiles import Card
@@ -93,8 +93,8 @@ def record(ops, name):
     runner = Runner(
         target, dflash, Store(ops, geometry_of(plan, shape, drafter), plan.lanes, plan.frames, plan.archive_pages), None
     )
-    for index, work in enumerate(passes(runner, Context(lane=0), plan)):
-        ops.bulk = index > 2
+    for index, work in enumerate(warmup.passes(runner, Context(lane=0), plan)):
+        ops.bulk = index >= len(warmup.ROW_TILES)
         work()
     ops.device = torch.device("meta")
 

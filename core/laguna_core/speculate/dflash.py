@@ -54,5 +54,5 @@ class DFlash:
             ops.store(parts, replace(layer.heads, queries=0), angles[layer.rope], ring, rows)
 
     def logits(self, target: Target, block: Tensor, rows: Rows, rings: Sequence[Ring]) -> Tensor:
-        """Row i of [anchor, mask, ...] proposes its own position. The block is causal, so a shorter one is its prefix."""
+        """Row i of [anchor, mask, ...] proposes its own position. The block is causal, so it can be cut short."""
         return target.logits(self.stack.forward(target.embed(block), rows, rings))

@@ -13,7 +13,7 @@ from laguna_kernels.layout import Mlp, Routing, Rows, Weight
 from laguna_kernels.triton_ops import tiles
 from laguna_kernels.triton_ops.launch import COUNT, FIELDS, Launcher, await_inputs, cdiv, power_of_two
 from laguna_kernels.triton_ops.norm import load_parts
-from laguna_kernels.triton_ops.product import finish, form, prefetch, product
+from laguna_kernels.triton_ops.product import finish, form, product
 
 
 @triton.jit(do_not_specialize=["rows", "width"])
@@ -69,26 +69,21 @@ def _experts(
     SIZES: tl.constexpr, FORM: tl.constexpr, SHARED_SIZES: tl.constexpr, SHARED_FORM: tl.constexpr,
     X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, CHOICES: tl.constexpr, PADDED_CHOICES: tl.constexpr,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, GATED: tl.constexpr, BULK: tl.constexpr,
-    PREFETCH: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
+    TEAMS: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    await_inputs(OVERLAP)
     tile, job, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, ROWS)
     shared_jobs = tl.cdiv(rows, ROWS)
     if job < shared_jobs:
-        mine = tile * OUTPUTS < SHARED_SIZES[0]
-        if PREFETCH:  # noqa: SIM102 (the outer test is resolved at compile time)
-            if mine:
-                prefetch(shared_data, tile, 0, SHARED_SIZES[1], SHARED_SIZES[1], SHARED_FORM, OUTPUTS)
-        await_inputs(OVERLAP)
-        if mine:
+        if tile * OUTPUTS < SHARED_SIZES[0]:
             row = job * ROWS + lane
             pair = CHOICES * rows + row
             total = product(
                 x + (row if GATED else pair) * X_STRIDE, row < rows, shared_data, shared_scales,
-                tile, 0, SHARED_SIZES[1], SHARED_SIZES[1], SHARED_FORM, OUTPUTS, STAGES, NATIVE, BULK,
+                tile, 0, SHARED_SIZES[1], SHARED_SIZES[1], SHARED_FORM, OUTPUTS, TEAMS, STAGES, NATIVE, BULK,
             )  # fmt: skip
             finish(total, out + pair * OUT_STRIDE, row < rows, tile, OUT_STRIDE, GATED)
     else:
-        await_inputs(OVERLAP)
         job -= shared_jobs
         if groups is None:
             # All rows fit one tile: there is a job per pair, and an expert's first pair does the work of all.
@@ -106,13 +101,11 @@ def _experts(
         if leads & (tile * OUTPUTS < SIZES[0]):
             real = pair >= 0
             data += expert.to(tl.int64) * SIZES[2]
-            if PREFETCH:
-                prefetch(data, tile, 0, SIZES[1], SIZES[1], FORM, OUTPUTS)
             if not GATED:
                 share = tl.load(weights + pair, real, 0.0)
             total = product(
                 x + (pair % rows if GATED else pair) * X_STRIDE, real, data, scales + expert * SIZES[3],
-                tile, 0, SIZES[1], SIZES[1], FORM, OUTPUTS, STAGES, NATIVE, BULK,
+                tile, 0, SIZES[1], SIZES[1], FORM, OUTPUTS, TEAMS, STAGES, NATIVE, BULK,
             )  # fmt: skip
             if not GATED:
                 total *= share[None, :]
@@ -145,7 +138,7 @@ class ExpertOps(Launcher):
     def experts(self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, bulk: bool) -> Tensor:
         choices, rows = routing.experts.shape
         jobs, groups = choices * rows, None
-        size = tiles.expert_tile(self.card, routed.gate_up, rows, bulk, gated=True).rows
+        size = tiles.expert_tile(self.card, routed.gate_up, shared.gate_up, rows, bulk, gated=True).rows
         if bulk or rows > size:
             count = routed.down.data.shape[0]
             jobs = min(jobs, jobs // size + count)
@@ -158,14 +151,14 @@ class ExpertOps(Launcher):
             (x, hidden, routed.gate_up, shared.gate_up, True),
             (hidden, out, routed.down, shared.down, False),
         ):
-            tile = tiles.expert_tile(self.card, weight, rows, bulk, gated)
+            tile = tiles.expert_tile(self.card, weight, shared_weight, rows, bulk, gated)
             self.launch(
                 _experts, (cdiv(max(weight.outputs, shared_weight.outputs), tile.outputs), cdiv(rows, size) + jobs),
                 source, target, routing.experts, routing.weights, groups,
                 weight.data, _scales(weight), shared_weight.data, _scales(shared_weight), rows,
                 _sizes(weight), form(weight), _sizes(shared_weight), form(shared_weight),
                 source.shape[-1], target.shape[-1], choices, power_of_two(choices),
-                tile.outputs, size, tile.stages, gated, bulk, tile.prefetch, self.card.native,
+                tile.outputs, size, tile.stages, gated, bulk, tile.teams, self.card.native,
                 num_warps=tile.warps, overlap=not bulk,
             )  # fmt: skip
         return out

@@ -24,10 +24,7 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
 
     Only then does the end of one kernel imply the end of all before it.
     """
-    if OVERLAP == 2:
-        gdc_launch_dependents()
-        gdc_wait()
-    elif OVERLAP:
+    if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
 

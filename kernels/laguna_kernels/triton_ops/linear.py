@@ -9,7 +9,7 @@ from laguna_kernels.layout import Mlp, Weight
 from laguna_kernels.matrix import Matrix
 from laguna_kernels.triton_ops import packing, tiles
 from laguna_kernels.triton_ops.launch import Launcher, await_inputs, cdiv
-from laguna_kernels.triton_ops.product import finish, form, prefetch, product
+from laguna_kernels.triton_ops.product import finish, form, product
 
 ROW_TILE_GROUP = tl.constexpr(8)
 
@@ -19,23 +19,22 @@ def _linear(
     x: tl.tensor, data: tl.tensor, scales: tl.tensor, out: tl.tensor,
     rows: int, inputs: int, outputs: int, units: int, count: int,
     FORM: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, GATED: tl.constexpr,
-    BULK: tl.constexpr, PREFETCH: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
+    BULK: tl.constexpr, TEAMS: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     # Programs that run together share a weight tile and a few row tiles, which keeps both in L2.
     tile, split = tl.program_id(1), tl.program_id(2)
     row_tile = tl.program_id(0)
     if BULK:
         row_tile, split = row_tile + split * ROW_TILE_GROUP, 0
-    if PREFETCH:
-        prefetch(data, tile, split * count, count, units, FORM, OUTPUTS)
     await_inputs(OVERLAP)
     if row_tile * ROWS >= rows:
         return
     row = row_tile * ROWS + tl.arange(0, ROWS)
     real = row < rows
     total = product(
-        x + row * inputs, real, data, scales, tile, split * count, count, units, FORM, OUTPUTS, STAGES, NATIVE, BULK
-    )
+        x + row * inputs, real, data, scales, tile, split * count, count, units,
+        FORM, OUTPUTS, TEAMS, STAGES, NATIVE, BULK,
+    )  # fmt: skip
     finish(total, out + (split * rows + row) * outputs, real, tile, outputs, GATED)
 
 
@@ -60,12 +59,13 @@ class LinearOps(Launcher):
         padded = cdiv(outputs, 16) * 16  # aligned rows get wide stores
         out = self.empty(tile.splits, rows, padded, dtype=dtype)
         row_tiles, output_tiles = cdiv(rows, tile.rows), cdiv(weight.outputs, tile.outputs)
-        group = ROW_TILE_GROUP.value
+        grid = (row_tiles, output_tiles, tile.splits)
+        if bulk:
+            grid = (min(row_tiles, ROW_TILE_GROUP.value), output_tiles, cdiv(row_tiles, ROW_TILE_GROUP.value))
         self.launch(
-            _linear,
-            (min(row_tiles, group), output_tiles, cdiv(row_tiles, group)) if bulk else (row_tiles, output_tiles, tile.splits),
+            _linear, grid,
             x, weight.data, weight.scales, out, rows, weight.inputs, padded, units, units // tile.splits,
-            form(weight), tile.outputs, tile.rows, tile.stages, gated, bulk, tile.prefetch, self.card.native,
+            form(weight), tile.outputs, tile.rows, tile.stages, gated, bulk, tile.teams, self.card.native,
             num_warps=tile.warps, overlap=not bulk,
         )  # fmt: skip
         return out if padded == outputs else out[..., :outputs]

@@ -20,10 +20,7 @@ def form(weight: Weight) -> Form:
 def unpack(words: tl.tensor, FIELD: tl.constexpr, BITS: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
     """One bit field of every word, as a signed value."""
     if not NATIVE:
-        if BITS == 4:
-            values = ((words >> (4 * FIELD)) & 15) - 8
-        else:
-            values = (words << (8 - 8 * FIELD)) >> 8
+        values = ((words >> (4 * FIELD)) & 15) - 8 if BITS == 4 else (words << (8 - 8 * FIELD)) >> 8
     else:
         # Integer-to-float casts are slow. 0x4300 | u is the bf16 value 128 + u, so masks convert two words at once.
         shift: tl.constexpr = "{.reg .b32 w, a, b, one; mov.b32 one, 0x3f803f80; shr.u32 w, $1, " + (
@@ -53,51 +50,47 @@ def _scale(scales: tl.tensor, offsets: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def prefetch(
-    data: tl.tensor, tile: tl.tensor, first: tl.tensor, count: tl.tensor, units: tl.tensor,
-    FORM: tl.constexpr, OUTPUTS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Starts this program's weights on their way to L2, with one instruction per strip."""
-    WORDS: tl.constexpr = FORM[2]
-    for strip in tl.static_range(OUTPUTS // 32):
-        start = data + ((tile * (OUTPUTS // 32) + strip) * units + first) * (32 * WORDS)
-        tl.inline_asm_elementwise(
-            "{.reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0;"
-            "@p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;}",
-            "=r,l,r", [start.to(tl.int64), count * (64 * WORDS)], tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
-
-
-@triton.jit
 def product(
     x_rows: tl.tensor, real: tl.tensor, data: tl.tensor, scales: tl.tensor,
     tile: tl.tensor, first: tl.tensor, count: tl.tensor, units: tl.tensor,
-    FORM: tl.constexpr, OUTPUTS: tl.constexpr, STAGES: tl.constexpr, NATIVE: tl.constexpr, BULK: tl.constexpr,
+    FORM: tl.constexpr, OUTPUTS: tl.constexpr, TEAMS: tl.constexpr, STAGES: tl.constexpr,
+    NATIVE: tl.constexpr, BULK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """float32 [OUTPUTS, rows], over `count` of the weight's `units` of inputs from `first`."""
+    """float32 [OUTPUTS, rows], over `count` of the weight's `units` of inputs from `first`.
+
+    With few rows a product waits on one warp's chain of instructions, not on memory. So each of `TEAMS` warps takes
+    every TEAMS-th unit, as one matrix of a batched dot, and their sums are added at the end.
+    """
     BITS: tl.constexpr = FORM[0]
     GROUP: tl.constexpr = FORM[1]
     WORDS: tl.constexpr = FORM[2]
     FIELDS: tl.constexpr = 16 // BITS
     dtype: tl.constexpr = x_rows.dtype.element_ty
-    output = tile * OUTPUTS + tl.arange(0, OUTPUTS)
-    word = tl.arange(0, WORDS)
-    strip, within = output // 32, output % 32
+    output, word = tile * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, WORDS)
+    strip, within, real = output // 32, output % 32, real[None, :]
     data += ((strip * units + first) * (32 * WORDS) + within * WORDS)[:, None] + word[None, :]
     x = x_rows[None, :] + (first * (FIELDS * WORDS) + word)[:, None]
-    total = tl.zeros((OUTPUTS, real.shape[0]), tl.float32)
-    for unit in tl.range(first, first + count, num_stages=STAGES):
+    if TEAMS > 1:
+        team = tl.arange(0, TEAMS)[:, None]
+        data, x = data[None] + team[:, None] * (32 * WORDS), x[None] + team[:, None] * (FIELDS * WORDS)
+        strip, within, real = strip[None], within[None], real[None]
+        total = tl.zeros((TEAMS, OUTPUTS, x_rows.shape[0]), tl.float32)
+    else:
+        team = 0
+        total = tl.zeros((OUTPUTS, x_rows.shape[0]), tl.float32)
+    for unit in tl.range(first, first + count, TEAMS, num_stages=STAGES):
         words = tl.load(data)
         if BITS == 16:
-            total = tl.dot(words, tl.load(x, real[None, :], 0.0), total, input_precision="ieee")
+            total = tl.dot(words, tl.load(x, real, 0.0), total, input_precision="ieee")
         else:
             term = tl.zeros_like(total)
             for field in tl.static_range(FIELDS):
                 if field * WORDS % GROUP == 0 or field == 0:
-                    group = (unit * FIELDS + field) * WORDS // GROUP
-                    scale = _scale(scales, (strip * (units * FIELDS * WORDS // GROUP) + group) * 32 + within)[:, None]
+                    group = ((unit + team) * FIELDS + field) * WORDS // GROUP
+                    offsets = (strip * (units * FIELDS * WORDS // GROUP) + group) * 32 + within
+                    scale = tl.expand_dims(_scale(scales, offsets), -1)
                 values = unpack(words, field, BITS, NATIVE).to(dtype)
-                inputs = tl.load(x + field * WORDS, real[None, :], 0.0)
+                inputs = tl.load(x + field * WORDS, real, 0.0)
                 if BULK:  # a second accumulator would not fit, so scale the weights
                     total = tl.dot(values * scale.to(dtype), inputs, total, input_precision="ieee")
                 else:
@@ -105,8 +98,10 @@ def product(
                     if (field + 1) * WORDS % GROUP == 0 or field == FIELDS - 1:
                         total = tl.fma(term, scale, total)
                         term = tl.zeros_like(total)
-        data += 32 * WORDS
-        x += FIELDS * WORDS
+        data += TEAMS * 32 * WORDS
+        x += TEAMS * FIELDS * WORDS
+    if TEAMS > 1:
+        total = tl.sum(total, 0)
     return total
 
 

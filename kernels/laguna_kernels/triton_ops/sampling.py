@@ -162,8 +162,8 @@ def _draw(
 
 @triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["out"])
 def _sample(
-    logits: tl.tensor, summary: tl.tensor, listed: tl.tensor, control: tl.tensor, out: tl.tensor, stride: int, width: int,
-    VOCAB: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr,
+    logits: tl.tensor, summary: tl.tensor, listed: tl.tensor, control: tl.tensor, out: tl.tensor,
+    stride: int, width: int, VOCAB: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(OVERLAP)
     row = tl.program_id(0)

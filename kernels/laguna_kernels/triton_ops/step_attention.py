@@ -40,10 +40,10 @@ NO_KEY_YET = tl.constexpr(-1e30)  # finite, so that a masked page gives no NaN
 @triton.jit
 def _first_page(position: tl.tensor, shift: tl.tensor, WINDOW: tl.constexpr, STREAMED: tl.constexpr) -> tl.tensor:
     if WINDOW > 0:
-        first = tl.maximum(position - WINDOW + 1, 0)
-    else:
-        first = shift * 0 if STREAMED else shift
-    return first // PAGE
+        shift = tl.maximum(position - WINDOW + 1, 0)
+    elif STREAMED:
+        shift *= 0
+    return shift // PAGE
 
 
 @triton.jit

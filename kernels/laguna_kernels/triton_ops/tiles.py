@@ -5,6 +5,7 @@ number of rows and never on autotuning. That is what makes a row's bits independ
 """
 
 from dataclasses import dataclass
+from math import gcd
 
 from laguna_kernels.layout import Weight
 
@@ -35,8 +36,8 @@ class Tile:
     rows: int
     warps: int
     stages: int
-    splits: int = 1
-    prefetch: bool = False
+    splits: int = 1  # programs that share a tile's inputs
+    teams: int = 1  # warps that share them within a program
 
 
 def _row_tile(rows: int, most: int) -> int:
@@ -44,35 +45,36 @@ def _row_tile(rows: int, most: int) -> int:
     return 8 if rows <= 8 else 16 if rows <= 16 else most
 
 
-def _splits(weight: Weight, outputs: int, programs: int) -> int:
-    """Splits the inputs until about `programs` programs share the weight."""
-    units, splits = weight.data.shape[-3], 1
-    while splits < 8 and units % (2 * splits) == 0 and 2 * splits * -(-weight.outputs // outputs) <= programs:
-        splits *= 2
-    return splits
+def _divisor(most: int, *units: int) -> int:
+    """The largest power of two, up to `most`, that divides every count of units."""
+    return gcd(1 << (max(most, 1).bit_length() - 1), *units)
+
+
+def _units(weight: Weight) -> int:
+    return weight.data.shape[-3]
 
 
 def linear_tile(card: Card, weight: Weight, rows: int, bulk: bool, gated: bool) -> Tile:
     if bulk:
-        return Tile(128, 128, 8, 3) if card.large else Tile(128, 64, 4, 3)
-    outputs = 32 if card.native else 128
-    splits = 1 if gated else _splits(weight, outputs, 640 if card.native else 4)
-    return Tile(outputs, _row_tile(rows, 32), 2, 4, splits, prefetch=card.overlaps)
+        return Tile(128, 128, 4, 3) if card.large else Tile(128, 64, 4, 3)
+    outputs, programs = (32, 330) if card.native else (128, 4)
+    teams = _divisor(4 if card.large else 2, _units(weight))
+    splits = 1 if gated else _divisor(min(programs // -(-weight.outputs // outputs), 8), _units(weight) // teams)
+    return Tile(outputs, _row_tile(rows, 16), teams, 3, splits, teams)
 
 
-def expert_tile(card: Card, weight: Weight, rows: int, bulk: bool, gated: bool) -> Tile:
+def expert_tile(card: Card, weight: Weight, shared: Weight, rows: int, bulk: bool, gated: bool) -> Tile:
     if bulk:
         return Tile(128, 64, 4, 3)
-    return Tile(32 if card.native else 128, _row_tile(rows, 8), 2, 4)
+    teams = _divisor(2 if gated else 1, _units(weight), _units(shared))
+    return Tile(32 if card.native else 128, _row_tile(rows, 8), teams, 3, 1, teams)
 
 
 def step_attention_tile(card: Card, window: int) -> Tile:
-    # A window spans at most this many pages, so that each program takes one.
-    splits = min(-(-window // 64) + 2, 16) if window else 32 if card.native else 2
-    return Tile(64, 16, 4, 1 if window else 3 if card.large else 2, splits)
+    if window:  # it spans at most this many pages, so that each program takes one
+        return Tile(64, 16, 4, 1, min(-(-window // 64) + 2, 16))
+    return Tile(64, 16, 4, 5, 64) if card.large else Tile(64, 16, 4, 3, 32 if card.native else 2)
 
 
 def chunk_attention_tile(card: Card, window: int) -> Tile:
-    if not card.large:
-        return Tile(64, 64, 4, 2)
-    return Tile(64, 64, 4, 2) if window else Tile(128, 128, 8, 3)
+    return Tile(128, 128, 8, 3) if card.large and not window else Tile(32 if card.native else 64, 64, 4, 3)

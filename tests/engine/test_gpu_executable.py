@@ -1,0 +1,77 @@
+"""The real executable on a full-size XS checkpoint with random weights. It needs 25 GB of disk space."""
+
+import json
+import shutil
+import subprocess
+import time
+
+import psutil
+import pytest
+import torch
+
+from laguna_core.checkpoint.pins import PINS
+from laguna_core.checkpoint.synthetic import write_checkpoint, write_drafter
+from laguna_core.memory import GIB, MIB
+from tests.support.engines import random_tokens
+from tests.support.terminal import user  # noqa: F401
+
+pytestmark = pytest.mark.gpu
+XS = PINS["xs"]
+
+
+@pytest.fixture(scope="module")
+def xs(tmp_path_factory):
+    """The flags that choose it."""
+    folder = tmp_path_factory.mktemp("xs")
+    write_checkpoint(folder / "target", XS.shape, "cuda")
+    write_drafter(folder / "drafter", XS.drafter_shape, XS.shape, "cuda")
+    torch.cuda.empty_cache()
+    yield "--model", str(folder / "target"), "--drafter", str(folder / "drafter")
+    shutil.rmtree(folder)
+
+
+def used_vram():
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--id=0"]
+    return int(subprocess.check_output(query)) * MIB
+
+
+def watched_run(user, rows, *flags):  # noqa: F811
+    """The results, and samples of what the driver counts for the process, its RAM, and the output's size."""
+    source, output = user.folder / "in.jsonl", user.folder / "out.jsonl"
+    source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    before, samples = used_vram(), []
+    with (user.folder / "stderr").open("w+") as log:
+        command = [*user.command, "run", str(source), "-o", str(output), *flags]
+        process = psutil.Popen(command, env=user.env, stderr=log)
+        while process.poll() is None:
+            ram = process.memory_info().rss
+            samples.append((used_vram() - before, ram, output.stat().st_size if output.exists() else 0))
+            time.sleep(0.1)
+        log.seek(0)
+        print(stderr := log.read())
+        assert process.returncode == 0, stderr
+    return [json.loads(line) for line in output.read_text().splitlines()], samples
+
+
+def test_chat(user, xs):  # noqa: F811
+    pytest.importorskip("prompt_toolkit")
+    terminal = user.terminal("chat", *xs, "--max-tokens", "200", "--no-think", "--seed", "1", columns=200)
+    terminal.enter("Hello")
+    terminal.enter("And again")
+    terminal.submit("/exit")
+    assert terminal.exit_status() == 0
+    print(terminal.text[:300], terminal.text[-600:])
+    assert "on cuda:0: shipped weights" in terminal.text or "on cuda:0: balanced weights" in terminal.text
+    assert "cached" in terminal.text and all(answer for _, answer in user.turns())
+
+
+def test_256k_tokens_on_a_24_gb_card(user, xs):  # noqa: F811
+    row = {"prompt_token_ids": random_tokens(261_000, vocab=XS.shape.vocab), "max_tokens": 1000, "ignore_eos": True}
+    flags = (*xs, "--vram", "24GiB")
+    (result,), samples = watched_run(user, [row], *flags)
+    vram, ram = (max(sample[part] for sample in samples) for part in (0, 1))
+    print(f"peak VRAM {vram / GIB:.2f} GiB, peak RAM {ram / GIB:.2f} GiB", result["stats"])
+    assert "balanced weights" in (user.folder / "stderr").read_text()
+    assert result["usage"]["completion_tokens"] == 1000 and result["stats"]["paged"]
+    assert result["stats"]["resident_tokens"] > 16384 - 64
+    assert 20 * GIB < vram < 23 * GIB

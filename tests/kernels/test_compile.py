@@ -1,0 +1,30 @@
+"""Every kernel compiles for the consumer cards, within their shared memory, with no GPU here."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.terminal import ROOT
+
+SHARED_MEMORY = 101_376
+
+
+@pytest.mark.parametrize("capability", [86, 89, 120])
+def test_consumer_cards(capability):
+    pytest.importorskip("triton")
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env["PYTHONPATH"] = os.pathsep.join(str(ROOT / part) for part in (".", "core", "kernels"))
+    command = [sys.executable, "-m", "tests.support.compile_for", str(capability), "xs", "xs-shipped", "s", "smol"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+
+    sources = "".join(path.read_text() for path in (ROOT / "kernels" / "laguna_kernels" / "triton_ops").glob("*.py"))
+    assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"launch\(\s*(_\w+)", sources))
+    assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY] == []
+    # The angle table's stack is the argument reduction of sine and cosine, not a spill.
+    assert [kernel for kernel in kernels if kernel["decode"] and kernel["stack"] and kernel["kernel"] != "_angles"] == []

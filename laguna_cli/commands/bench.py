@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import click
+from click.core import ParameterSource
 
 from laguna_cli.options import model_options, parse_count
 from laguna_core.errors import UsageError
-from laguna_core.settings import Sampling, Settings
+from laguna_core.settings import KV_POLICIES, Sampling, Settings
+
+GROUPS = (*KV_POLICIES, "lookahead", "precision")
+SPEED_ONLY = ("--synthetic", "--concurrency", "--tokens", "--temperature", "--profile", "--draft-tokens")
 
 
 def _counts(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, ...] | None:
@@ -19,13 +23,39 @@ def _counts(ctx: click.Context, param: click.Parameter, value: str | None) -> tu
     return counts
 
 
+def _groups(ctx: click.Context, param: click.Parameter, value: str) -> tuple[str, ...]:
+    groups = tuple(part.strip() for part in value.split(",") if part.strip())
+    if not groups or not set(groups) <= set(GROUPS):
+        raise click.BadParameter(f"Give one or more of {', '.join(GROUPS)}.")
+    if "lookahead" in groups and "scored" not in groups:
+        raise click.BadParameter("lookahead is a part of the scored policy, so give scored too.")
+    return groups
+
+
+def _refuse(names: tuple[str, ...], reason: str) -> None:
+    context = click.get_current_context()
+    for param in context.command.params:
+        if param.opts[0] in names and context.get_parameter_source(param.name or "") is ParameterSource.COMMANDLINE:
+            raise UsageError(f"{param.opts[0]} {reason}")
+
+
 @click.command("bench")
+@click.option(
+    "--recall", is_flag=True,
+    help="Measure what paging forgets instead of speed: passcodes recalled and perplexity, beside full attention.",
+)  # fmt: skip
+@click.option(
+    "--compare", "groups", metavar="LIST", default=",".join(GROUPS), callback=_groups,
+    help=f"What --recall sets beside full attention: any of {', '.join(GROUPS)}. The default is all.",
+)  # fmt: skip
+@click.option("--seed", type=int, default=0, metavar="N", help="Choose another document and passcodes for --recall.")
 @click.option(
     "--synthetic", is_flag=True, help="Use the model's true shapes with random weights, and download nothing."
 )
 @click.option(
     "--context", "contexts", metavar="LIST", callback=_counts,
-    help="Prompt lengths, such as 1K,8K. The default on a GPU is 1K to 256K, as far as the model goes.",
+    help="Prompt lengths, such as 1K,8K. The default on a GPU is 1K to 256K, as far as the model goes. "
+    "For --recall it is 32K on a GPU and 4K on the CPU.",
 )  # fmt: skip
 @click.option(
     "--concurrency", "batches", metavar="LIST", callback=_counts,
@@ -41,8 +71,17 @@ def _counts(ctx: click.Context, param: click.Parameter, value: str | None) -> tu
 def command(
     settings: Settings, synthetic: bool, contexts: tuple[int, ...] | None, batches: tuple[int, ...] | None,
     tokens: int | None, temperature: float, profile: bool, as_json: bool,
+    recall: bool, groups: tuple[str, ...], seed: int,
 ) -> None:  # fmt: skip
-    """Measure prefill, decode and speculation through the engine that chat uses."""
+    """Measure prefill, decode and speculation through the engine that chat uses, or recall under paging."""
+    if recall:
+        _refuse(SPEED_ONLY, "is for the speed benchmark. Drop it, or drop --recall.")
+        _refuse(("--kv-pool", "--kv-policy"), "is set by --recall for each row. Choose with --context and --compare.")
+        from laguna_cli.bench.recall import run_recall
+
+        run_recall(settings, contexts, groups, seed, as_json)
+        return
+    _refuse(("--compare", "--seed"), "is for the recall benchmark. Drop it, or add --recall.")
     from laguna_cli.bench.speed import Work, run_speed
 
     work = Work(synthetic, contexts, batches, tokens, Sampling(temperature, top_k=20), profile)

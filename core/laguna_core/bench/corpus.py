@@ -3,6 +3,8 @@
 import random
 import re
 import sysconfig
+from collections.abc import Iterator
+from itertools import cycle
 from pathlib import Path
 
 from laguna_core.errors import MachineError
@@ -14,14 +16,10 @@ def code_tokens(setup: Setup, count: int, seed: int = 0) -> tuple[int, ...]:
     chance = random.Random(seed)
     if setup.location is None:
         return tuple(chance.choices(range(setup.shape.vocab), k=count))
-    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    if not files:
-        raise MachineError("This Python has no standard library source to use as a prompt. Use --synthetic.")
-    chance.shuffle(files)
+    sources = _library_source(chance)
     tokens = list(setup.codec.prompt([{"role": "user", "content": "Write a Python library."}], think=False).token_ids)
     while len(tokens) < count:
-        files.append(files.pop(0))
-        tokens += setup.codec.encode(files[-1].read_text(encoding="utf-8", errors="replace"))
+        tokens += setup.codec.encode(next(sources))
     return tuple(tokens[:count])
 
 
@@ -32,3 +30,26 @@ def prose() -> list[str]:
     paragraphs = (part for topic in topics.values() for part in topic.split("\n\n"))
     plain = (" ".join(part.split()) for part in paragraphs if re.match(r"[A-Z][a-z ]", part) and part.endswith("."))
     return list(dict.fromkeys(part for part in plain if len(part) > 120))
+
+
+def prose_tokens(setup: Setup, count: int, seed: int = 0) -> list[int]:
+    """The language reference in order from a seeded start, then library source when that runs out."""
+    paragraphs, tokens = prose(), list[int]()
+    start = random.Random(seed).randrange(len(paragraphs))
+    for paragraph in paragraphs[start:] + paragraphs[:start]:
+        tokens += setup.codec.encode(f"{paragraph}\n\n")
+        if len(tokens) >= count:
+            return tokens[:count]
+    sources = _library_source(random.Random(seed))
+    while len(tokens) < count:
+        tokens += setup.codec.encode(next(sources))
+    return tokens[:count]
+
+
+def _library_source(chance: random.Random) -> Iterator[str]:
+    """Goes round for ever."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    if not files:
+        raise MachineError("This Python has no standard library source to use as a prompt. Use --synthetic.")
+    chance.shuffle(files)
+    return (file.read_text(encoding="utf-8", errors="replace") for file in cycle(files))

@@ -1,0 +1,139 @@
+"""A long document with passcodes hidden in it, and the conversations that ask for them."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from laguna_core.bench.corpus import prose_tokens
+from laguna_core.errors import UsageError
+from laguna_core.kv.prefixes import common_length
+from laguna_core.setup import Setup
+from laguna_core.text.codec import Codec, Prompt
+from laguna_kernels.layout import PAGE
+
+KINDS = ("single", "straddling", "several keys", "later turn", "late in reply")
+DEPTHS, STRADDLING, DELAY = 12, 4, 200
+ROOM = 512  # positions that the longest conversation may add to the context, with a token for every byte
+# Each is worded differently, because a small model mixes up needles that differ in one word, even unpaged.
+FACTS = (
+    ("The lighthouse door opens with passcode", "Which passcode opens the lighthouse door?"),
+    ("The bakery safe has the combination", "What is the combination of the bakery safe?"),
+    ("The harbor crane bears serial number", "What is the serial number of the harbor crane?"),
+    ("The museum alarm stops at PIN", "Which PIN stops the museum alarm?"),
+    ("The vineyard wine comes from barrel", "Which barrel does the vineyard wine come from?"),
+    ("The castle guards answer to badge", "Which badge do the castle guards answer to?"),
+    ("The airport luggage is in locker", "Which locker is the airport luggage in?"),
+    ("The theater prize goes to ticket", "Which ticket gets the theater prize?"),
+    ("The garden seeds came with invoice", "Which invoice came with the garden seeds?"),
+    ("The hospital surgeon is on extension", "Which extension is the hospital surgeon on?"),
+    ("The stadium champion wore bib", "Which bib did the stadium champion wear?"),
+    ("The prison fugitive was inmate", "Which inmate was the prison fugitive?"),
+    ("The temple monks chant verse", "Which verse do the temple monks chant?"),
+    ("The factory robot follows patent", "Which patent does the factory robot follow?"),
+    ("The zoo tiger carries microchip", "Which microchip does the zoo tiger carry?"),
+    ("The hotel suite is under reservation", "Which reservation is the hotel suite under?"),
+)
+
+
+@dataclass(frozen=True)
+class Needle:
+    lead: str  # the sentence up to the code
+    question: str
+    code: str
+    position: int  # of its first digit
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The whole reply is scripted. A needle is recalled when the model's own choice is right at each of its digits."""
+
+    kind: str
+    prompt: Prompt
+    reply: tuple[int, ...]
+    asked: tuple[tuple[Needle, tuple[int, ...]], ...]  # each needle, and the positions of its digits
+
+    @property
+    def script(self) -> tuple[int, ...]:
+        return self.prompt.token_ids + self.reply
+
+
+class Haystack:
+    """Every first turn's last prefill chunk begins where `document` ends, so one prefill of it serves them all."""
+
+    def __init__(self, setup: Setup, length: int, seed: int) -> None:
+        self._codec, self._chance = setup.codec, random.Random(seed)
+        text = prose_tokens(setup, length + ROOM, seed)
+        self._padding, self._filler = text[length : length + 2 * PAGE], text[length + 2 * PAGE :]
+        one, other = (self._codec.prompt([_user(text)], think=False) for text in ("1", "?"))
+        head = one.token_ids[: common_length(one.token_ids, other.token_ids)]
+        self._system_tokens, self._close = one.system_tokens, one.token_ids[len(head) + 1 :]
+        self._in_page: list[Needle] = []
+        self._straddling: list[Needle] = []
+        self.document = self._hide(list(head), text, length - PAGE)
+        self.conversations = self._converse()
+
+    def _converse(self) -> list[list[Turn]]:
+        """Questions vary in length, so that page boundaries fall anywhere in their replies."""
+        needles, talks = self._in_page, list[list[Turn]]()
+        for index, needle in enumerate(needles):
+            first = self._first_turn("single", [needle])
+            talks.append([first, self._later_turn(first, needles[(index + 5) % DEPTHS])] if index % 2 else [first])
+        talks += [[self._first_turn("straddling", [needle])] for needle in self._straddling]
+        talks += [[self._first_turn("several keys", needles[start::4])] for start in (1, 3)]
+        for index, needle in enumerate(needles[::3]):
+            talks.append([self._first_turn("late in reply", [needle], self._filler[:DELAY], index * PAGE // 4)])
+        return talks
+
+    def _hide(self, tokens: list[int], text: list[int], length: int) -> tuple[int, ...]:
+        """Spreads the needles evenly over the pages between the template's head and the document's end."""
+        count, first, source = DEPTHS + STRADDLING, len(tokens) // PAGE + 1, iter(text)
+        pages = length // PAGE - first
+        if pages < 2 * count:
+            raise UsageError("This model's chat template leaves too little room for the needles. Raise --context.")
+        for index, (lead, question) in enumerate(self._chance.sample(FACTS, count)):
+            code, straddles = str(self._chance.randrange(100_000, 1_000_000)), index % (count // STRADDLING) == 2
+            sentence, digits = _sentence(self._codec, f"\n\n{lead}", code, "\n\n")
+            start = (first + (2 * index + 1) * pages // (2 * count)) * PAGE
+            start += -digits[len(digits) // 2] if straddles else self._chance.randint(0, max(PAGE - len(sentence), 0))
+            tokens += [next(source) for _ in range(start - len(tokens))]
+            needle = Needle(lead, question, code, len(tokens) + digits[0])
+            (self._straddling if straddles else self._in_page).append(needle)
+            tokens += sentence
+        return (*tokens, *(next(source) for _ in range(length - len(tokens))))
+
+    def _first_turn(
+        self, kind: str, needles: Sequence[Needle], filler: Sequence[int] = (), extra: int | None = None
+    ) -> Turn:
+        text = "Go on with the text, then answer. " * bool(filler) + " ".join(needle.question for needle in needles)
+        question = (*self._codec.encode(f"\n\n{text}"), *self._close)
+        extra = self._chance.randrange(PAGE) if extra is None else extra
+        padding = self._padding[: max(PAGE + extra - len(question), 0)]
+        return self._turn(kind, Prompt((*self.document, *padding, *question), self._system_tokens), needles, filler)
+
+    def _later_turn(self, first: Turn, needle: Needle) -> Turn:
+        """The template's text between a reply and the next question is found by rendering a short conversation."""
+        start = [_user("1")]
+        before = (*self._codec.prompt(start, think=False).token_ids, *first.reply)
+        answer = {"role": "assistant", "content": self._codec.decode(first.reply)}
+        both = self._codec.prompt([*start, answer, _user(needle.question)], think=False, after=before).token_ids
+        shared = common_length(before, both)
+        kept = first.script[: len(first.script) - len(before) + shared]
+        return self._turn("later turn", Prompt(kept + both[shared:], self._system_tokens), [needle], ())
+
+    def _turn(self, kind: str, prompt: Prompt, needles: Sequence[Needle], filler: Sequence[int]) -> Turn:
+        reply, asked = list(filler), []
+        for needle in needles:
+            sentence, digits = _sentence(self._codec, "\n\n" * bool(reply) + needle.lead, needle.code, "")
+            asked.append((needle, tuple(len(prompt.token_ids) + len(reply) + digit for digit in digits)))
+            reply += sentence
+        return Turn(kind, prompt, tuple(reply), tuple(asked))
+
+
+def _user(text: str) -> dict[str, str]:
+    return {"role": "user", "content": text}
+
+
+def _sentence(codec: Codec, lead: str, code: str, after: str) -> tuple[list[int], list[int]]:
+    """Its tokens, and which of them hold the passcode's digits."""
+    tokens = [*codec.encode(f"{lead} {code}."), *codec.encode(after)]
+    return tokens, [index for index, token in enumerate(tokens) if any(map(str.isdigit, codec.decode([token])))]

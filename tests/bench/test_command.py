@@ -1,0 +1,69 @@
+"""`laguna bench` from its flags to its output, on a tiny checkpoint."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from laguna_cli.main import main
+
+
+def bench(model, *flags):
+    return CliRunner().invoke(main, ["bench", "--model", str(model), "--device", "cpu", *flags])
+
+
+def test_speed_reports_each_context_and_batch(small):
+    flags = ("--context", "64,700", "--kv-pool", "512", "--concurrency", "2")
+    result = bench(small, *flags, "--json")
+    assert result.exit_code == 0, result.output
+    report = json.loads(result.stdout)
+    assert [(row["prompt_tokens"], row["paged"], row["equals_plain"]) for row in report["contexts"]] == [
+        (64, False, True),
+        (700, True, True),
+    ]
+    assert [row["running"] for row in report["concurrency"]] == [2]
+
+
+def test_speed_prints_tables(small):
+    result = bench(small, "--context", "64")
+    assert result.exit_code == 0, result.output
+    assert "prefill tok/s" in result.stdout and "equals plain" in result.stdout
+
+
+def test_recall_gives_json_in_which_exact_agrees_with_full_attention(small):
+    result = bench(small, "--recall", "--compare", "exact,precision", "--json")
+    assert result.exit_code == 0, result.output
+    (sweep,) = json.loads(result.stdout)["recall"]
+    rows = {row["name"]: row for row in sweep["rows"]}
+    assert list(rows) == ["full attention", "exact 25%", "exact 12.5%", "8-bit KV", "balanced weights"]
+    full = rows["full attention"]
+    assert "all resident" in full["plan"] and "paged past 512 (exact)" in rows["exact 12.5%"]["plan"]
+    assert rows["exact 12.5%"]["perplexity"] == pytest.approx(full["perplexity"], rel=1e-5)
+    assert rows["8-bit KV"]["perplexity"] != full["perplexity"] != rows["balanced weights"]["perplexity"]
+    assert len(full["answers"]) == 32
+    assert not any(answer["recalled"] for answer in full["answers"]), "random weights cannot know a passcode"
+
+
+def test_recall_prints_tables(small):
+    result = bench(small, "--recall", "--compare", "scored,lookahead")
+    assert result.exit_code == 0, result.output
+    lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
+    assert "scored 12.5% ............ 0/12 0/4 0/6 0/6 0/4" in lines
+    assert "no probe n-gram true reply" in lines and "scored 25% 0/4 0/4 0/4" in lines
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--recall", "--context", "1K"], "4,096 or more"),
+        (["--recall", "--context", "16K"], "the limit is 8,192"),
+        (["--recall", "--synthetic"], "--synthetic is for the speed benchmark"),
+        (["--recall", "--kv-pool", "1K"], "--kv-pool is set by --recall"),
+        (["--recall", "--compare", "best"], "one or more of scored"),
+        (["--recall", "--compare", "lookahead"], "give scored too"),
+        (["--seed", "3"], "add --recall"),
+    ],
+)
+def test_flags_that_cannot_be_honoured_are_refused(small, flags, message):
+    result = bench(small, *flags)
+    assert result.exit_code == 2 and message in " ".join(result.stderr.split())

@@ -1,0 +1,79 @@
+"""The recall benchmark's shortcuts give what a fresh prompt gives, and its needles are where it says."""
+
+import pytest
+import torch
+
+from laguna_core.bench.haystack import DELAY, ROOM, Haystack
+from laguna_core.bench.recall import OWN, Trial, measure
+from laguna_core.bench.steering import Steering
+from laguna_core.load import load, prepare
+from laguna_core.settings import Settings
+from laguna_kernels.layout import PAGE
+from tests.support.engines import engine_for, prompt_logits, request
+
+LENGTH = 2560
+
+
+@pytest.fixture(scope="module")
+def setup(small):
+    return prepare(Settings(model=str(small), device="cpu"))
+
+
+@pytest.fixture(scope="module")
+def haystack(setup):
+    return Haystack(setup, LENGTH, seed=1)
+
+
+def test_needles_are_where_the_haystack_says(setup, haystack):
+    for turn in (turn for talk in haystack.conversations for turn in talk):
+        assert turn.script[: LENGTH - PAGE] == haystack.document and len(turn.script) <= LENGTH + ROOM
+        for needle, digits in turn.asked:
+            last = needle.position + len(digits) - 1
+            assert setup.codec.decode(haystack.document[needle.position : last + 1]) == needle.code
+            assert setup.codec.decode([turn.script[digit] for digit in digits]) == needle.code
+            assert (needle.position // PAGE != last // PAGE) == (turn.kind == "straddling")
+            assert needle.code not in setup.codec.decode(turn.prompt.token_ids[LENGTH - PAGE :])
+            assert (digits[0] - len(turn.prompt.token_ids) > DELAY) == (turn.kind == "late in reply")
+
+
+@pytest.mark.parametrize("pool", [None, 512])
+def test_a_rewound_document_gives_the_choices_of_a_fresh_prompt(small, haystack, pool):
+    shared, fresh = (engine_for(small, kv_pool=pool) for _ in range(2))
+    steering = Steering(shared, haystack.document)
+    for first, *_ in haystack.conversations[-6:-3] + haystack.conversations[:2]:
+        reply = fresh.generate(request(first.prompt.token_ids, PAGE + 6)).token_ids
+        steering.restart()
+        assert tuple(steering.follow(first.prompt, reply).values()) == reply
+
+
+def test_the_document_is_prefilled_once_and_replies_are_decoded(small, haystack):
+    engine, stats = engine_for(small), []
+    generate = engine.generate
+    engine.generate = lambda request: stats.append(generate(request).stats)
+    measure(engine, Trial("full", engine.setup), haystack)
+    assert stats[0].cached_tokens == 0 and min(each.cached_tokens for each in stats[1:]) >= len(haystack.document)
+    assert stats[-1].completion_tokens > DELAY
+
+
+def test_one_wrong_digit_is_a_miss(setup, haystack, monkeypatch):
+    ((missed, digits),) = haystack.conversations[2][0].asked
+
+    def follow(steering, prompt, reply):
+        steering.perplexity.add(LENGTH // 2, torch.zeros(1, setup.shape.hidden))
+        choices = dict(enumerate(reply, len(prompt.token_ids)))
+        return choices | ({digits[-1]: 0} if prompt == haystack.conversations[2][0].prompt else {})
+
+    monkeypatch.setattr(Steering, "follow", follow)
+    answers = measure(load(setup), Trial("full", setup), haystack).answers
+    assert [(a.kind, a.probe, a.position) for a in answers if not a.recalled] == [("single", OWN, missed.position)]
+
+
+def test_perplexity_is_that_of_the_second_half(small, haystack):
+    engine, document = engine_for(small), haystack.document
+    half = len(document) // 2
+    loss = torch.nn.functional.cross_entropy(
+        prompt_logits(engine, document)[half - 1 : -1], torch.tensor(document[half:])
+    )
+    steering, turn = Steering(engine, document), haystack.conversations[0][0]
+    steering.follow(turn.prompt, turn.reply)
+    assert steering.perplexity.value == pytest.approx(loss.exp().item(), rel=1e-4)

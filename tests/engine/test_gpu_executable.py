@@ -30,22 +30,23 @@ def xs(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-def used_vram():
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--id=0"]
-    return int(subprocess.check_output(query)) * MIB
+def used_vram(pid):
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    used = dict(line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
+    return int(used.get(str(pid), 0)) * MIB
 
 
 def watched_run(user, rows, *flags):  # noqa: F811
     """The results, and samples of what the driver counts for the process, its RAM, and the output's size."""
     source, output = user.folder / "in.jsonl", user.folder / "out.jsonl"
     source.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    before, samples = used_vram(), []
+    samples = []
     with (user.folder / "stderr").open("w+") as log:
         command = [*user.command, "run", str(source), "-o", str(output), *flags]
         process = psutil.Popen(command, env=user.env, stderr=log)
         while process.poll() is None:
             ram = process.memory_info().rss
-            samples.append((used_vram() - before, ram, output.stat().st_size if output.exists() else 0))
+            samples.append((used_vram(process.pid), ram, output.stat().st_size if output.exists() else 0))
             time.sleep(0.1)
         log.seek(0)
         print(stderr := log.read())

@@ -73,10 +73,10 @@ class Recorder(TritonOps):
     def __init__(self, card):
         super().__init__(torch.device("meta"), torch.bfloat16, card)
         self.kernels = {}
+        self._compile_only = True
 
-    def launch(self, kernel, grid, *args, overlap=True, **options):
-        overlap = overlap and self.card.overlaps
-        compiled = kernel.run(*args, grid=grid, warmup=True, OVERLAP=overlap, launch_pdl=overlap, **options)
+    def launch(self, *arguments, **options):
+        compiled = super().launch(*arguments, **options)
         self.kernels.setdefault(compiled.hash, (compiled, self.bulk))
 
 

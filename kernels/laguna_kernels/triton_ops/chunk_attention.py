@@ -67,7 +67,7 @@ def _attend_chunk(
     peak, mass = tl.full((TILE,), NO_KEY_YET, tl.float32), tl.zeros((TILE,), tl.float32)
     total = tl.zeros((TILE, DIM), tl.float32)
     if totals is not None:
-        carried = real & (resumes != 0)
+        carried = pair < rows * GROUP * resumes
         peak, mass = tl.load(state + vector * 2, carried, NO_KEY_YET), tl.load(state + vector * 2 + 1, carried, 0.0)
         total = tl.load(totals + vector[:, None] * DIM + dim, carried[:, None], 0.0)
 

@@ -62,54 +62,65 @@ def _group(
         place += mine.to(tl.int32)
 
 
+@triton.jit
+def _members(
+    experts: tl.tensor, groups: tl.tensor, job: tl.tensor, rows: int,
+    CHOICES: tl.constexpr, PADDED_CHOICES: tl.constexpr, ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """A job's pairs and its expert; -1 is no pair, or no work."""
+    lane = tl.arange(0, ROWS)
+    if groups is None:
+        # All rows fit one tile: there is a job per pair, and an expert's first pair does the work of all.
+        expert, choice = tl.load(experts + job), tl.arange(0, PADDED_CHOICES)[:, None]
+        every = choice * rows + lane[None, :]
+        same = tl.load(experts + every, (choice < CHOICES) & (lane[None, :] < rows), -2) == expert
+        pair = tl.max(tl.where(same, every, -1), 0)
+        expert = tl.where(tl.min(tl.where(pair >= 0, pair, job)) == job, expert, -1)
+    else:
+        pair, leader = tl.load(groups + (job + 1) * ROWS + lane), tl.load(groups + (job + 1) * ROWS)
+        expert = tl.load(experts + leader, leader >= 0, -1)
+    return pair, expert
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _experts(
     x: tl.tensor, out: tl.tensor, experts: tl.tensor, weights: tl.tensor, groups: tl.tensor,
     data: tl.tensor, scales: tl.tensor, shared_data: tl.tensor, shared_scales: tl.tensor, rows: int,
     SIZES: tl.constexpr, FORM: tl.constexpr, SHARED_SIZES: tl.constexpr, SHARED_FORM: tl.constexpr,
+    ALIKE: tl.constexpr,
     X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, CHOICES: tl.constexpr, PADDED_CHOICES: tl.constexpr,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, GATED: tl.constexpr, BULK: tl.constexpr,
     TEAMS: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(OVERLAP)
-    tile, job, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, ROWS)
-    shared_jobs = tl.cdiv(rows, ROWS)
-    if job < shared_jobs:
-        if tile * OUTPUTS < SHARED_SIZES[0]:
-            row = job * ROWS + lane
-            pair = CHOICES * rows + row
-            total = product(
-                x + (row if GATED else pair) * X_STRIDE, row < rows, shared_data, shared_scales,
-                tile, 0, SHARED_SIZES[1], SHARED_SIZES[1], SHARED_FORM, OUTPUTS, TEAMS, STAGES, NATIVE, BULK,
-            )  # fmt: skip
-            finish(total, out + pair * OUT_STRIDE, row < rows, tile, OUT_STRIDE, GATED)
+    tile, job = tl.program_id(0), tl.program_id(1) - tl.cdiv(rows, ROWS)
+    shared = job < 0
+    if shared:
+        row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+        pair, expert = tl.where(row < rows, CHOICES * rows + row, -1), 0
     else:
-        job -= shared_jobs
-        if groups is None:
-            # All rows fit one tile: there is a job per pair, and an expert's first pair does the work of all.
-            expert = tl.load(experts + job)
-            choice = tl.arange(0, PADDED_CHOICES)[:, None]
-            every = choice * rows + lane[None, :]
-            same = tl.load(experts + every, (choice < CHOICES) & (lane[None, :] < rows), -2) == expert
-            pair = tl.max(tl.where(same, every, -1), 0)
-            leads = (expert >= 0) & (tl.min(tl.where(pair >= 0, pair, job)) == job)
-        else:
-            pair = tl.load(groups + (job + 1) * ROWS + lane)
-            leader = tl.load(groups + (job + 1) * ROWS)
-            leads = leader >= 0
-            expert = tl.load(experts + leader, leads, 0)
-        if leads & (tile * OUTPUTS < SIZES[0]):
-            real = pair >= 0
-            data += expert.to(tl.int64) * SIZES[2]
-            if not GATED:
-                share = tl.load(weights + pair, real, 0.0)
-            total = product(
-                x + (pair % rows if GATED else pair) * X_STRIDE, real, data, scales + expert * SIZES[3],
-                tile, 0, SIZES[1], SIZES[1], FORM, OUTPUTS, TEAMS, STAGES, NATIVE, BULK,
-            )  # fmt: skip
-            if not GATED:
-                total *= share[None, :]
-            finish(total, out + pair * OUT_STRIDE, real, tile, OUT_STRIDE, GATED)
+        pair, expert = _members(experts, groups, job, rows, CHOICES, PADDED_CHOICES, ROWS)
+    if (expert < 0) | (tile * OUTPUTS >= tl.where(shared, SHARED_SIZES[0], SIZES[0])):
+        return
+    real = pair >= 0
+    x += (pair % rows if GATED else pair) * X_STRIDE
+    data, scales = data + tl.cast(expert, tl.int64) * SIZES[2], scales + expert * SIZES[3]
+    if not GATED:
+        share = tl.load(weights + pair, real & (pair < CHOICES * rows), 1.0)
+    units = tl.where(shared, SHARED_SIZES[1], SIZES[1])
+    if ALIKE:  # two copies of one loop would each get their own shared memory
+        data, scales = tl.where(shared, shared_data, data), tl.where(shared, shared_scales, scales)
+        total = product(x, real, data, scales, tile, 0, units, units, FORM, OUTPUTS, TEAMS, STAGES, NATIVE, BULK)
+    elif shared:
+        total = product(
+            x, real, shared_data, shared_scales, tile, 0, SHARED_SIZES[1], SHARED_SIZES[1],
+            SHARED_FORM, OUTPUTS, TEAMS, STAGES, NATIVE, BULK,
+        )  # fmt: skip
+    else:
+        total = product(x, real, data, scales, tile, 0, SIZES[1], SIZES[1], FORM, OUTPUTS, TEAMS, STAGES, NATIVE, BULK)
+    if not GATED:
+        total *= share[None, :]
+    finish(total, out + pair * OUT_STRIDE, real, tile, OUT_STRIDE, GATED)
 
 
 def _sizes(weight: Weight) -> tuple[int, int, int, int]:
@@ -152,11 +163,12 @@ class ExpertOps(Launcher):
             (hidden, out, routed.down, shared.down, False),
         ):
             tile = tiles.expert_tile(self.card, weight, shared_weight, rows, bulk, gated)
+            alike = form(weight) == form(shared_weight) and _scales(weight).dtype == _scales(shared_weight).dtype
             self.launch(
                 _experts, (cdiv(max(weight.outputs, shared_weight.outputs), tile.outputs), cdiv(rows, size) + jobs),
                 source, target, routing.experts, routing.weights, groups,
                 weight.data, _scales(weight), shared_weight.data, _scales(shared_weight), rows,
-                _sizes(weight), form(weight), _sizes(shared_weight), form(shared_weight),
+                _sizes(weight), form(weight), _sizes(shared_weight), form(shared_weight), alike,
                 source.shape[-1], target.shape[-1], choices, power_of_two(choices),
                 tile.outputs, size, tile.stages, gated, bulk, tile.teams, self.card.native,
                 num_warps=tile.warps, overlap=not bulk,

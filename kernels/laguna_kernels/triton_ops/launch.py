@@ -36,9 +36,10 @@ class Launcher:
         self.card = card
         self._compile_only = False
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, overlap: bool = True, **options: Any) -> None:
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, overlap: bool = True, **options: Any) -> Any:
         overlap = overlap and self.card.overlaps
-        kernel.run(*args, grid=grid, warmup=self._compile_only, OVERLAP=overlap, launch_pdl=overlap, **options)
+        options |= {"OVERLAP": overlap, "launch_pdl": overlap, "enable_fp_fusion": True}
+        return kernel.run(*args, grid=grid, warmup=self._compile_only, **options)
 
     def precompile(self, work: Callable[[], object]) -> None:
         """Compiles the kernels that `work` launches, several at a time, and runs none of them."""

@@ -77,6 +77,7 @@ def _store(
     x = tl.where(is_value, plain, x * cos + other * tl.where(dim < HALF, -sin, sin))
     if offset >= count:
         return
+    from_end = tl.zeros_like(vector) + count - offset
 
     if GROUP > 0:
         rounded = x.to(queries.dtype.element_ty)
@@ -85,7 +86,7 @@ def _store(
         if history is not None:
             history += lane.to(tl.int64) * history_stride
             slot = position % QUERY_HISTORY * KV * GROUP + query_head
-            tl.store(history + slot * DIM + dim, rounded, is_query & (offset >= count - QUERY_HISTORY))
+            tl.store(history + slot * DIM + dim, rounded, is_query & (from_end <= QUERY_HISTORY))
         if window is not None:
             slot = (head * 2 + vector) * window_length + position - window_first
             tl.store(window + slot * DIM + dim, rounded, vector < 2)
@@ -93,7 +94,7 @@ def _store(
     record = resident_record(records, table, lane_stride, head_stride, lane, head, position // PAGE, dropped, PLACE)
     slot, kept = vector * PAGE + position % PAGE, vector < 2
     if table is None:
-        kept &= offset >= count - PLACE[1] * PAGE  # a chunk longer than the ring leaves only its end
+        kept &= from_end <= PLACE[1] * PAGE  # a chunk longer than the ring leaves only its end
     if records.dtype.element_ty == tl.int8:
         step = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-20) / 127
         tl.store(record_scales(record, DIM) + slot, step, kept)

@@ -160,13 +160,14 @@ def _merge(
     vector = row * tl.num_programs(0) + tl.program_id(0)
     control += row // width * FIELDS
     position, shift = tl.load(control + START) + row % width, tl.load(control + SHIFT)
-    real = row % width < tl.load(control + COUNT)
+    if row % width >= tl.load(control + COUNT):
+        return
     first = _next_page(_first_page(position, shift, WINDOW, STREAMED), split, SPLITS)
-    used = real & (split < SPLITS) & (first <= position // PAGE)
+    used = (split < SPLITS) & (first <= position // PAGE)
     slot = vector * SPLITS + split
     logs = tl.load(log_mass + slot, used, NO_KEY_YET)
     means = tl.load(partial + slot[:, None] * DIM + dim[None, :], used[:, None], 0.0).to(tl.float32)
-    gate = tl.load(gates + vector, real, 0.0)
+    gate = tl.load(gates + vector)
     shares = tl.exp2(logs - tl.max(logs))
     merged = tl.sum(means * shares[:, None], 0) * (gate / tl.sum(shares))
     tl.store(out + vector * DIM + dim, merged.to(out.dtype.element_ty))

@@ -11,7 +11,7 @@ from laguna_core.errors import EngineError, LagunaError, UsageError
 from laguna_core.events import Event, Finished, Prefilled
 from laguna_core.kv.context import Context
 from laguna_core.kv.residency import Residency
-from laguna_core.kv.rewind import mark
+from laguna_core.kv.rewind import mark, settle
 from laguna_core.prefill import Chunks, prefill_chunk
 from laguna_core.request import Job, Request
 from laguna_core.runner import Runner
@@ -32,7 +32,9 @@ class Engine:
         self.residency = Residency(runner.store)
         self.chunks = Chunks(plan.kv_pool_tokens, plan.chunk)
         self.decoder = Decoder(runner, self.residency, plan.step_rows, setup.settings.draft_tokens)
-        self.scheduler = Scheduler(runner.store, self.chunks, plan.host_parts["shared prefixes"])
+        self.scheduler = Scheduler(
+            runner.store, self.chunks, plan.host_parts["shared prefixes"], plan.host_parts["suspended rows"]
+        )
         device = runner.ops.device  # the current GPU is a property of the calling thread
         self._on_device = partial(torch.cuda.device, device) if device.type == "cuda" else nullcontext
         self._numbers = count()
@@ -140,8 +142,10 @@ class Engine:
     def _report(self, job: Job) -> list[Event]:
         events: list[Event] = [*job.report()]
         if job.reason is not None:
-            if job.request.context is not None and job.generated > 1 and job.context.lane is not None:
-                mark(self.runner.store, job.context)
+            if job.request.context is not None and job.passes:
+                settle(job.context)
+                if job.context.lane is not None:
+                    mark(self.runner.store, job.context)
             self.scheduler.retire(job)
             del self._open[job.number]
         return events

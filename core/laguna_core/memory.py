@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import torch
 
@@ -21,6 +22,8 @@ GOOD_POOL = 16384  # a level leaves room when this much of the context stays on 
 LEAST_AUTO_POOL = 4096
 GPU_CHUNKS, CPU_CHUNK = (8192, 4096, 2048, 1024), 512
 FEW_STEP_ROWS, MANY_STEP_ROWS = 64, 256
+MOST_ARCHIVES = 4  # whole contexts; sequences take entries as they grow, so these serve many more
+CPU_ROW = 2048  # positions that each further sequence adds to the pool on the CPU, where the pool is the host's RAM
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Plan:
-    """Only `lanes`, `frames` and `archive_pages` depend on the concurrency, and they change no token."""
+    """Only `lanes`, `frames`, `archive_pages` and the byte counts depend on the concurrency. They change no token."""
 
     weights: str
     dtype: str
@@ -75,11 +78,7 @@ def plan_memory(machine: Machine, shape: ModelShape, drafter: DrafterShape | Non
     planner = _Planner(machine, shape, drafter, settings)
     plans = list(planner.candidates())
     if fitting := next((plan for plan in plans if planner.holds(plan)), None):
-        plan = planner.widen(fitting)
-        geometry = geometry_of(plan, shape, drafter)
-        sequence = geometry.lane_bytes + geometry.table_length * geometry.frame_bytes
-        prefixes = min((machine.host - plan.host_bytes) // 4, max(sequence, MAX_PREFIXES * geometry.lane_bytes * 2))
-        return replace(plan, host_parts=plan.host_parts | {"shared prefixes": prefixes})
+        return planner.share(planner.widen(fitting))
     smallest = min(plans, key=lambda plan: (plan.vram_bytes, plan.host_bytes))
     if machine.vram is not None and smallest.vram_bytes > machine.vram:
         cause = f"needs {smallest.vram_bytes / GIB:.1f} GiB of VRAM and {machine.vram / GIB:.1f} GiB is available"
@@ -93,27 +92,31 @@ def geometry_of(plan: Plan, shape: ModelShape, drafter: DrafterShape | None) -> 
     return Geometry(shape, drafter, getattr(torch, plan.dtype), plan.kv_bits, plan.kv_policy, pool, context)
 
 
+@lru_cache
+def _target_bytes(scale: Scale, shape: ModelShape) -> int:
+    """A search for flags that fit asks for this hundreds of times."""
+    return scale.target(shape)
+
+
 def _fix(planner: "_Planner") -> str:
     settings = planner.settings
     relaxed = replace(settings, weights="auto", kv_pool=None, kv_bits=None, max_context=None, dtype="auto")
+    every_flag = "--weights {weights} --kv-bits auto --kv-pool auto --max-context {context} --dtype auto"
     attempts = [
         ("--kv-pool auto", replace(settings, kv_pool=None), planner.drafter),
         ("--kv-bits 8", replace(settings, kv_bits=8), planner.drafter),
         *((f"--weights {level}", replace(settings, weights=level), planner.drafter) for level in WEIGHT_LEVELS),
         ("--max-context {context}", replace(settings, max_context=None), planner.drafter),
         ("--dtype bfloat16", replace(settings, dtype="bfloat16"), planner.drafter),
-        (
-            "--weights {weights} --kv-bits auto --kv-pool auto --max-context {context} --dtype auto",
-            relaxed,
-            planner.drafter,
-        ),
+        (every_flag, relaxed, planner.drafter),
         ("--drafter ngram", settings, None),
+        (f"{every_flag} --drafter ngram", relaxed, None),
     ]
     for flags, changed, drafter in attempts:
         other = replace(planner, settings=changed, drafter=drafter)
         if plan := next((plan for plan in other.candidates() if other.holds(plan)), None):
             return f"It would fit with {flags.format(context=plan.max_context, weights=plan.weights)}."
-    return "No flag makes it fit: free some memory, or choose a smaller model, such as --model smol."
+    return "Free some memory, or choose a smaller model: --model smol-135m is the smallest."
 
 
 @dataclass(frozen=True)
@@ -151,7 +154,7 @@ class _Planner:
             context //= 2
 
     def widen(self, plan: Plan) -> Plan:
-        """Spends what is left: a little on larger passes, the rest on the pool, and then on more sequences."""
+        """Spends what is left: a little on larger passes, and the rest on the pool."""
         if self.on_gpu:
             for chunk in GPU_CHUNKS:
                 rows = MANY_STEP_ROWS if chunk > 2048 else FEW_STEP_ROWS
@@ -165,17 +168,33 @@ class _Planner:
             more = self._spare(plan) // (geometry.frame_bytes + 8 * geometry.frame.shape[0] * self.shape.kv_heads) - 1
             pool = min(plan.kv_pool_tokens + max(more, 0) * PAGE // 1024 * 1024, plan.max_context)
             plan = self._plan(plan.weights, plan.kv_bits, pool, plan.max_context, plan.chunk, plan.step_rows)
-            geometry = geometry_of(plan, self.shape, self.drafter)
+        return plan
 
+    def share(self, plan: Plan) -> Plan:
+        """Adds room for more sequences: what the GPU has left, and at most a third of what the host has left."""
+        geometry = geometry_of(plan, self.shape, self.drafter)
+        limit = plan.host_bytes + (self.machine.host - plan.host_bytes) // 3
         wanted = min(self.settings.concurrency, plan.step_rows)
-        frames = geometry.lane_frames(wanted) + wanted * geometry.table_length
-        frames = min(frames, plan.frames + self._spare(plan) // geometry.frame_bytes)
+        each = geometry.table_length if self.on_gpu else min(geometry.table_length, pages_for(CPU_ROW))
+        frames = geometry.lane_frames(wanted) + geometry.table_length + (wanted - 1) * each
+        spare = self._spare(plan) if self.on_gpu else (limit - plan.host_bytes) // 2
+        frames = min(frames, plan.frames + spare // geometry.frame_bytes)
         lanes = max(lanes for lanes in range(1, wanted + 1) if geometry.lane_frames(lanes) + lanes <= frames)
         plan = self._sized(replace(plan, lanes=lanes, frames=frames))
-        for sequences in range(lanes, 1, -1):
-            if self.holds(more_pages := self._sized(replace(plan, archive_pages=plan.archive_pages * sequences))):
-                return more_pages
-        return plan
+
+        sequence = geometry.lane_bytes + geometry.table_length * geometry.frame_bytes
+        contended = frames < geometry.lane_frames(lanes) + lanes * geometry.table_length
+        third = (limit - plan.host_bytes) // 3
+        copies = {
+            "shared prefixes": min(third, max(sequence, MAX_PREFIXES * geometry.lane_bytes * 2)),
+            "suspended rows": min(third, frames * geometry.frame_bytes // 2) if contended else 0,
+        }
+        for sequences in range(min(lanes, MOST_ARCHIVES), 1, -1):
+            larger = self._sized(replace(plan, archive_pages=plan.archive_pages * sequences))
+            if self.holds(larger) and larger.host_bytes + sum(copies.values()) <= limit:
+                plan = larger
+                break
+        return replace(plan, host_parts=plan.host_parts | copies)
 
     def _spare(self, plan: Plan) -> int:
         """Left on the device. On the CPU the engine takes at most half of what the machine has left."""
@@ -200,7 +219,7 @@ class _Planner:
         # Attention holds a row's queries, output and carried state; staged keys and page scores do not grow with it.
         workspace = plan.chunk * (4 * queries + 10 * shape.hidden) * element + 64 * MIB * element
         parts = {
-            "weights": scale.target(shape),
+            "weights": _target_bytes(scale, shape),
             "drafter": scale.drafter(self.drafter) if self.drafter else 0,
             "rings": rings,
             "pool": plan.frames * geometry.frame_bytes - rings,

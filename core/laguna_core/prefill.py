@@ -50,6 +50,7 @@ def prefill_chunk(runner: Runner, residency: Residency, job: Job, end: int) -> t
     tokens = job.tokens[context.length : end]
     if residency.overflows(end):
         residency.open(context, end)
+        context.extend_queries(end)
         if runner.store.geometry.scored:
             on_queries = _chooser(runner, residency, context, every_query=end == job.prompt_length)
     result = runner.prefill(Block(context, job.sampling, tokens), on_queries)

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from laguna_core.events import Finished, FinishReason, Generated, Stats
 from laguna_core.kv.context import Context
 from laguna_core.settings import Sampling
-from laguna_core.speculate.ngram import Proposer
+from laguna_core.speculate.ngram import NgramLookup, Proposer
 from laguna_core.text.codec import Codec, Prompt
 from laguna_core.text.reply import ReplyParser
 from laguna_kernels.layout import PAGE
@@ -38,6 +39,7 @@ class Job:
         self.prompt_length = len(self.tokens)
         self.final_length = min(self.prompt_length + (sampling.max_tokens or max_context), max_context)
         self.reason: FinishReason | None = None
+        self.paged = False
         self.share_at = 0  # where the prefill pauses to offer its prefix to other requests
         self.cached = self.prefilled = self.passes = self.drafted = self.accepted = 0
         self.admitted_at = self.first_token_at = self.last_token_at = self.prefill_seconds = 0.0
@@ -45,13 +47,24 @@ class Job:
         self._think_end = codec.think_end
         self._reported = self.prompt_length
         self._pieces: list[tuple[str, str]] = []
+        self._replay: deque[int] = deque()  # tokens of the reply that must be computed again
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - self.prompt_length
+        return len(self.tokens) + len(self._replay) - self.prompt_length
+
+    def restart(self) -> None:
+        """Goes back to the prompt. The reply so far is decoded again, bit for bit, and is not reported again."""
+        self._replay.extendleft(reversed(self.tokens[self.prompt_length :]))
+        del self.tokens[self.prompt_length :]
+        if isinstance(self.proposer, NgramLookup):
+            self.proposer = NgramLookup()
 
     def take(self, sample: int) -> int:
         """Adds the next token, which is the sample unless the reasoning has used up its budget."""
+        if self._replay:
+            self.tokens.append(self._replay.popleft())
+            return self.tokens[-1]
         budget, parser = self.sampling.think_budget, self._parser
         if budget is not None and self.generated >= budget and parser.in_reasoning and self._think_end is not None:
             sample = self._think_end
@@ -66,7 +79,8 @@ class Job:
         return sample
 
     def stats(self) -> Stats:
-        context, seated = self.context, self.admitted_at > 0
+        context = self.context
+        self.paged |= self.admitted_at > 0 and context.dropped > 0
         return Stats(
             prompt_tokens=self.prompt_length,
             cached_tokens=self.cached,
@@ -81,7 +95,7 @@ class Job:
             context_tokens=context.length,
             resident_tokens=context.length - context.shift,
             host_tokens=context.archived * PAGE,
-            paged=seated and context.dropped > 0,
+            paged=self.paged,
         )
 
     def report(self) -> list[Generated | Finished]:
@@ -89,7 +103,7 @@ class Job:
         parser, stats = self._parser, self.stats()
         if self.reason is not None:
             self._pieces.append(parser.flush())
-        tokens, self._reported = tuple(self.tokens[self._reported :]), len(self.tokens)
+        tokens, self._reported = tuple(self.tokens[self._reported :]), max(len(self.tokens), self._reported)
         text, reasoning = ("".join(piece[part] for piece in self._pieces) for part in (0, 1))
         self._pieces.clear()
         events: list[Generated | Finished] = []
@@ -97,6 +111,6 @@ class Job:
             events.append(Generated(self.number, tokens, text, reasoning, stats))
         if self.reason is not None:
             reason: FinishReason = "tool_calls" if self.reason == "stop" and parser.tool_calls else self.reason
-            reply = tuple(self.tokens[self.prompt_length :])
+            reply = (*self.tokens[self.prompt_length :], *self._replay)
             events.append(Finished(self.number, reply, parser.text, parser.reasoning, parser.tool_calls, reason, stats))
         return events

@@ -1,8 +1,10 @@
 """Who runs next: admission against the memory plan, reuse of earlier prefills, and making room."""
 
 import time
+from bisect import bisect
 from collections import deque
 from itertools import islice
+from operator import attrgetter
 
 from laguna_core.kv.context import Context
 from laguna_core.kv.geometry import pages_for
@@ -21,7 +23,7 @@ NEIGHBOURS = 64  # waiting requests that are searched for a shared prefix
 class Scheduler:
     """Requests start in the order they came. One prefills at a time, between the decode steps of the others."""
 
-    def __init__(self, store: Store, chunks: Chunks, prefix_budget: int) -> None:
+    def __init__(self, store: Store, chunks: Chunks, prefix_budget: int, suspend_budget: int) -> None:
         self.waiting: deque[Job] = deque()
         self.prefilling: Job | None = None
         self.decoding: list[Job] = []
@@ -29,6 +31,7 @@ class Scheduler:
         self.prefixes = Prefixes(store, prefix_budget)
         self._store = store
         self._chunks = chunks
+        self._suspend_budget = suspend_budget  # bytes of host memory
         self._idle: list[Context] = []  # chats' contexts between their turns
         self._last_prompt: tuple[int, ...] = ()
         self._blocked = False  # nothing was freed since the next request last failed to fit
@@ -36,7 +39,7 @@ class Scheduler:
     def admit(self) -> None:
         if self._blocked:
             return
-        while self.suspended and self._seat(self.suspended[0], self.suspended[0].context):
+        while self.suspended and self._seat(self.suspended[0], self.suspended[0].context, archived=0):
             self.decoding.append(self.suspended.pop(0))
         if self.suspended:
             self._blocked = True
@@ -46,15 +49,8 @@ class Scheduler:
 
     def reserve(self) -> list[Job]:
         """The jobs that decode now, each with room for a block. When frames run out, the newest waits on the host."""
-        for job in list(self.decoding):
-            wanted = min(job.context.length + MAX_DRAFT_TOKENS + 1, job.final_length)
-            while job in self.decoding and not self._store.reserve(job.context, wanted):
-                if not self._drop_idle():
-                    newest = self.decoding.pop()
-                    self._store.suspend(newest.context)
-                    self.suspended.insert(0, newest)
-                    self._blocked = False
-        return list(self.decoding)
+        ready = [job for job in list(self.decoding) if self._make_room(job)]
+        return [job for job in ready if job in self.decoding]
 
     def prefilled(self) -> None:
         assert self.prefilling is not None
@@ -79,11 +75,42 @@ class Scheduler:
         self._store.clear(context)
         self._blocked = False
 
+    def _make_room(self, job: Job) -> bool:
+        store, wanted = self._store, min(job.context.length + MAX_DRAFT_TOKENS + 1, job.final_length)
+        while job in self.decoding and not store.reserve(job.context, wanted):
+            if not self._drop_idle():
+                self._suspend(self.decoding[-1])
+        while job in self.decoding and not store.reserve_entries(job.context, wanted):
+            if self.prefixes.evict(archived_only=True) or self._drop_idle():
+                continue
+            if self.prefilling is not None and self.prefilling.context.entries:
+                return False  # the one to give way may be that prompt, once it has been read
+            holders = [other for other in (*self.decoding, *self.suspended) if other.context.entries or other is job]
+            self._restart(max((other for other in holders if not other.request.context), key=attrgetter("number")))
+        return job in self.decoding
+
+    def _suspend(self, job: Job) -> None:
+        """A chat's context cannot be computed again from its request, so it alone may pass the budget."""
+        size = sum(self._store.snapshot_bytes(each.context) for each in (job, *self.suspended))
+        if size > self._suspend_budget and job.request.context is None:
+            self._restart(job)
+            return
+        self.decoding.remove(job)
+        self._store.suspend(job.context)
+        self.suspended.insert(0, job)
+        self._blocked = False
+
+    def _restart(self, job: Job) -> None:
+        """Frees all that a job has, when the host has no room for it either. It is the next to start."""
+        self.retire(job)
+        job.restart()
+        self.waiting.insert(bisect(self.waiting, job.number, key=attrgetter("number")), job)
+
     def _start(self, job: Job) -> bool:
         pinned = max(min(pages_for(job.request.prompt.system_tokens), self._store.geometry.pool_pages // 2), 1)
         if job.request.context is None:
             context = self.prefixes.find(job.tokens, self._chunks.reusable(job.prompt_length), pinned)
-            if not self._seat(job, context):
+            if not self._seat(job, context, archived=self._first_room(job)):
                 self._store.clear(context)
                 return False
             job.context, job.share_at = context, self._shared_length(job)
@@ -92,18 +119,27 @@ class Scheduler:
         else:
             if job.context in self._idle:
                 self._idle.remove(job.context)
-            if not self._seat(job, job.context):
+            if not self._seat(job, job.context, archived=job.final_length):
+                self._idle.append(job.context)  # or the running requests could wait for its frames for ever
                 return False
             rewind(self._store, job.context, self._resume_position(job))
-        job.context.pinned, job.cached, job.admitted_at = pinned, job.context.length, time.perf_counter()
+        job.context.pinned, job.cached = pinned, job.context.length
+        job.admitted_at = job.admitted_at or time.perf_counter()
         self.prefilling = self.waiting.popleft()
         return True
 
-    def _seat(self, job: Job, context: Context) -> bool:
-        while not self._store.seat(context, min(len(job.tokens) + HEADROOM, job.final_length), job.final_length):
-            alone = not self.decoding and self.prefilling is None
-            if not self._drop_idle() and not (alone and self.prefixes.evict(archived_only=True)):
+    def _first_room(self, job: Job) -> int:
+        return min(job.prompt_length + job.generated + HEADROOM, job.final_length)
+
+    def _seat(self, job: Job, context: Context, archived: int) -> bool:
+        """Archive entries are taken for `archived` positions now, and for the rest as the reply grows."""
+        alone = not self.decoding and self.prefilling is None
+        while not self._store.seat(context, self._first_room(job), archived):
+            if self._drop_idle() or (alone and self.prefixes.evict(archived_only=True)):
+                continue
+            if not (alone and context.lane):
                 return False
+            self._store.suspend(context)  # only the first lane is sure to leave a whole pool
         return True
 
     def _drop_idle(self) -> bool:

@@ -30,10 +30,11 @@ class HostArchive:
     def host_bytes(self) -> int:
         return self._geometry.archive_bytes(len(self.view.entries))
 
-    def enrol(self, context: Context) -> None:
-        """Tells the kernels which entry each page of a seated context has."""
-        if context.entries:
-            self.view.pages[context.lane, : len(context.entries)] = torch.tensor(context.entries, dtype=torch.int32)
+    def enrol(self, context: Context, first: int = 0) -> None:
+        """Tells the kernels which entry each page of a seated context has, from page `first` on."""
+        if first < len(context.entries):
+            entries = torch.tensor(context.entries[first:], dtype=torch.int32)
+            self.view.pages[context.lane, first : len(context.entries)].copy_(entries, non_blocking=True)
 
     def spill(self, context: Context, pool: Tensor, table: Tensor, sealed: int) -> None:
         """Copies and sketches the pages up to `sealed` that are not archived yet. They are the newest in `table`."""

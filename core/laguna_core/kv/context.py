@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from laguna_kernels.layout import PAGE
+from laguna_kernels.layout import PAGE, QUERY_HISTORY
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class Mark:
 
     position: int
     written: int
+    queries: range
     state: Tensor  # uint8
 
 
@@ -22,11 +23,13 @@ class Context:
 
     tokens: list[int] = field(default_factory=list)
     written: int = 0  # the rings were written up to here, rejected drafts included
+    queries: range = range(0)  # the positions whose queries the lane's history holds
     lane: int | None = None
     frames: list[int] = field(default_factory=list)
     entries: list[int] = field(default_factory=list)  # of the archive, by page; some are only reserved
     archived: int = 0  # pages that have a host copy
     dropped: int = 0  # pages that each head lacks in the pool
+    shuffled: bool = False  # the tables no longer list `frames` in order
     pinned: int = 1  # leading pages that always stay
     marks: list[Mark] = field(default_factory=list)
     snapshot: "Snapshot | None" = None
@@ -38,6 +41,10 @@ class Context:
     @property
     def shift(self) -> int:
         return self.dropped * PAGE
+
+    def extend_queries(self, end: int) -> None:
+        """Notes that a pass writes its queries up to `end`, over the oldest ones."""
+        self.queries = range(max(self.queries.start, end - QUERY_HISTORY), end)
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ class Geometry:
     def table(self) -> Part:
         return Part((len(self.full_layers), self.shape.kv_heads, self.table_length), torch.int32)
 
-    @property
+    @cached_property
     def frame(self) -> Part:
         dtype = torch.int8 if self.kv_bits == 8 else self.dtype
         return Part((len(self.full_layers), self.shape.kv_heads, record_length(self.shape.head_dim, dtype)), dtype)

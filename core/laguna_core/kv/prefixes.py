@@ -26,10 +26,11 @@ class Prefixes:
 
     def offer(self, context: Context) -> None:
         """Keeps a copy of a seated context, if it fits the budget."""
-        size = self._size(context)
+        size_of = self._store.snapshot_bytes
+        size = size_of(context)
         if size > self._budget:
             return
-        while len(self._kept) >= MAX_PREFIXES or size + sum(map(self._size, self._kept)) > self._budget:
+        while len(self._kept) >= MAX_PREFIXES or size + sum(map(size_of, self._kept)) > self._budget:
             self.evict()
         self._kept.append(replace(self._fork(context), snapshot=self._store.snapshot(context)))
 
@@ -57,10 +58,6 @@ class Prefixes:
                 self._store.clear(kept)
                 return True
         return False
-
-    def _size(self, context: Context) -> int:
-        geometry = self._store.geometry
-        return geometry.lane_bytes + self._store.frames_for(context.length) * geometry.frame_bytes
 
     def _fork(self, context: Context) -> Context:
         """Archived pages are sealed, so they are shared and not copied."""

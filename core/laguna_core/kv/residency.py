@@ -54,7 +54,12 @@ class Residency:
         self._place(context, slice(first_layer, first_layer + len(queries)), chosen.int(), sealed)
 
     def history(self, context: Context) -> list[Tensor]:
-        return [history[context.lane] for history in self._store.histories]
+        """Each layer's latest queries, without any that an earlier turn's rejected drafts or a rewind left behind."""
+        histories, valid = [history[context.lane] for history in self._store.histories], context.queries
+        if len(valid) == QUERY_HISTORY:
+            return histories
+        slots = torch.arange(valid.start, valid.stop, device=self._store.ops.device) % QUERY_HISTORY
+        return [history[slots] for history in histories]
 
     def retreat(self, context: Context) -> None:
         """After a rewind: makes the pool end at the context's last page again."""
@@ -90,6 +95,7 @@ class Residency:
         """
         store, length = self._store, self._geometry.table_length
         assert context.lane is not None and len(context.frames) == length
+        context.shuffled = True
         table, held = store.tables[context.lane, layers], store.held[context.lane, layers]
         ahead = torch.arange(chosen.shape[-1], length, dtype=torch.int32, device=table.device) + context.dropped
         wanted = torch.cat((chosen, ahead.expand(*chosen.shape[:2], -1)), -1)

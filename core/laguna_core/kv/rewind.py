@@ -4,10 +4,18 @@ from laguna_core.kv.context import Context, Mark
 from laguna_core.kv.geometry import ring_pages
 from laguna_core.kv.residency import Residency
 from laguna_core.kv.store import Store
+from laguna_core.settings import MAX_DRAFT_TOKENS
 from laguna_kernels.layout import PAGE
 
 MAX_MARKS = 8
 NEWEST_MARKS = 4  # two turns' worth are never thinned out
+
+
+def settle(context: Context) -> None:
+    """After a reply: assumes the longest rejected block, so that the next turn cannot depend on the draft width."""
+    context.written = max(context.written, context.length + MAX_DRAFT_TOKENS)
+    context.extend_queries(context.length + MAX_DRAFT_TOKENS)
+    context.queries = _before(context.queries, context.length)
 
 
 def mark(store: Store, context: Context) -> None:
@@ -18,27 +26,35 @@ def mark(store: Store, context: Context) -> None:
         before = [0, *(old.position for old in marks)]
         del marks[min(range(len(marks) - NEWEST_MARKS + 1), key=lambda index: marks[index].position - before[index])]
     state = store.lanes[context.lane, : store.geometry.mark_bytes].to("cpu", copy=True)
-    context.marks = [*marks, Mark(context.length, context.written, state)]
+    context.marks = [*marks, Mark(context.length, context.written, context.queries, state)]
 
 
 def rewind(store: Store, context: Context, position: int) -> None:
     """Cuts a seated context to `position`, or to the latest position before it that the rings can go on from."""
     if position >= context.length:
         return
-    if not _remembers(store, context.written, position):
-        usable = [old for old in context.marks if _remembers(store, old.written, min(old.position, position))]
-        if usable:
-            best = max(usable, key=lambda old: min(old.position, position))
-            store.lanes[context.lane, : len(best.state)] = best.state
-            position, context.written = min(best.position, position), best.written
-        else:
-            position = context.written = 0
+    usable = [old for old in context.marks if _remembers(store, old.written, min(old.position, position))]
+    best = max(usable, key=lambda old: min(old.position, position), default=None)
+    remembered = _remembers(store, context.written, position)
+    # A mark that reaches the position is better than the lane itself: it still has the queries before it.
+    if best is not None and (best.position >= position or not remembered):
+        store.lanes[context.lane, : len(best.state)] = best.state
+        position, context.written, context.queries = min(best.position, position), best.written, best.queries
+    elif not remembered:
+        position = context.written = 0
     del context.tokens[position:]
+    context.queries = _before(context.queries, position)
     # A later mark that still serves this position is kept, as a mark for it.
     earlier = [old for old in context.marks if old.position <= position]
     later = [old for old in context.marks if old.position > position and _remembers(store, old.written, position)]
-    context.marks = earlier + [Mark(position, old.written, old.state) for old in later[:1]]
+    context.marks = earlier + [
+        Mark(position, old.written, _before(old.queries, position), old.state) for old in later[:1]
+    ]
     Residency(store).retreat(context)
+
+
+def _before(positions: range, end: int) -> range:
+    return range(min(positions.start, end), end)
 
 
 def _remembers(store: Store, written: int, position: int) -> bool:

@@ -61,8 +61,7 @@ class Store:
 
     def seat(self, context: Context, positions: int, final: int) -> bool:
         """Gives a context a lane, frames for `positions`, and archive entries for `final`; or changes nothing."""
-        entries = max(pages_for(final) - len(context.entries), 0) if pages_for(final) > self.geometry.pool_pages else 0
-        if entries > len(self.space.free_entries):
+        if self._lacking_entries(context, final) > len(self.space.free_entries):
             return False
         if context.lane is None:
             stored = len(context.snapshot.frames) if context.snapshot else 0
@@ -70,10 +69,17 @@ class Store:
             if context.lane is None:
                 return False
             self._fill_lane(context, context.lane)
-        if not self.reserve(context, positions):
+            self.archive.enrol(context)
+        return self.reserve(context, positions) and self.reserve_entries(context, final)
+
+    def reserve_entries(self, context: Context, positions: int) -> bool:
+        """Makes room to page a seated context up to `positions`, if the archive has entries for it."""
+        first, count = len(context.entries), self._lacking_entries(context, positions)
+        if count > len(self.space.free_entries):
             return False
-        context.entries += self.space.take_entries(entries)
-        self.archive.enrol(context)
+        if count:
+            context.entries += self.space.take_entries(count)
+            self.archive.enrol(context, first)
         return True
 
     def reserve(self, context: Context, positions: int) -> bool:
@@ -93,10 +99,14 @@ class Store:
     def commit(self, context: Context, tokens: Sequence[int], written: int) -> None:
         """Keeps the first rows of a pass that wrote `written` rows. The rest are overwritten before they are read."""
         context.written = max(context.written, context.length + written)
+        context.extend_queries(context.length + written)
         context.tokens += tokens
 
+    def snapshot_bytes(self, context: Context) -> int:
+        return self.geometry.lane_bytes + self._used_frames(context) * self.geometry.frame_bytes
+
     def snapshot(self, context: Context) -> Snapshot:
-        count = self.frames_for(context.length) if not context.archived else len(context.frames)
+        count = self._used_frames(context)
         frames = self.integers(context.frames[:count]).long()
         copies = torch.empty(len(frames), *self.pool.shape[1:], dtype=self.pool.dtype)
         for copy, some in zip(copies.split(COPY_FRAMES), frames.split(COPY_FRAMES), strict=True):
@@ -120,6 +130,13 @@ class Store:
 
     def integers(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32).to(self.ops.device, non_blocking=True)
+
+    def _lacking_entries(self, context: Context, positions: int) -> int:
+        pages = pages_for(positions)
+        return max(pages - len(context.entries), 0) if pages > self.geometry.pool_pages else 0
+
+    def _used_frames(self, context: Context) -> int:
+        return self.geometry.table_length if context.shuffled else self.frames_for(context.length)
 
     def _vacate(self, context: Context) -> None:
         if context.lane is not None:

@@ -1,0 +1,116 @@
+"""One sequence through a pool of 512."""
+
+import pytest
+import torch
+
+from laguna_core.errors import ContextError
+from laguna_core.kv.geometry import pages_for
+from tests.support.backends import ON_GPU, twins
+from tests.support.engines import engine_for, prompt_logits, random_tokens, request, right_up_to
+from tests.support.stores import assert_tables, resident_pages
+
+POOL = 512
+POLICIES = ("scored", "recent", "exact")
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_within_the_pool_nothing_changes(tiny, policy):
+    whole, pooled = engine_for(tiny), engine_for(tiny, kv_pool=POOL, kv_policy=policy)
+    prompt = random_tokens(POOL - 10)
+    assert torch.equal(prompt_logits(pooled, prompt), prompt_logits(whole, prompt))
+    reply = pooled.generate(request(prompt, 11))
+    assert reply.token_ids == whole.generate(request(prompt, 11)).token_ids
+    assert (reply.stats.paged, reply.stats.resident_tokens, reply.stats.host_tokens) == (False, POOL, 0)
+    assert pooled.generate(request(prompt, 12)).stats.paged
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_exact_matches_a_full_cache(tiny, bits):
+    whole, prompt = engine_for(tiny, kv_bits=bits), random_tokens(1010)
+    exact, recent = (engine_for(tiny, kv_bits=bits, kv_pool=POOL, kv_policy=each) for each in ("exact", "recent"))
+    expected = prompt_logits(whole, prompt)
+    # Another chunk size can round a value to the next 8-bit step, and that can tip a router.
+    error = (prompt_logits(exact, prompt) - expected).abs().amax(1)
+    assert error.quantile(0.99 if bits == 8 else 1.0) < (2e-2 if bits == 8 else 1e-3)
+    assert (prompt_logits(recent, prompt) - expected)[-100:].abs().amax(1).min() > 5e-2
+    reply = exact.generate(request(prompt, 40))
+    assert reply.stats.paged and reply.token_ids == whole.generate(request(prompt, 40)).token_ids
+
+
+@pytest.mark.parametrize("length", [490, 1000], ids=["paging starts in the reply", "paged prompt"])
+@pytest.mark.parametrize("dflash", [False, True], ids=["plain", "dflash"])
+@pytest.mark.parametrize("policy", POLICIES)
+def test_draft_width_changes_neither_tokens_nor_pages(tiny, drafter, policy, dflash, length):
+    engine = engine_for(tiny, drafter=drafter if dflash else "none", kv_pool=POOL, kv_policy=policy)
+    prompt, context = random_tokens(length), engine.open_context()
+
+    def run(width, proposer=None):
+        engine.decoder.draft_tokens = width
+        reply = engine.generate(request(prompt, 92, context, proposer, temperature=1.0))
+        pages = resident_pages(engine.runner.store, context).tolist()
+        engine.close_context(context)
+        return reply, pages
+
+    plain, pages = run(0)
+    assert plain.stats.paged
+    for width, right in ((3, 3), (7, 4), (15, 15), (15, 9)):
+        reply, chosen = run(width, right_up_to(right, prompt, plain.token_ids))
+        assert (reply.token_ids, chosen) == (plain.token_ids, pages) and reply.stats.accepted > 50
+    if dflash and policy == "scored":
+        reply, chosen = run(5)
+        assert (reply.token_ids, chosen) == (plain.token_ids, pages) and reply.stats.drafted
+
+
+@pytest.mark.parametrize("policy", ["scored", "recent"])
+@pytest.mark.parametrize("system", [0, 150])
+def test_first_page_system_prompt_and_newest_pages_stay(tiny, policy, system):
+    engine = engine_for(tiny, kv_pool=POOL, kv_policy=policy)
+    store, context, differing = engine.runner.store, engine.open_context(), 0
+    engine.submit(request(random_tokens(1520), 25, context, system_tokens=system))
+    while engine.busy:
+        engine.step()
+        assert_tables(store, context)
+        heads = [set(head) for head in resident_pages(store, context).flatten(0, 1).tolist()]
+        pages = pages_for(context.length)
+        assert set.intersection(*heads) >= {0, *range(pages_for(system)), *range(pages - 3, pages)}
+        differing = max(differing, len(set(map(frozenset, heads))))
+    assert differing == (4 if policy == "scored" else 1)
+
+
+def test_stats_count_what_is_resident_and_what_is_on_the_host(tiny):
+    engine = engine_for(tiny, kv_pool=POOL)
+    engine.submit(request(random_tokens(1000), 30))
+    stats = []
+    while engine.busy:
+        stats += [event.stats for event in engine.step()]
+    assert [each.paged for each in stats] == [each.context_tokens > POOL for each in stats]
+    assert all(each.resident_tokens <= POOL for each in stats)
+    last = stats[-1]
+    assert (last.context_tokens, last.resident_tokens, last.host_tokens) == (1029, 7 * 64 + 5, 1024)
+
+
+@pytest.mark.parametrize("limit", [1000, 1024])
+def test_the_context_limit(tiny, drafter, limit):
+    engine = engine_for(tiny, drafter=drafter, kv_pool=POOL, max_context=limit)
+    with pytest.raises(ContextError, match=f"1,300 tokens .* limit is {limit:,}"):
+        engine.submit(request(random_tokens(1300)))
+    reply = engine.generate(request(random_tokens(955), None))
+    assert reply.finish_reason == "length" and len(reply.token_ids) == limit - 955
+
+
+@pytest.mark.skipif(ON_GPU, reason="needs Triton's interpreter")
+def test_triton_back_end_pages_like_the_reference(tiny):
+    """The interpreter is slow, so the reference reads most of the prompt. Both lay their caches out alike."""
+    pytest.importorskip("triton")
+    prompt, outcomes = random_tokens(703), []
+    reference = engine_for(tiny, kv_pool=POOL, kv_bits=8)
+    kernels = engine_for(tiny, twins()[1], kv_pool=POOL, kv_bits=8)
+    for engine in (reference, kernels):
+        context, runner = engine.open_context(), engine.runner
+        fast = (reference.runner.target, reference.runner.ops)
+        own, (runner.target, runner.ops) = (runner.target, runner.ops), fast
+        engine.generate(request(prompt[:-3], 1, context))
+        runner.target, runner.ops = own
+        reply = engine.generate(request(prompt, 3, context))
+        outcomes.append((reply.token_ids, resident_pages(runner.store, context).tolist(), reply.stats.prefilled_tokens))
+    assert outcomes[0] == outcomes[1] and outcomes[0][2] == 3

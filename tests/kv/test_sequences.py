@@ -1,0 +1,152 @@
+"""Several sequences in one store, with room to spare and without."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from laguna_core.events import Finished, Generated
+from laguna_core.load import load, prepare
+from laguna_core.memory import geometry_of
+from laguna_core.settings import Settings
+from tests.support.engines import random_tokens, request, right_up_to, run_all
+from tests.support.stores import assert_owned
+
+DOCUMENT = random_tokens(800, 99)
+MIXED = [
+    request(DOCUMENT[: (0, 90, 0, 800)[row % 4]] + random_tokens(3 + 7 * row, row), 8, seed=row, temperature=1.0)
+    for row in range(34)
+]
+GROWING = [request(random_tokens(length, length), 340, seed=length, temperature=1.0) for length in (250, 30, 31, 400)]
+
+
+def build(model, concurrency, spare_frames=None, archive_pages=None, sharing=True, suspend=1 << 30, drafter="none"):
+    settings = Settings(str(model), str(drafter), device="cpu", kv_pool=512, max_context=1280, concurrency=concurrency)
+    setup = prepare(settings)
+    plan, geometry = setup.plan, geometry_of(setup.plan, setup.shape, setup.drafter_shape)
+    assert plan.lanes == concurrency
+    if spare_frames is not None:
+        plan = replace(plan, frames=geometry.lane_frames(1) + geometry.table_length + spare_frames)
+    budgets = {"shared prefixes": sharing << 30, "suspended rows": suspend}
+    plan = replace(plan, archive_pages=archive_pages or plan.archive_pages, host_parts=plan.host_parts | budgets)
+    return load(replace(setup, plan=plan))
+
+
+def drive(engine, requests, between=lambda: None):
+    """Checks ownership after every step, and counts the most rows that were ever in each state."""
+    scheduler, store = engine.scheduler, engine.runner.store
+    numbers, finished, streamed, most = [engine.submit(each) for each in requests], {}, {}, Counter()
+    chats = {each.context for each in requests if each.context}
+    for _ in range(3000):
+        for event in engine.step():
+            if isinstance(event, Generated):
+                streamed[event.request] = streamed.get(event.request, ()) + event.token_ids
+            elif isinstance(event, Finished):
+                finished[event.request] = event
+        jobs = [*scheduler.waiting, *scheduler.decoding, *scheduler.suspended, *filter(None, [scheduler.prefilling])]
+        assert_owned(store, {*(job.context for job in jobs), *chats, *scheduler.prefixes._kept})
+        restarted = sum(job.generated > 0 for job in scheduler.waiting)
+        most |= Counter(decoding=len(scheduler.decoding), suspended=len(scheduler.suspended), restarted=restarted)
+        between()
+        if not engine.busy:
+            break
+    assert not engine.busy, "the engine makes no progress"
+    assert all(streamed.get(number, ()) == finished[number].token_ids for number in numbers)
+    while scheduler.prefixes.evict():
+        pass
+    for context in chats:
+        engine.close_context(context)
+    assert_owned(store, [])
+    return [finished[number] for number in numbers], most
+
+
+def tokens(replies):
+    return [reply.token_ids for reply in replies]
+
+
+@pytest.fixture(scope="module")
+def mixed(tiny, drafter):
+    return run_all(build(tiny, 1, sharing=False, drafter=drafter), MIXED)
+
+
+@pytest.fixture(scope="module")
+def growing(tiny):
+    return tokens(run_all(build(tiny, 1), GROWING))
+
+
+def sped_up(growing):
+    pairs = zip(GROWING, growing, strict=True)
+    return [replace(each, proposer=right_up_to(15, each.prompt.token_ids, reply)) for each, reply in pairs]
+
+
+def drafting(engine):
+    engine.decoder.draft_tokens = 7
+    return engine
+
+
+@pytest.mark.parametrize(("concurrency", "sharing"), [(1, True), (4, False), (4, True), (32, True)])
+def test_rows_do_not_depend_on_their_neighbours(tiny, drafter, mixed, concurrency, sharing):
+    replies, most = drive(build(tiny, concurrency, sharing=sharing, drafter=drafter), MIXED)
+    assert tokens(replies) == tokens(mixed) and (most["decoding"] > 1) == (concurrency > 1)
+    assert [reply.stats.paged for reply in replies] == [row % 4 == 3 for row in range(34)]
+    cached = {reply.stats.cached_tokens for reply in replies}
+    assert max(cached) > 512 and 90 in cached if sharing else cached == {0}
+    assert all(each.stats.cached_tokens + each.stats.prefilled_tokens == each.stats.prompt_tokens for each in replies)
+
+
+def test_thirty_two_rows_decode_together(tiny):
+    rows = [request(random_tokens(5 + row, row), 36, seed=row, temperature=1.0) for row in range(32)]
+    replies, most = drive(build(tiny, 32), rows)
+    assert most["decoding"] == 32 and tokens(replies) == tokens(run_all(build(tiny, 4), rows))
+
+
+@pytest.mark.parametrize(("budget", "state"), [(1 << 30, "suspended"), (0, "restarted")])
+def test_rows_give_way_when_frames_run_out(tiny, growing, budget, state):
+    replies, most = drive(drafting(build(tiny, 4, spare_frames=12, suspend=budget)), sped_up(growing))
+    assert tokens(replies) == growing and most[state] and not (most["suspended"] and not budget)
+
+
+def test_rows_share_an_archive_that_holds_one_context(tiny):
+    """With no limit on their replies, any of them could come to need all of it."""
+    rows = [replace(each, sampling=replace(each.sampling, max_tokens=None)) for each in GROWING]
+    engine = build(tiny, 4, archive_pages=20)
+    for each in rows:
+        engine.submit(each)
+    for _ in rows:
+        engine.step()
+    assert len(engine.scheduler.decoding) == 4
+
+
+def test_rows_give_way_when_the_archive_runs_out(tiny, growing):
+    replies, most = drive(drafting(build(tiny, 4, archive_pages=20)), sped_up(growing))
+    assert tokens(replies) == growing and most["restarted"]
+    assert [reply.stats.paged for reply in replies] == [True, False, False, True]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_chats_rows_and_cancels_in_a_tight_store(tiny, growing, seed):
+    choose = random.Random(seed)
+    engine = drafting(build(tiny, 3, choose.choice((0, 8, 12)), archive_pages=20, suspend=seed % 2 << 30))
+    order = choose.sample(range(4), 4) + choose.sample(range(4), 2)
+    rows = [replace(sped_up(growing)[row], context=choose.choice((None, engine.open_context()))) for row in order]
+    for each in rows:
+        if each.context:
+            engine.generate(request(each.prompt.token_ids, 1, each.context))
+
+    def cancel_sometimes():
+        if choose.random() < 0.03:
+            engine.cancel(choose.randrange(12))
+
+    for row, reply in zip(order, drive(engine, rows, cancel_sometimes)[0], strict=True):
+        whole = reply.finish_reason != "cancelled"
+        assert reply.token_ids == growing[row][: None if whole else len(reply.token_ids)]
+
+
+def test_a_waiting_chat_does_not_starve_the_running_row(tiny, growing):
+    engine = drafting(build(tiny, 2, spare_frames=3))
+    context, (row, _, _, turn) = engine.open_context(), sped_up(growing)
+    engine.generate(request(turn.prompt.token_ids[:10], 1, context))
+    short = sped_up(growing)[1]
+    replies, _ = drive(engine, [short, replace(turn, context=context), row])
+    assert tokens(replies) == [growing[1], growing[3], growing[0]]

@@ -1,0 +1,64 @@
+"""The plan's byte counts against what is really allocated."""
+
+from dataclasses import fields, is_dataclass, replace
+
+import pytest
+import torch
+
+from laguna_core.checkpoint.pins import PINS
+from laguna_core.checkpoint.synthetic import RandomSource
+from laguna_core.kv.store import Store
+from laguna_core.memory import GIB, Machine, geometry_of, plan_memory
+from laguna_core.model.levels import LEVELS, Scale
+from laguna_core.model.weights import Builder
+from laguna_core.settings import Settings
+from laguna_core.speculate.dflash import DFlash
+from laguna_kernels.reference import ReferenceOps
+
+CPU, XS = torch.device("cpu"), PINS["xs"]
+
+
+def size(value):
+    if isinstance(value, torch.Tensor):
+        return value.untyped_storage().nbytes()
+    if is_dataclass(value):
+        return sum(size(getattr(value, field.name)) for field in fields(value))
+    return sum(map(size, value)) if isinstance(value, list | tuple) else 0
+
+
+@pytest.mark.parametrize("policy", ["scored", "recent"])
+@pytest.mark.parametrize("bits", [8, 16])
+def test_the_store(bits, policy):
+    flags = Settings(kv_pool=512, kv_bits=bits, kv_policy=policy, max_context=4096, concurrency=2)
+    plan = plan_memory(Machine(80 * GIB, 64 * GIB), XS.shape, XS.drafter_shape, flags)
+    geometry = geometry_of(plan, XS.shape, XS.drafter_shape)
+    store = Store(ReferenceOps(CPU, torch.bfloat16), geometry, plan.lanes, plan.frames, plan.archive_pages)
+    assert size(store.pool) == plan.parts["rings"] + plan.parts["pool"]
+    assert store.lanes.data_ptr() == store.pool.data_ptr()
+    assert size(store.archive.sketch) == plan.parts["sketch"]
+    assert store.archive.host_bytes == 0
+    store.archive.allocate(list(range(plan.archive_pages)))
+    pinned = sum(entry.nbytes for entry in store.archive.view.entries.values())
+    assert pinned <= store.archive.host_bytes == plan.host_parts["paged KV"] < 1.1 * pinned + (64 << 20)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_weights_as_the_triton_back_end_packs_them(level):
+    """A dense layer, a 4-bit one and an 8-bit one of XS, with few experts and a small vocabulary."""
+    pytest.importorskip("triton")
+    from laguna_kernels.triton_ops import TritonOps
+    from laguna_kernels.triton_ops.tiles import Card
+
+    layers = [XS.shape.layers[index] for index in (0, 1, -1)]
+    layers[1:] = [replace(layer, experts=replace(layer.experts, count=2)) for layer in layers[1:]]
+    assert {layer.experts.bits for layer in layers[1:]} == {4, 8}
+    shape = replace(XS.shape, layers=tuple(layers), vocab=1000)
+    body = XS.drafter_shape.body
+    drafter_shape = replace(XS.drafter_shape, body=replace(body, layers=body.layers[:1]))
+    builder, scale = Builder(TritonOps(CPU, torch.bfloat16, Card(86)), LEVELS[level], 0), Scale(LEVELS[level], 2)
+    target = builder.target(RandomSource(shape, CPU), shape)
+    kept = [target.stack.layers, target.stack.norm, target.head, [target.embedding] * (level == "shipped")]
+    assert size(kept) == scale.target(shape)
+    del target, kept
+    drafter = DFlash.build(builder, RandomSource(drafter_shape, CPU), drafter_shape)
+    assert size([drafter, drafter.stack.layers, drafter.stack.norm]) == scale.drafter(drafter_shape)

@@ -1,0 +1,104 @@
+"""The memory plan as a function."""
+
+import re
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from laguna_core import setup
+from laguna_core.checkpoint.pins import PINS
+from laguna_core.device import usable_vram
+from laguna_core.errors import MachineError
+from laguna_core.memory import GIB, MIB, Machine, geometry_of, plan_memory
+from laguna_core.settings import KV_POLICIES, WEIGHT_LEVELS, Settings
+
+SEEDED = settings(max_examples=60, derandomize=True, deadline=None)
+CARDS = st.none() | st.integers(1024, 30_000).map(lambda size: size * MIB) | st.integers(24, 141).map(GIB.__mul__)
+MACHINES = st.builds(Machine, CARDS, st.integers(1, 24).map(GIB.__mul__) | st.integers(24, 512).map(GIB.__mul__))
+FLAGS = st.builds(
+    Settings,
+    model=st.sampled_from(["xs", "xs", *PINS]),
+    dtype=st.sampled_from(["auto", "auto", "float32"]),
+    weights=st.sampled_from(["auto", *WEIGHT_LEVELS]),
+    max_context=st.none() | st.integers(2, 8192) | st.integers(2, 262_144),
+    kv_pool=st.none() | st.integers(512, 300_000),
+    kv_bits=st.sampled_from([None, 8, 16]),
+    kv_policy=st.sampled_from(KV_POLICIES),
+    concurrency=st.sampled_from([1, 2, 32, 128]),
+).filter(lambda flags: (flags.max_context or 0) <= PINS[flags.model].shape.max_positions)
+RTX_3090 = Machine(usable_vram(24 * GIB), 32 * GIB)
+
+
+def plan_for(machine, flags):
+    pin = PINS[flags.model]
+    return plan_memory(machine, pin.shape, pin.drafter_shape if flags.drafter == "auto" else None, flags)
+
+
+def follow(advice, flags):
+    pairs = re.findall(r"--([a-z-]+) (\w+)", advice)
+    optional = {"kv-bits", "kv-pool", "max-context"}
+    values = {name: (None if text == "auto" else int(text)) if name in optional else text for name, text in pairs}
+    assert values
+    return replace(flags, **{name.replace("-", "_"): value for name, value in values.items()})
+
+
+@SEEDED
+@given(MACHINES, FLAGS)
+def test_a_plan_stays_in_budget_and_obeys_the_flags_or_names_some_that_fit(machine, flags):
+    plan, pin = plan_for(machine, flags), PINS[flags.model]
+    assert plan == plan_for(machine, flags)
+    if not plan.fits:
+        cause, _, advice = plan.problem.partition("It would fit with")
+        assert re.search(r"needs [\d.]+ GiB of V?RAM and [\d.]+ GiB is available", cause)
+        assert plan_for(machine, follow(advice, flags)).fits if advice else "smaller model" in cause
+        return
+    assert plan.vram_bytes <= (machine.vram or 0) and plan.host_bytes <= machine.host
+    assert min([*plan.parts.values(), *plan.host_parts.values()]) >= 0
+    assert flags.weights in ("auto", plan.weights) and flags.kv_bits in (None, plan.kv_bits)
+    assert flags.max_context in (None, plan.max_context) and plan.kv_pool_tokens <= plan.max_context
+    assert not flags.kv_pool or 0 <= plan.kv_pool_tokens - min(flags.kv_pool, plan.max_context) < 64
+    geometry = geometry_of(plan, pin.shape, pin.drafter_shape)
+    assert plan.frames >= geometry.lane_frames(1) + geometry.table_length
+    assert plan.frames >= geometry.lane_frames(plan.lanes) and 1 <= plan.lanes <= flags.concurrency
+    assert plan.archive_pages >= geometry.max_pages * geometry.pages_out
+
+
+@SEEDED
+@given(MACHINES, FLAGS)
+def test_concurrency_changes_only_the_room_and_takes_a_third_of_the_free_ram_at_most(machine, flags):
+    one, many = plan_for(machine, replace(flags, concurrency=1)), plan_for(machine, flags)
+    room = {name: getattr(one, name) for name in ("lanes", "frames", "archive_pages", "parts", "host_parts")}
+    assert replace(many, **room) == one
+    if one.fits:
+        least = one.host_bytes - one.host_parts["shared prefixes"] - one.host_parts["suspended rows"]
+        assert many.host_bytes - least <= (machine.host - least) / 3
+
+
+def test_xs_on_a_24_gib_card():
+    plan = plan_for(RTX_3090, Settings(model="xs"))
+    assert (plan.fits, plan.weights, plan.kv_bits, plan.max_context) == (True, "balanced", 8, 262_144)
+    assert plan.kv_pool_tokens >= 16_384 and plan.vram_bytes < 23 * GIB and plan.host_parts["paged KV"] < 6 * GIB
+
+
+@pytest.mark.parametrize(("level", "size"), [("shipped", 23_660), ("balanced", 21_150), ("compact", 17_700)])
+def test_the_size_of_each_level(level, size):
+    parts = plan_for(Machine(80 * GIB, 128 * GIB), Settings(model="xs", weights=level)).parts
+    assert (parts["weights"] + parts["drafter"]) / MIB == pytest.approx(size, rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("model", "vram", "most"),
+    [("xs", 23 * GIB, 48), ("xs", 79 * GIB, 48), ("xs", 139 * GIB, 48), ("smol-135m", None, 8)],
+)
+def test_many_sequences_leave_the_host_room(model, vram, most):
+    plan = plan_for(Machine(vram, 128 * GIB), Settings(model=model, concurrency=32))
+    assert plan.lanes > 1 and plan.host_parts["suspended rows"] > 0 and plan.host_bytes < most * GIB
+
+
+def test_what_cannot_fit_is_refused_before_any_download(monkeypatch):
+    monkeypatch.setattr(setup, "measure", lambda device, vram: RTX_3090)
+    monkeypatch.setattr(setup, "fetch_metadata", lambda location: pytest.fail("a download began"))
+    with pytest.raises(MachineError, match=r"xs does not fit.* 23\.0 GiB is available.*--weights balanced"):
+        setup.prepare(Settings(model="xs", device="cpu", weights="shipped"))

@@ -72,6 +72,6 @@ def _chooser(runner: Runner, residency: Residency, context: Context, every_query
         elif not every_query:
             stride = len(queries) // QUERY_HISTORY
             queries = queries[stride - 1 :: stride][-QUERY_HISTORY:]
-        residency.choose(context, [queries], full)
+        residency.choose(context, [queries], full, reads_on=every_query)
 
     return on_queries

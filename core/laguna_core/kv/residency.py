@@ -12,7 +12,8 @@ from laguna_core.kv.geometry import pages_for
 from laguna_core.kv.store import Store
 from laguna_kernels.layout import PAGE, QUERY_HISTORY
 
-NEWEST_PAGES = 2  # sealed pages that always stay, beside the open one
+NEWEST_PAGES = 1  # sealed pages that always stay, beside the open one
+OLDER_QUERY_DISCOUNT = 3.0  # nats; the reply follows from the latest queries far more than from those before them
 EVERY_LAYER = slice(None)
 
 
@@ -43,11 +44,16 @@ class Residency:
             context, EVERY_LAYER, torch.nn.functional.pad(staying, (kept - staying.shape[-1], 0), value=-1), sealed
         )
 
-    def choose(self, context: Context, queries: list[Tensor], first_layer: int = 0) -> None:
-        """Recalls the pages that these queries [rows, heads, dim], one tensor for each layer, attend to most."""
+    def choose(self, context: Context, queries: list[Tensor], first_layer: int = 0, reads_on: bool = True) -> None:
+        """Recalls the pages that these queries [rows, heads, dim], one tensor for each layer, attend to most.
+
+        With `reads_on`, later tokens use the choice too. They may quote past a page's end, so the next page comes too.
+        """
         sealed = context.length // PAGE
         kept = sealed - context.dropped
         scores = torch.stack([self._score(context, layer, rows) for layer, rows in enumerate(queries, first_layer)])
+        if reads_on:
+            scores[..., 2:] = scores[..., 2:].maximum(scores[..., 1:-1])  # the first page is a sink, not a source
         scores[..., : self._pinned(context, kept)] = torch.inf
         scores[..., -NEWEST_PAGES:] = torch.inf
         chosen = scores.argsort(dim=-1, descending=True, stable=True)[..., :kept].sort().values
@@ -82,11 +88,11 @@ class Residency:
         archive = self._store.archive
         assert archive.sketch is not None
         entries = archive.view.pages[context.lane, : context.length // PAGE]
-        best = [
+        *older, latest = (
             self._store.ops.page_mass(some, archive.sketch, layer, entries).log_softmax(2).amax(1)
-            for some in queries.split(QUERY_HISTORY)
-        ]
-        return best[0] if len(best) == 1 else torch.stack(best).amax(0)
+            for some in queries.tensor_split(list(range(len(queries) - QUERY_HISTORY, 0, -QUERY_HISTORY))[::-1])
+        )
+        return latest.maximum(torch.stack(older).amax(0) - OLDER_QUERY_DISCOUNT) if older else latest
 
     def _place(self, context: Context, layers: slice, chosen: Tensor, recall_below: int) -> None:
         """Rewrites the tables to list `chosen` (-1 is a vacancy), then the open page and those after it.

@@ -17,7 +17,7 @@ from laguna_core.request import Job, Request
 from laguna_core.runner import Runner
 from laguna_core.scheduler import Scheduler
 from laguna_core.setup import Setup
-from laguna_core.speculate.ngram import NgramLookup
+from laguna_core.speculate.ngram import ALONE, COPYING, NgramLookup
 
 __all__ = ["Context", "Engine", "Request"]
 
@@ -37,6 +37,8 @@ class Engine:
         )
         device = runner.ops.device  # the current GPU is a property of the calling thread
         self._on_device = partial(torch.cuda.device, device) if device.type == "cuda" else nullcontext
+        # The next cycle runs on the GPU while this one's events are made and the caller handles them.
+        self.overlaps = device.type == "cuda"
         self._numbers = count()
         self._open: dict[int, Job] = {}
         self._cancelled: list[Job] = []
@@ -48,6 +50,7 @@ class Engine:
 
     def open_context(self) -> Context:
         """Pass it in each request of a chat, and whatever prefix still matches is not prefilled again."""
+        self.runner.store.mark_buffers.expect()
         return Context()
 
     def close_context(self, context: Context) -> None:
@@ -61,8 +64,8 @@ class Engine:
         if request.context is not None:
             self._check_idle(request.context)
         job = Job(next(self._numbers), request, self.setup.codec, self.setup.plan.max_context)
-        if job.proposer is None and self.setup.drafter == "ngram":
-            job.proposer = NgramLookup()
+        if job.proposer is None and self.setup.drafter != "none":
+            job.proposer = NgramLookup(COPYING if self.setup.drafter == "dflash" else ALONE)
         self._open[job.number] = job
         self.scheduler.waiting.append(job)
         return job.number
@@ -103,20 +106,22 @@ class Engine:
             raise UsageError("This context is in use by a request. Wait for it to finish, or cancel it.")
 
     def _step(self) -> list[Event]:
-        events: list[Event] = []
+        scheduler, decoder = self.scheduler, self.decoder
+        if not decoder.running and not self._cancelled:
+            scheduler.admit()
+            if ready := scheduler.reserve():
+                decoder.start(ready)
+        jobs = decoder.finish()
         if self._cancelled:
-            for job in self._cancelled:
-                job.reason = "cancelled"
-                events += self._report(job)
-            self._cancelled.clear()
-            return events
-        self.scheduler.admit()
-        if jobs := self.scheduler.reserve():
-            self.decoder.step(jobs)
-            for job in jobs:
-                events += self._report(job)
-        if self.scheduler.prefilling is not None:
-            events += self._prefill(self.scheduler.prefilling)
+            cancelled, self._cancelled = self._cancelled, []
+            for job in cancelled:
+                job.reason = job.reason or "cancelled"
+            return [event for job in dict.fromkeys((*jobs, *cancelled)) for event in self._report(job)]
+        if self.overlaps and jobs and scheduler.steady():
+            decoder.start(list(scheduler.decoding))
+        events = [event for job in jobs for event in self._report(job)]
+        if scheduler.prefilling is not None:
+            events += self._prefill(scheduler.prefilling)
         return events
 
     def _prefill(self, job: Job) -> list[Event]:

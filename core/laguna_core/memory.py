@@ -230,7 +230,7 @@ class _Planner:
             "runtime": HOST_RUNTIME,
             "embedding": scale.embedding(shape) if scale.level.host_embedding else 0,
             "paged KV": geometry.archive_bytes(plan.archive_pages),
-            "ring copies": MAX_MARKS * geometry.mark_bytes,
+            "ring copies": (MAX_MARKS + 2) * (1 << (geometry.mark_bytes - 1).bit_length()),  # as pinned memory rounds
         }
         if not self.on_gpu:
             return replace(plan, parts={}, host_parts=parts | host)

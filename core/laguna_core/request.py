@@ -10,7 +10,7 @@ from typing import Any
 from laguna_core.events import Finished, FinishReason, Generated, Stats
 from laguna_core.kv.context import Context
 from laguna_core.settings import Sampling
-from laguna_core.speculate.ngram import NgramLookup, Proposer
+from laguna_core.speculate.ngram import Proposer
 from laguna_core.text.codec import Codec, Prompt
 from laguna_core.text.reply import ReplyParser
 from laguna_kernels.layout import PAGE
@@ -57,8 +57,6 @@ class Job:
         """Goes back to the prompt. The reply so far is decoded again, bit for bit, and is not reported again."""
         self._replay.extendleft(reversed(self.tokens[self.prompt_length :]))
         del self.tokens[self.prompt_length :]
-        if isinstance(self.proposer, NgramLookup):
-            self.proposer = NgramLookup()
 
     def take(self, sample: int) -> int:
         """Adds the next token, which is the sample unless the reasoning has used up its budget."""

@@ -81,6 +81,7 @@ class Runner:
         self.store = store
         self.graphs = graphs
         self.ops = store.ops
+        self._stream = torch.cuda.current_stream(self.ops.device) if self.ops.device.type == "cuda" else None
         self._boards: dict[tuple[int, int], Board] = {}
 
     def padded(self, size: int) -> int:
@@ -88,27 +89,35 @@ class Runner:
         return size if self.graphs is None else 1 << (size - 1).bit_length()
 
     def cycle(self, blocks: Sequence[Block], drafting: bool) -> list[Verdict]:
-        """Writes the blocks' keys and values and commits nothing. This is the one host sync of a decode step."""
+        return self.finish(self.start(blocks, drafting), len(blocks))
+
+    def start(self, blocks: Sequence[Block], drafting: bool, feeding: bool = True) -> Board:
+        """Launches a cycle. It writes the blocks' keys and values, and with `feeding` the drafter's."""
         key = (self.padded(len(blocks)), self.padded(max(block.count for block in blocks)))
         if key not in self._boards:
             self._boards[key] = Board(*key, self.ops.device)
         board = self._boards[key]
         board.write(blocks, self.dflash.shape.mask_token if self.dflash else 0)
         if self.graphs is None:
-            self.run_cycle(board, drafting)
+            self.run_cycle(board, drafting, feeding)
         else:
-            self.graphs.run((key, drafting), lambda: self.run_cycle(board, drafting))
-        self.wait()
-        return board.read(len(blocks))
+            self.graphs.run((key, drafting, feeding), lambda: self.run_cycle(board, drafting, feeding))
+        return board
 
-    def run_cycle(self, board: Board, drafting: bool) -> None:
+    def finish(self, board: Board, sequences: int) -> list[Verdict]:
+        """The one host sync of a decode step. Nothing is committed."""
+        self.wait()
+        return board.read(sequences)
+
+    def run_cycle(self, board: Board, drafting: bool, feeding: bool = True) -> None:
         board.device.copy_(board.host, non_blocking=True)
         if drafting:
             assert self.dflash is not None
             logits = self.dflash.logits(self.target, board.masked, board.rows, self.store.drafter_rings)
             self.ops.propose(logits, board.rows, board.tokens)
             del logits
-        self.ops.sample(self.target.logits(self._forward(board.tokens, board.rows)), board.rows, board.samples)
+        hidden = self._forward(board.tokens, board.rows, feeding)
+        self.ops.sample(self.target.logits(hidden), board.rows, board.samples)
         board.host.copy_(board.device, non_blocking=True)
 
     def prefill(self, block: Block, on_queries: LayerHook | None = None) -> tuple[Tensor, int]:
@@ -119,17 +128,17 @@ class Runner:
         board.write([block], 0)
         board.device.copy_(board.host, non_blocking=True)
         rows = replace(board.rows, span=Span(context.lane, context.length, context.shift))
-        hidden = self._forward(board.tokens, rows, on_queries)
+        hidden = self._forward(board.tokens, rows, True, on_queries)
         self.ops.sample(self.target.logits(hidden[-1:]), _last(rows, 1), board.samples)
         return hidden, int(board.samples[0])
 
     def wait(self) -> None:
-        if self.ops.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
+        if self._stream is not None:
+            self._stream.synchronize()
 
-    def _forward(self, tokens: Tensor, rows: Rows, on_queries: LayerHook | None = None) -> Tensor:
+    def _forward(self, tokens: Tensor, rows: Rows, feeding: bool, on_queries: LayerHook | None = None) -> Tensor:
         residual, stack, rings = self.target.embed(tokens), self.target.stack, self.store.drafter_rings
-        if self.dflash is None:
+        if self.dflash is None or not feeding:
             return stack.forward(residual, rows, self.store.caches, on_queries)
         # The drafter's rings keep only the end of a chunk.
         tapped = _last(rows, max(ring.records.shape[1] for ring in rings) * PAGE) if rows.bulk else rows

@@ -20,6 +20,10 @@ LEAST_SHARED = 32  # tokens that make a prefix worth keeping
 NEIGHBOURS = 64  # waiting requests that are searched for a shared prefix
 
 
+def _block_end(job: Job) -> int:
+    return min(job.context.length + MAX_DRAFT_TOKENS + 1, job.final_length)
+
+
 class Scheduler:
     """Requests start in the order they came. One prefills at a time, between the decode steps of the others."""
 
@@ -52,6 +56,17 @@ class Scheduler:
         ready = [job for job in list(self.decoding) if self._make_room(job)]
         return [job for job in ready if job in self.decoding]
 
+    def steady(self) -> bool:
+        """Whether the same jobs decode again, with nobody joining, leaving or giving way. It reserves their room."""
+        if self.prefilling is not None or (not self._blocked and (self.waiting or self.suspended)):
+            return False
+        return all(
+            job.reason is None
+            and self._store.reserve(job.context, _block_end(job))
+            and self._store.reserve_entries(job.context, _block_end(job))
+            for job in self.decoding
+        )
+
     def prefilled(self) -> None:
         assert self.prefilling is not None
         self.decoding.append(self.prefilling)
@@ -76,7 +91,7 @@ class Scheduler:
         self._blocked = False
 
     def _make_room(self, job: Job) -> bool:
-        store, wanted = self._store, min(job.context.length + MAX_DRAFT_TOKENS + 1, job.final_length)
+        store, wanted = self._store, _block_end(job)
         while job in self.decoding and not store.reserve(job.context, wanted):
             if not self._drop_idle():
                 self._suspend(self.decoding[-1])

@@ -56,7 +56,7 @@ def check_widths(engine, length, tokens, cases, **sampling):
         reply, other = reply_and_logits(engine, request(prompt, tokens, context, proposer, **sampling))
         assert reply.token_ids == plain.token_ids and torch.equal(other, logits), (width, with_graphs)
         assert reply.stats.accepted >= tokens // 2 * bool(width)
-    engine.runner.graphs, engine.decoder.draft_tokens = graphs, None
+    engine.runner.graphs, engine.decoder.draft_tokens = graphs, 5
     reply, other = reply_and_logits(engine, request(prompt, tokens, context, **sampling))  # DFlash's own drafts
     assert reply.token_ids == plain.token_ids and torch.equal(other, logits) and reply.stats.drafted
     engine.close_context(context)

@@ -1,12 +1,14 @@
 """Drafts change the speed and nothing else."""
 
+from dataclasses import replace
+
 import pytest
 
 from laguna_core.errors import ContextError, EngineError, UsageError
 from laguna_core.events import Finished, Generated
 from laguna_core.speculate.ngram import NgramLookup
 from laguna_core.speculate.width import WidthControl
-from tests.support.engines import engine_for, random_tokens, request, right_up_to
+from tests.support.engines import engine_for, random_tokens, request, right_up_to, run_all
 from tests.support.tiny import tiny_laguna
 
 SAMPLINGS = [{}, {"temperature": 1.0, "top_k": 20}, {"temperature": 0.8, "top_p": 0.9, "min_p": 0.02}]
@@ -116,6 +118,38 @@ def test_ngram_lookup_continues_the_latest_match():
     assert lookup.propose([1, 2, 3], 4) == ()
     assert lookup.propose([1, 2, 3, 4, 1, 2], 5) == [3, 4, 1, 2, 3]
     assert lookup.propose([1, 2, 3, 4, 1, 2, 9, 1, 2], 1) == [9]
+
+
+def test_ngram_lookup_ignores_a_match_across_tokens():
+    assert NgramLookup((1,)).propose([1, 7, 256, 0, 1], 1) == [7]  # 256, 0 holds the bytes of 1
+
+
+def test_a_long_copy_takes_over_from_dflash(tiny, drafter):
+    engine = engine_for(tiny, drafter=drafter, draft_tokens=7)
+    passage, blocks, start = random_tokens(40), [], engine.runner.start
+    engine.runner.start = lambda each, *rest, **options: (blocks.extend(each), start(each, *rest, **options))[1]
+    engine.runner.ops.sample = lambda logits, rows, out: out.fill_(passage[20])
+    for copied in (20, 5):
+        engine.generate(request((*passage, 31, *passage[20 - copied : 20]), 10))
+        first, blocks[:] = blocks[0], []
+        assert (list(first.tokens), first.drafts) == ((list(passage[20:28]), 0) if copied == 20 else ([passage[20]], 7))
+
+
+def test_launching_the_next_cycle_early_changes_nothing(tiny, drafter):
+    requests = [request(random_tokens(470 + 9 * row, row), 30 + 9 * row, temperature=1.0) for row in range(4)]
+    engine = engine_for(tiny, drafter=drafter, draft_tokens=3, concurrency=2, kv_pool=512)
+    expected = [reply.token_ids for reply in run_all(engine, requests)]
+    engine.overlaps = True
+    assert [reply.token_ids for reply in run_all(engine, requests)] == expected
+
+    context = engine.open_context()
+    number = engine.submit(replace(requests[3], context=context))
+    while not engine.decoder.running:
+        engine.step()
+    engine.cancel(number)
+    cut = engine.step()[-1]
+    assert cut.finish_reason == "cancelled" and cut.token_ids == expected[3][: len(cut.token_ids)] and not engine.busy
+    assert context.tokens == [*requests[3].prompt.token_ids, *cut.token_ids[:-1]]
 
 
 def widths_chosen(control, accepted, per_draft):

@@ -68,13 +68,15 @@ def timed(engine: Engine, request: Request, drafts: int | None, always: bool = F
     steps: list[float] = []
     with drafting(engine, drafts, always):
         engine.submit(request)
+        graphs = [len(engine.runner.graphs or ())] * 2
         while True:
-            graphs, began = len(engine.runner.graphs or ()), time.perf_counter()
+            began = time.perf_counter()
             event = engine.step()[-1]
             elapsed = time.perf_counter() - began
             if isinstance(event, Finished):
                 return event, steps
-            if event.stats.passes and graphs == len(engine.runner.graphs or ()):
+            graphs.append(len(engine.runner.graphs or ()))
+            if event.stats.passes and graphs[-3] == graphs[-1]:  # a capture also does the next step's work
                 steps.append(1000 * elapsed)
 
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from laguna_core.errors import MachineError
 from laguna_core.kv.context import Context
 from laguna_core.kv.geometry import Geometry
+from laguna_core.kv.pinned import PinnedBuffers
 from laguna_kernels.layout import PAGE, Archive, Sketch
 from laguna_kernels.ops import Ops
 
@@ -16,6 +16,7 @@ class HostArchive:
         self._geometry = geometry
         pages = torch.zeros(lanes, geometry.max_pages if entries else 0, dtype=torch.int32, device=ops.device)
         self.view = Archive(pages, torch.zeros(entries, dtype=torch.int64, device=ops.device))
+        self._slabs = PinnedBuffers(min(geometry.slab_pages, entries) * geometry.frame_bytes, ops.device)
         self.sketch: Sketch | None = None
         if geometry.scored:
             layers, heads, _ = geometry.frame.shape
@@ -55,13 +56,7 @@ class HostArchive:
         size, frame = self._geometry.slab_pages, self._geometry.frame
         for first in sorted({entry // size * size for entry in entries} - self.view.entries.keys()):
             count = min(size, len(self.view.addresses) - first)
-            try:
-                slab = torch.empty(count, *frame.shape, dtype=frame.dtype, pin_memory=self._ops.device.type == "cuda")
-            except RuntimeError as error:
-                raise MachineError(
-                    f"The host would not pin more than {self.host_bytes / 2**30:.1f} GiB for the paged context. "
-                    "Close other programs, or lower --max-context."
-                ) from error
+            slab = self._slabs.take().view(frame.dtype).view(-1, *frame.shape)[:count]
             self.view.entries.update(enumerate(slab, first))
             offsets = torch.arange(count, device=self._ops.device) * self._geometry.frame_bytes
             self.view.addresses[first : first + count] = offsets + slab.data_ptr()

@@ -19,13 +19,13 @@ def settle(context: Context) -> None:
 
 
 def mark(store: Store, context: Context) -> None:
-    """Remembers the rings as they are now."""
+    """Remembers the rings as they are now. The copy is queued on the device, so wait before reading it on the host."""
     marks = [old for old in context.marks if old.position < context.length]
     if len(marks) >= MAX_MARKS:
         # Losing a mark costs a prefill from the one before it, so drop the one that costs least.
         before = [0, *(old.position for old in marks)]
         del marks[min(range(len(marks) - NEWEST_MARKS + 1), key=lambda index: marks[index].position - before[index])]
-    state = store.lanes[context.lane, : store.geometry.mark_bytes].to("cpu", copy=True)
+    state = store.mark_buffers.take().copy_(store.lanes[context.lane, : store.geometry.mark_bytes], non_blocking=True)
     context.marks = [*marks, Mark(context.length, context.written, context.queries, state)]
 
 

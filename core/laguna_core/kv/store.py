@@ -8,6 +8,7 @@ from torch import Tensor
 from laguna_core.kv.archive import HostArchive
 from laguna_core.kv.context import Context, Snapshot
 from laguna_core.kv.geometry import Geometry, Part, pages_for
+from laguna_core.kv.pinned import PinnedBuffers
 from laguna_core.kv.space import Space
 from laguna_kernels.layout import Cache, Pool, Ring
 from laguna_kernels.ops import Ops
@@ -26,6 +27,7 @@ class Store:
         self.geometry = geometry
         self.space = Space(geometry, lanes, frames, entries)
         self.archive = HostArchive(ops, geometry, lanes, entries)
+        self.mark_buffers = PinnedBuffers(geometry.mark_bytes, ops.device)
         memory = torch.empty(frames * geometry.frame_bytes, dtype=torch.uint8, device=ops.device)
         self.pool = memory.view(geometry.frame.dtype).view(frames, *geometry.frame.shape)
         self.lanes = memory[: lanes * geometry.lane_bytes].view(lanes, -1)

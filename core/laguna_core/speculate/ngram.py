@@ -1,9 +1,12 @@
 """Drafts that come from the host: the Proposer protocol, and n-gram look-up."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Protocol
 
-LENGTHS = (4, 2)  # of the n-grams, the most telling first
+ALONE = (4, 2)  # n-gram lengths, the most telling first, for a model with no drafter
+COPYING = (16,)  # beside DFlash: a match this long means that the reply is copying, as a code edit does
+TOKEN_BYTES = array("i").itemsize
 
 
 class Proposer(Protocol):
@@ -15,19 +18,25 @@ class Proposer(Protocol):
 
 
 class NgramLookup:
-    """Proposes what followed the latest earlier occurrence of the last few tokens."""
+    """Proposes what followed the latest earlier occurrence of the last few tokens.
 
-    def __init__(self) -> None:
-        self._follows: dict[tuple[int, ...], int] = {}
-        self._indexed = 0
+    It searches their bytes, which is quick enough that a long prompt needs no index.
+    """
+
+    def __init__(self, lengths: Sequence[int] = ALONE) -> None:
+        self._lengths = lengths
+        self._bytes = bytearray()
 
     def propose(self, tokens: Sequence[int], count: int) -> Sequence[int]:
-        for length in LENGTHS:
-            for end in range(max(self._indexed, length), len(tokens)):
-                self._follows[tuple(tokens[end - length : end])] = end
-        self._indexed = len(tokens)
-        for length in LENGTHS:
-            if start := self._follows.get(tuple(tokens[-length:])):
-                period = len(tokens) - start
-                return [tokens[start + offset % period] for offset in range(count)]
+        text = self._bytes
+        del text[len(tokens) * TOKEN_BYTES :]  # a restarted request goes over the same tokens again
+        text += array("i", tokens[len(text) // TOKEN_BYTES :]).tobytes()
+        for length in self._lengths:
+            ending = text[-length * TOKEN_BYTES :]
+            found = text.rfind(ending, 0, len(text) - 1)
+            while found > 0 and found % TOKEN_BYTES:
+                found = text.rfind(ending, 0, found + len(ending) - 1)
+            if found >= 0:
+                start = found // TOKEN_BYTES + length
+                return [tokens[start + offset % (len(tokens) - start)] for offset in range(count)]
         return ()

@@ -30,7 +30,7 @@ def run_recall(
         length: plan_trials(settings, length, groups)
         for length in (prompt_length(setup, context) for context in contexts or (default,))
     }
-    results = []
+    results: list[dict[str, object]] = []
     for length, trials in plans.items():
         announce(replace(trials[0].setup, notes=() if results else setup.notes))
         haystack = Haystack(trials[0].setup, length, seed)

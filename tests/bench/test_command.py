@@ -35,7 +35,7 @@ def test_recall_gives_json_in_which_exact_agrees_with_full_attention(small):
     assert result.exit_code == 0, result.output
     (sweep,) = json.loads(result.stdout)["recall"]
     rows = {row["name"]: row for row in sweep["rows"]}
-    assert list(rows) == ["full attention", "exact 25%", "exact 12.5%", "8-bit KV", "balanced weights"]
+    assert list(rows) == ["full attention", "exact 12.5%", "8-bit KV", "balanced weights"]
     full = rows["full attention"]
     assert "all resident" in full["plan"] and "paged past 512 (exact)" in rows["exact 12.5%"]["plan"]
     assert rows["exact 12.5%"]["perplexity"] == pytest.approx(full["perplexity"], rel=1e-5)

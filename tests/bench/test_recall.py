@@ -36,9 +36,10 @@ def test_needles_are_where_the_haystack_says(setup, haystack):
             assert (digits[0] - len(turn.prompt.token_ids) > DELAY) == (turn.kind == "late in reply")
 
 
-@pytest.mark.parametrize("pool", [None, 512])
-def test_a_rewound_document_gives_the_choices_of_a_fresh_prompt(small, haystack, pool):
+@pytest.mark.parametrize(("pool", "overlaps"), [(None, False), (512, False), (512, True)])
+def test_a_rewound_document_gives_the_choices_of_a_fresh_prompt(small, haystack, pool, overlaps):
     shared, fresh = (engine_for(small, kv_pool=pool) for _ in range(2))
+    shared.overlaps = overlaps  # as on a GPU
     steering = Steering(shared, haystack.document)
     for first, *_ in haystack.conversations[-6:-3] + haystack.conversations[:2]:
         reply = fresh.generate(request(first.prompt.token_ids, PAGE + 6)).token_ids

@@ -8,7 +8,7 @@ from laguna_core.bench.proposers import Scripted
 from laguna_core.bench.steering import Steering
 from laguna_core.engine import Engine
 from laguna_core.errors import UsageError
-from laguna_core.settings import KV_POLICIES, MAX_DRAFT_TOKENS, MIN_KV_POOL, Settings
+from laguna_core.settings import MAX_DRAFT_TOKENS, MIN_KV_POOL, Settings
 from laguna_core.setup import Setup, prepare
 from laguna_core.speculate.ngram import NgramLookup, Proposer
 from laguna_kernels.layout import PAGE
@@ -62,11 +62,16 @@ def plan_trials(settings: Settings, length: int, groups: Collection[str]) -> lis
     base = replace(full.settings, weights=full.plan.weights)
     trials = [Trial("full attention", full)]
     probes = (*([EMPTY] if full.drafter == "dflash" else []), NGRAM, TRUTH) if "lookahead" in groups else ()
-    for policy in KV_POLICIES:
-        for share in SHARES if policy in groups else ():
+    for policy, share, kinds, tried in (
+        ("scored", SHARES[0], KINDS, probes),
+        ("scored", SHARES[1], KINDS, ()),
+        ("recent", SHARES[0], KINDS, ()),
+        ("recent", SHARES[1], KINDS, ()),
+        ("exact", SHARES[1], KINDS[:1], ()),
+    ):
+        if policy in groups:
             setup = prepare(replace(base, kv_policy=policy, kv_pool=length // share))
-            kinds = KINDS[:1] if policy == "exact" else KINDS
-            trials.append(Trial(f"{policy} {100 / share:g}%", setup, kinds, probes if policy == "scored" else ()))
+            trials.append(Trial(f"{policy} {100 / share:g}%", setup, kinds, tried))
     if "precision" in groups and base.kv_bits == 16:
         trials.append(Trial("8-bit KV", prepare(replace(base, kv_bits=8)), KINDS[:1]))
     if "precision" in groups and base.weights == "shipped":

@@ -11,7 +11,7 @@ from laguna_core.engine import Engine, Request
 from laguna_core.kv.rewind import mark, rewind
 from laguna_core.model.forward import LayerHook
 from laguna_core.prefill import Chunks
-from laguna_core.runner import Block, Verdict
+from laguna_core.runner import Block, Board, Verdict
 from laguna_core.settings import MAX_DRAFT_TOKENS, Sampling
 from laguna_core.text.codec import Prompt
 
@@ -37,8 +37,8 @@ class Steering:
         self._context = engine.open_context()
         self._script: Sequence[int] = ()
         self._choices: dict[int, int] = {}
-        self._prefill, self._cycle = engine.runner.prefill, engine.runner.cycle
-        vars(engine.runner).update(prefill=self._steered_prefill, cycle=self._steered_cycle)
+        self._prefill, self._finish = engine.runner.prefill, engine.runner.finish
+        vars(engine.runner).update(prefill=self._steered_prefill, finish=self._steered_finish)
         engine.chunks = _PausingChunks(engine.chunks.pool, engine.chunks.size, len(document))
         engine.decoder.draft_tokens = MAX_DRAFT_TOKENS  # only for speed: the draft width changes no token
 
@@ -62,10 +62,10 @@ class Steering:
         self.perplexity.add(start, hidden)
         return hidden, self._steer(start + block.count, sample)
 
-    def _steered_cycle(self, blocks: Sequence[Block], drafting: bool) -> list[Verdict]:
+    def _steered_finish(self, board: Board, sequences: int) -> list[Verdict]:
         """A lookahead probe comes through here too. The real passes after it overwrite its choices."""
-        (verdict,) = self._cycle(blocks, drafting)
-        samples = enumerate(verdict.samples, blocks[0].context.length + 1)
+        (verdict,) = self._finish(board, sequences)
+        samples = enumerate(verdict.samples, self._context.length + 1)
         return [Verdict(verdict.tokens, [self._steer(position, sample) for position, sample in samples])]
 
     def _steer(self, position: int, sample: int) -> int:

@@ -84,6 +84,14 @@ class Scheduler:
             self._idle.append(job.context)
         self._blocked = False
 
+    def adopt(self, context: Context, positions: int) -> None:
+        """Seats an empty context that is about to be filled from a file. No request may be running."""
+        while not self._store.seat(context, positions, positions):
+            freed = self._drop_idle() or self.prefixes.evict(archived_only=True)
+            assert freed, "the plan has room for any one context"
+            self._store.clear(context)  # only the first lane is sure to leave a whole pool
+        self._idle.append(context)
+
     def forget(self, context: Context) -> None:
         if context in self._idle:
             self._idle.remove(context)

@@ -10,17 +10,25 @@ from laguna_core.settings import Settings
 
 @click.command("doctor")
 @click.option("--json", "as_json", is_flag=True, help="Print the checks and the plan as one JSON object.")
+@click.option(
+    "--self-test",
+    is_flag=True,
+    help="Also load the model, downloading it if need be, and test its answers, speculation and paging. "
+    "The report leaves out your user name and home folder, so it can go into a bug report.",
+)
 @model_options
-def command(as_json: bool, settings: Settings) -> None:
+def command(as_json: bool, self_test: bool, settings: Settings) -> None:
     """Check this machine and show the memory plan.
 
     Needs no GPU, no model and no working torch. With --vram it plans for a card that you do not have yet.
     The exit status is 3 if a check fails.
     """
-    from laguna_cli.doctor import report
+    from laguna_cli.doctor import privacy, report, selftest
 
     with stderr_console().status("Checking this machine"):
         findings = report.examine(settings)
+    if self_test:
+        findings = privacy.anonymise(selftest.add_self_test(findings, settings))
     if as_json:
         click.echo(report.as_json(findings))
     else:

@@ -1,1 +1,1 @@
-"""The checks of `laguna doctor`. This process never imports torch, so they run even when that would crash."""
+"""The checks of `laguna doctor`. Only the self-test imports torch here, so the rest run even when that would crash."""

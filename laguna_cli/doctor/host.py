@@ -1,4 +1,4 @@
-"""Checks of the host: Python, memory, the C compiler, the model's files and the disk."""
+"""Checks of the host: the installed versions, Python, memory and the C compiler."""
 
 import os
 import platform
@@ -7,15 +7,24 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 import psutil
 
 from laguna_cli.doctor.check import Check, Status
 from laguna_cli.startup import format_size
-from laguna_core.checkpoint.download import is_cached, locate, locate_drafter
-from laguna_core.checkpoint.pins import PINS
-from laguna_core.errors import LagunaError
+
+
+def check_versions() -> Check:
+    def version(package: str) -> str:
+        try:
+            return metadata.version(package)
+        except metadata.PackageNotFoundError:
+            return "(not installed)"
+
+    packages = ("laguna", "triton", "numpy", "safetensors", "tokenizers", "huggingface_hub")
+    return Check("versions", "ok", ", ".join(f"{package} {version(package)}" for package in packages))
 
 
 def check_python() -> Check:
@@ -59,34 +68,3 @@ def check_compiler(needed: bool) -> Check:
     except (OSError, subprocess.TimeoutExpired) as error:
         reason = str(error)
     return Check("compiler", bad, f"{compiler} fails ({reason}){aside}", "Reinstall it, or set CC to one that works.")
-
-
-def check_files(model: str) -> list[Check]:
-    """Whether the model is on this machine and, if not, whether there is room for it. Uses no network."""
-    try:
-        locations = [locate(model), locate_drafter(model) if model in PINS else None]
-        missing = [location.label for location in locations if location and not is_cached(location)]
-    except LagunaError as error:
-        fix = "Give --model a name from `laguna doctor --help`, a checkpoint folder or OWNER/REPO."
-        return [Check("model files", "fail", str(error), fix), check_disk(0)]
-    if not missing:
-        return [Check("model files", "ok", f"{model} is on this machine"), check_disk(0)]
-    fix = f"`laguna pull {model}` downloads it now; otherwise the first use does."
-    files = Check("model files", "warn", f"not downloaded: {', '.join(missing)}", fix)
-    return [files, check_disk(PINS[model].size if model in PINS else 0)]
-
-
-def check_disk(needed: int) -> Check:
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    cache = Path(HF_HUB_CACHE).absolute()
-    existing = next(folder for folder in (cache, *cache.parents) if os.path.exists(folder))
-    free = shutil.disk_usage(existing).free
-    detail = f"{format_size(free)} free in {cache}"
-    if needed:
-        detail += f"; the whole download is {format_size(needed)}"
-    if needed and not (existing.is_dir() and os.access(existing, os.W_OK)):
-        return Check("disk", "fail", f"{cache} is not writable", "Set HF_HOME to a folder that you can write to.")
-    if needed > free:
-        return Check("disk", "warn", detail, "Free some space, or set HF_HOME to a folder on a larger disk.")
-    return Check("disk", "ok", detail)

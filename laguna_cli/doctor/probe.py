@@ -10,13 +10,10 @@ import signal
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from laguna_cli.doctor.check import Check
+from laguna_cli.doctor.check import Check, Findings, explain
 from laguna_cli.doctor.torch_checks import REINSTALL, TorchChecks
-from laguna_core.errors import LagunaError
 from laguna_core.settings import Settings
 
 _TIMEOUT_SECONDS = 300
@@ -24,16 +21,13 @@ _TIMEOUT_SECONDS = 300
 _FIXES = {
     "torch": REINSTALL,
     "plan": "Correct the model and memory flags; `laguna doctor --help` lists them.",
+    "model files": "Check that config.json belongs to these weights, or fetch the model again.",
     "gpu": f"Check that `nvidia-smi` works, and reboot if the driver was just updated. {REINSTALL}",
     "pinned memory": "Free some host memory and raise the limit on locked memory (ulimit -l).",
     "triton": f"See the compiler check, and make Triton's cache (TRITON_CACHE_DIR) writable. {REINSTALL}",
+    "bandwidth": "Stop other programs that use the card, and check that `nvidia-smi` works.",
+    "speed estimate": "Report it as a bug, with this output.",
 }
-
-
-@dataclass
-class Findings:
-    checks: list[Check] = field(default_factory=list)
-    plan: dict[str, Any] | None = None
 
 
 def probe(settings: Settings, has_driver: bool) -> Findings:
@@ -49,7 +43,8 @@ def probe(settings: Settings, has_driver: bool) -> Findings:
         done[started[-1]] = Check(started[-1], "fail", ending, _FIXES[started[-1]])
     skipped = f"not run, because the {started[-1]} check failed"
     checks = [done.get(name) or Check(name, "skip", skipped) for name in _FIXES]
-    return Findings(checks, next((record["plan"] for record in records if record.get("plan")), None))
+    latest = next((record for record in reversed(records) if "check" in record), {})
+    return Findings(checks, latest.get("plan"), latest.get("speed"))
 
 
 def _run_child(argument: str) -> str:
@@ -73,15 +68,18 @@ def _run_child(argument: str) -> str:
 def child(argument: str) -> None:
     values, has_driver, log = json.loads(argument)
     checks = TorchChecks(Settings(**values), has_driver)
-    steps = (checks.check_torch, checks.check_plan, checks.check_gpu, checks.check_pinning, checks.check_triton)
+    steps = (
+        *(checks.check_torch, checks.check_plan, checks.check_tensors, checks.check_gpu),
+        *(checks.check_pinning, checks.check_triton, checks.check_bandwidth, checks.check_speed),
+    )
     with open(log, "a", buffering=1) as file:
         for name, step in zip(_FIXES, steps, strict=True):
             print(json.dumps({"start": name}), file=file)
             try:
                 check = step()
             except Exception as error:
-                detail = str(error) if isinstance(error, LagunaError) else f"{type(error).__name__}: {error}"
-                check = Check(name, "fail", detail.strip()[:2000], _FIXES[name])
-            print(json.dumps({"check": dataclasses.asdict(check), "plan": checks.planned}), file=file)
+                check = Check(name, "fail", explain(error), _FIXES[name])
+            record = {"check": dataclasses.asdict(check), "plan": checks.planned, "speed": checks.speed}
+            print(json.dumps(record), file=file)
             if check.status == "fail" and name == "torch":
                 return

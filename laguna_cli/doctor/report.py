@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from laguna_cli.doctor import driver, host
-from laguna_cli.doctor.check import Check
-from laguna_cli.doctor.probe import Findings, probe
+from laguna_cli.doctor import driver, files, host
+from laguna_cli.doctor.check import Check, Findings
+from laguna_cli.doctor.probe import probe
 from laguna_cli.terminal import printable
 from laguna_core.settings import Settings
 
@@ -23,14 +23,16 @@ def examine(settings: Settings) -> Findings:
     has_driver = nvidia.status == "ok"
     holders = [driver.check_holders()] if has_driver else []  # before the probe becomes one of them
     found = probe(settings, has_driver)
-    torch, plan, gpu, pinning, triton = found.checks
+    torch, plan, tensors, gpu, pinning, triton, bandwidth, estimate = found.checks
     compiler = host.check_compiler(needed=gpu.status == "ok")
     memory = host.check_memory(found.plan["host_bytes"] if found.plan else None)
     model = found.plan["model"] if found.plan and settings.model == "auto" else settings.model
-    unknown = [Check("model files", "skip", "with no plan, no model was chosen"), host.check_disk(0)]
-    files = unknown if model == "auto" else host.check_files(model)
-    checks = [host.check_python(), torch, nvidia, gpu, *holders, compiler, triton, memory, pinning, *files, plan]
-    return Findings(checks, found.plan)
+    unknown = [Check(files.NAME, "skip", "with no plan, no model was chosen"), files.check_disk(0)]
+    shards, disk = unknown if model == "auto" else files.check_files(model, settings.drafter)
+    if shards.status == "ok" and tensors.status != "skip":
+        shards = tensors  # the deeper check, which needs torch
+    checks = [host.check_versions(), host.check_python(), torch, nvidia, gpu, *holders, compiler, triton]
+    return dataclasses.replace(found, checks=[*checks, bandwidth, memory, pinning, shards, disk, plan, estimate])
 
 
 def as_json(findings: Findings) -> str:
@@ -48,6 +50,10 @@ def show(findings: Findings, console: Console) -> None:
             detail.append(f"\nFix: {printable(check.fix)}", _STYLES[check.status])
         table.add_row(Text(check.status, _STYLES[check.status]), check.name, detail)
     console.print(table, soft_wrap=False)
+    if findings.self_test:
+        console.print("\nThe self-test ran on", style="bold")
+        for name, value in findings.self_test.items():
+            console.print(f"  {name:10}{printable(value)}")
     if findings.plan:
         _show_parts(findings.plan, console)
     failed = [check.name for check in findings.checks if check.status == "fail"]

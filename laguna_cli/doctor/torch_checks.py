@@ -1,14 +1,23 @@
-"""The checks that need torch: the install, the plan, the card, pinned memory and a Triton kernel."""
+"""The checks that need torch: the install, the plan, the tensors, the card, a Triton kernel and the speed."""
 
 import os
 import re
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from laguna_cli.doctor import files
 from laguna_cli.doctor.check import Check
 from laguna_cli.startup import format_size
+from laguna_core.checkpoint.config import read_drafter, read_model
+from laguna_core.checkpoint.download import fetch_metadata, is_cached, locate
+from laguna_core.checkpoint.pins import PINS
+from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
 from laguna_core.settings import Settings
+
+if TYPE_CHECKING:
+    from laguna_core.memory import Plan
 
 REINSTALL = (
     "Reinstall torch: `pip install --force-reinstall torch`, or the build that pytorch.org names for your driver."
@@ -26,7 +35,10 @@ class TorchChecks:
     def __init__(self, settings: Settings, has_driver: bool) -> None:
         self._settings, self._has_driver = settings, has_driver
         self._card: Any = None  # a torch.device, once one has passed its check
+        self._model = settings.model
+        self._plan: Plan | None = None
         self.planned: dict[str, Any] | None = None
+        self.speed: dict[str, Any] | None = None
 
     def check_torch(self) -> Check:
         import torch
@@ -42,10 +54,32 @@ class TorchChecks:
         from laguna_core.load import plan_only
 
         model, plan = plan_only(self._settings)
+        self._model, self._plan = model, plan
         self.planned = {"model": model} | {name: getattr(plan, name) for name in _PLAN_FIELDS}
         if plan.fits:
             return Check("plan", "ok", f"{model}: {plan.summary()}")
         return Check("plan", "fail", f"{model} does not fit", plan.problem)
+
+    def check_tensors(self) -> Check:
+        """Opens the model as loading does, which reads no weights."""
+        from laguna_core.checkpoint.reader import open_drafter, open_model
+
+        if self._plan is None or not is_cached(target := locate(self._model)):
+            return Check(files.NAME, "skip", "the model is not on this machine")
+        shape, drafter_shape = self._shapes()
+        open_model(files.local_folder(target) or fetch_metadata(target), shape)
+        if drafter_shape and (drafter := files.drafter_location(self._model, self._settings.drafter)):
+            if not is_cached(drafter):
+                return Check(files.NAME, "skip", "the drafter is not on this machine")
+            open_drafter(fetch_metadata(drafter), drafter_shape)
+        return Check(files.NAME, "ok", f"{self._model} is on this machine, and its headers list every tensor")
+
+    def _shapes(self) -> tuple[ModelShape, DrafterShape | None]:
+        model = self._model
+        shape = PINS[model].shape if model in PINS else read_model(fetch_metadata(locate(model)))
+        if (drafter := files.drafter_location(model, self._settings.drafter)) is None:
+            return shape, None
+        return shape, read_drafter(drafter.folder, shape) if drafter.folder else PINS[model].drafter_shape
 
     def check_gpu(self) -> Check:
         import torch
@@ -111,3 +145,36 @@ class TorchChecks:
             if not multiplies_correctly(self._card, torch.bfloat16):
                 return Check("triton", "fail", f"{triton.__version__} ran a kernel with a wrong result", REINSTALL)
         return Check("triton", "ok", f"{triton.__version__} compiled and ran a bfloat16 matrix product")
+
+    def check_bandwidth(self) -> Check:
+        from laguna_cli.doctor.bandwidth import link_bandwidth, memory_bandwidth
+
+        if self._card is None:
+            return Check("bandwidth", "skip", "no usable GPU")
+        (to_card, to_host), memory = link_bandwidth(self._card), memory_bandwidth(self._card)
+        self.speed = {
+            "memory_bytes_s": memory,
+            "to_card_bytes_s": to_card,
+            "to_host_bytes_s": to_host,
+            "estimate": None,
+        }
+        link = f"PCIe {to_card / 1e9:.1f} GB/s to the card and {to_host / 1e9:.1f} GB/s back"
+        if memory is None:
+            fix = "Stop the programs that hold the card's memory."
+            return Check("bandwidth", "warn", f"too little memory is free to measure it; {link}", fix)
+        return Check("bandwidth", "ok", f"measured: memory {memory / 1e9:,.0f} GB/s; {link}")
+
+    def check_speed(self) -> Check:
+        from laguna_core.estimate import estimate_speed
+
+        if self.speed is None or self.speed["memory_bytes_s"] is None:
+            return Check("speed estimate", "skip", "it needs a GPU's measured memory bandwidth")
+        if self._plan is None or not self._plan.fits or self._plan.dtype != "bfloat16":
+            return Check("speed estimate", "skip", "it needs a bfloat16 plan that fits")
+        estimate = estimate_speed(*self._shapes(), self._plan, self.speed["memory_bytes_s"])
+        self.speed["estimate"] = asdict(estimate)
+        detail = f"about {estimate.plain_tok_s:,.0f} tok/s in plain decode"
+        if estimate.speculative_tok_s is not None:
+            detail += f" and {estimate.speculative_tok_s:,.0f} with DFlash at its published acceptance"
+        detail += f", at {estimate.context:,} tokens of context. Estimated from this card's bandwidth, not measured"
+        return Check("speed estimate", "ok", f"{detail}: `laguna bench` measures it")

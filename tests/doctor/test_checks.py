@@ -7,8 +7,10 @@ import sys
 import pytest
 import torch
 
-from laguna_cli.doctor import driver, host
+from laguna_cli.doctor import driver, files, host
 from laguna_cli.doctor.torch_checks import TorchChecks
+from laguna_core.checkpoint import cache
+from laguna_core.checkpoint.pins import PINS
 from laguna_core.settings import Settings
 
 
@@ -48,7 +50,7 @@ def test_the_compiler_is_really_run(monkeypatch):
 
 def test_too_little_memory_or_disk_is_reported():
     assert [host.check_memory(size).status for size in (1, 2**60)] == ["ok", "fail"]
-    assert host.check_disk(0).status == "ok" and "HF_HOME" in host.check_disk(2**60).fix
+    assert files.check_disk(0).status == "ok" and "HF_HOME" in files.check_disk(2**60).fix
 
 
 @pytest.mark.parametrize(
@@ -96,3 +98,20 @@ def test_the_probe_kernel_compiles_to_tensor_core_code(user):
     )
     env = user.env | {"TRITON_CACHE_DIR": str(user.folder)}
     assert "mma.sync" in subprocess.check_output([sys.executable, "-c", program], env=env, text=True)
+
+
+def test_a_damaged_shard_in_the_cache_names_the_blob_to_delete(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    repo = PINS["smol"].target
+    snapshot = cache.remember(repo, repo.revision, ["config.json"])
+    shutil.copytree(model, snapshot)
+    assert files.check_files("smol", "auto")[0].status == "ok"
+    shard, blob = next(snapshot.glob("*.safetensors")), tmp_path / "blob"
+    blob.write_bytes(shard.read_bytes()[:100])
+    shard.unlink()
+    shard.symlink_to(blob)
+    check = files.check_files("smol", "auto")[0]
+    assert check.status == "fail" and shard.name in check.detail
+    assert check.fix == f"Delete {blob}, then run `laguna pull smol`."
+    blob.unlink()
+    assert "not downloaded" in files.check_files("smol", "auto")[0].detail

@@ -5,22 +5,6 @@ import json
 import pytest
 
 
-@pytest.fixture
-def doctor(user):
-    user.env |= {"HF_HUB_CACHE": str(user.folder / "hub"), "HF_HUB_OFFLINE": "1"}
-
-    def run(*arguments):
-        done = user.run("doctor", "--json", *arguments)
-        report = json.loads(done.stdout)
-        checks = {check["name"]: check for check in report["checks"]}
-        assert all(set(check) == {"name", "status", "detail", "fix"} for check in checks.values())
-        assert all(check["fix"] for check in checks.values() if check["status"] in ("warn", "fail"))
-        assert done.returncode == (3 if any(check["status"] == "fail" for check in checks.values()) else 0)
-        return checks, report["plan"]
-
-    return run
-
-
 def test_it_plans_for_a_card_that_is_not_there(user, doctor):
     user.env["CUDA_VISIBLE_DEVICES"] = ""
     checks, plan = doctor("--vram", "24GiB")
@@ -57,3 +41,24 @@ def test_a_gpu_compiles_and_runs_a_kernel(doctor):
     checks, plan = doctor("--model", "smol-135m")
     assert [checks[name]["status"] for name in ("driver", "gpu", "compiler", "pinned memory", "triton")] == ["ok"] * 5
     assert plan["fits"] and plan["vram_bytes"] > 0
+    assert [checks[name]["status"] for name in ("bandwidth", "speed estimate")] == ["ok"] * 2
+    assert "not measured" in checks["speed estimate"]["detail"]
+
+
+@pytest.mark.parametrize("broken_torch", [False, True])
+def test_a_truncated_shard_is_named(user, doctor, model, broken_torch):
+    shard = sorted(model.glob("*.safetensors"))[-1]
+    shard.write_bytes(shard.read_bytes()[:-1])
+    if broken_torch:
+        (user.folder / "torch.py").write_text("raise OSError('broken')")
+    checks, _ = doctor("--model", str(model), "--self-test")
+    assert checks["model files"]["status"] == "fail" and f"{shard.name} is truncated" in checks["model files"]["detail"]
+    assert checks["load"]["status"] == "skip"
+
+
+def test_a_config_of_other_weights_is_caught(doctor, model):
+    assert doctor("--model", str(model))[0]["model files"]["status"] == "ok"
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"intermediate_size": 256}))
+    check = doctor("--model", str(model))[0]["model files"]
+    assert check["status"] == "fail" and "has shape" in check["detail"]

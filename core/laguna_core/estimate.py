@@ -1,0 +1,65 @@
+"""A speed estimate for one sequence on a GPU: the bytes that a pass must read, over the card's bandwidth."""
+
+from dataclasses import dataclass, replace
+
+from laguna_core.bench.proposers import PUBLISHED_TOKENS_PER_PASS
+from laguna_core.checkpoint.shapes import DrafterShape, LayerShape, ModelShape
+from laguna_core.kv.geometry import pages_for
+from laguna_core.memory import Plan, geometry_of
+from laguna_core.model.levels import LEVELS, Scale
+
+LAYER_FIXED_MS = 1.1 / 40  # per-kernel cost that no bandwidth removes: 1.1 ms for XS's 40 layers on an H200
+CYCLE_EXPERT_SPREAD = 39 / 8  # a cycle's 8 rows touch about 39 of XS's experts in a layer, where one row touches 8
+SHORT_CONTEXT = 1024
+
+
+@dataclass(frozen=True)
+class Estimate:
+    context: int
+    step_bytes: int
+    step_ms: float
+    plain_tok_s: float
+    cycle_bytes: int  # DFlash's pass, if there is one, and the target's over 8 rows
+    cycle_ms: float
+    speculative_tok_s: float | None  # at the published acceptance, which only DFlash has
+
+
+def estimate_speed(
+    shape: ModelShape, drafter: DrafterShape | None, plan: Plan, bytes_per_second: float, context: int = SHORT_CONTEXT
+) -> Estimate:
+    """Attention reads at most the pool. Moving pages to and from the host is not counted."""
+    geometry, context = geometry_of(plan, shape, drafter), min(context, plan.max_context)
+    scale = Scale(LEVELS[plan.weights], geometry.dtype.itemsize)
+    cache = pages_for(min(context, plan.kv_pool_tokens)) * geometry.frame_bytes + _window_bytes(scale, shape, context)
+    step = _weight_bytes(scale, shape, 1) + cache
+    cycle, layers = _weight_bytes(scale, shape, CYCLE_EXPERT_SPREAD) + cache, len(shape.layers)
+    step_ms = 1000 * step / bytes_per_second + layers * LAYER_FIXED_MS
+    if drafter is not None:
+        head = scale.matrix(shape.vocab, shape.hidden)  # the target's, read a second time
+        cycle += scale.drafter(drafter) + head + _window_bytes(scale, drafter.body, context)
+        layers += len(drafter.body.layers)
+    cycle_ms = 1000 * cycle / bytes_per_second + layers * LAYER_FIXED_MS
+    speculative = 1000 * PUBLISHED_TOKENS_PER_PASS / cycle_ms if drafter else None
+    return Estimate(context, step, step_ms, 1000 / step_ms, cycle, cycle_ms, speculative)
+
+
+def _weight_bytes(scale: Scale, shape: ModelShape, spread: float) -> int:
+    """Everything but the embedding and the experts that no row is routed to."""
+    touched = replace(shape, layers=tuple(_touched(layer, spread) for layer in shape.layers))
+    embedding = 0 if scale.level.host_embedding else scale.embedding(shape)
+    return scale.target(touched) - embedding - _router_bytes(scale, touched) + _router_bytes(scale, shape)
+
+
+def _touched(layer: LayerShape, spread: float) -> LayerShape:
+    if (experts := layer.experts) is None:
+        return layer
+    return replace(layer, experts=replace(experts, count=min(round(spread * experts.per_token), experts.count)))
+
+
+def _router_bytes(scale: Scale, shape: ModelShape) -> int:
+    return sum(scale.matrix(layer.experts.count, shape.hidden, 16) for layer in shape.layers if layer.experts)
+
+
+def _window_bytes(scale: Scale, shape: ModelShape, context: int) -> int:
+    positions = sum(min(layer.window, context) for layer in shape.layers if layer.window)
+    return positions * 2 * shape.kv_heads * shape.head_dim * scale.element

@@ -1,0 +1,56 @@
+"""The bandwidth measurement and the speed estimate."""
+
+import pytest
+import torch
+
+from laguna_cli.doctor import bandwidth
+from laguna_cli.doctor.torch_checks import TorchChecks
+from laguna_core.checkpoint.pins import PINS
+from laguna_core.checkpoint.tensors import EMBEDDING, model_tensors
+from laguna_core.estimate import estimate_speed
+from laguna_core.memory import GIB, MIB, Machine, plan_memory
+from laguna_core.settings import Settings
+
+XS = PINS["xs"]
+
+
+def estimate(rate=1e12, context=1024, drafter=XS.drafter_shape, **flags):
+    plan = plan_memory(Machine(80 * GIB, 64 * GIB), XS.shape, drafter, Settings(**flags))
+    return estimate_speed(XS.shape, drafter, plan, rate, context)
+
+
+def test_a_step_reads_the_checkpoint_less_the_embedding_and_idle_experts():
+    table = model_tensors(XS.shape)
+    routed = sum(spec.size for name, spec in table.items() if ".experts." in name)
+    dense = sum(spec.size for spec in table.values()) - routed - table[EMBEDDING].size
+    cache = (10 * 1024 + 30 * 512) * 2 * 8 * 128 * 2
+    assert estimate(weights="shipped").step_bytes == pytest.approx(dense + routed * 8 / 256 + cache, rel=0.01)
+    cycle = estimate(weights="shipped", drafter=None)
+    assert cycle.cycle_bytes == pytest.approx(dense + routed * 39 / 256 + cache, rel=0.01)
+    assert cycle.speculative_tok_s is None and cycle.cycle_bytes < estimate(weights="shipped").cycle_bytes
+
+
+def test_time_is_bytes_over_bandwidth_and_a_fixed_cost():
+    found = estimate(rate=936e9)
+    assert found.step_ms == pytest.approx(found.step_bytes / 936e6 + 1.1)
+    assert found.speculative_tok_s == pytest.approx(3800 / found.cycle_ms)
+
+
+def test_attention_reads_no_more_than_the_pool():
+    short, pool, long = (estimate(context=context, kv_pool=8192).step_bytes for context in (1024, 8192, 200_000))
+    assert short < pool == long
+
+
+@pytest.mark.parametrize(("free", "statuses"), [(12 * MIB, ["ok", "ok"]), (2 * MIB, ["warn", "skip"])])
+def test_a_nearly_full_card_is_measured_as_far_as_it_can_be(monkeypatch, free, statuses):
+    """The CPU stands in for the card."""
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: (free, GIB))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda card: None)
+    monkeypatch.setattr(bandwidth, "LEAST_BUFFER", MIB)
+    monkeypatch.setattr(bandwidth, "link_bandwidth", lambda card: (25e9, 24e9))
+    checks = TorchChecks(Settings(model="xs", vram=24 * GIB), True)
+    checks.check_plan()
+    checks._card = torch.device("cpu")
+    measured, estimated = checks.check_bandwidth(), checks.check_speed()
+    assert [measured.status, estimated.status] == statuses and "PCIe 25.0 GB/s" in measured.detail
+    assert ("not measured" in estimated.detail) == (checks.speed["estimate"] is not None) == (statuses[1] == "ok")

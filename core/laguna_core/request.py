@@ -9,6 +9,7 @@ from typing import Any
 
 from laguna_core.events import Finished, FinishReason, Generated, Stats
 from laguna_core.kv.context import Context
+from laguna_core.loops import LoopWatch
 from laguna_core.settings import Sampling
 from laguna_core.speculate.ngram import Proposer
 from laguna_core.text.codec import Codec, Prompt
@@ -43,7 +44,10 @@ class Job:
         self.share_at = 0  # where the prefill pauses to offer its prefix to other requests
         self.cached = self.prefilled = self.passes = self.drafted = self.accepted = 0
         self.admitted_at = self.first_token_at = self.last_token_at = self.prefill_seconds = 0.0
-        self._parser = ReplyParser(codec, request.prompt.token_ids, sampling, request.tools)
+        self._parser = ReplyParser(
+            codec, request.prompt.token_ids, sampling, request.tools, request.prompt.reply_tokens
+        )
+        self._loops = LoopWatch() if sampling.stop_loops else None
         self._think_end = codec.think_end
         self._reported = self.prompt_length
         self._pieces: list[tuple[str, str]] = []
@@ -64,7 +68,8 @@ class Job:
             self.tokens.append(self._replay.popleft())
             return self.tokens[-1]
         budget, parser = self.sampling.think_budget, self._parser
-        if budget is not None and self.generated >= budget and parser.in_reasoning and self._think_end is not None:
+        spent = self.request.prompt.reply_tokens + self.generated
+        if budget is not None and spent >= budget and parser.in_reasoning and self._think_end is not None:
             sample = self._think_end
         self.tokens.append(sample)
         self._pieces.append(parser.push(sample))
@@ -74,6 +79,8 @@ class Job:
             self.reason = "stop"
         elif len(self.tokens) >= self.final_length:
             self.reason = "length"
+        elif self._loops is not None and self._loops.push(sample):
+            self.reason = "loop"
         return sample
 
     def stats(self) -> Stats:

@@ -77,6 +77,7 @@ class Sampling:
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     think_budget: int | None = None  # reasoning tokens after which the reasoning is closed
+    stop_loops: bool = False  # end a reply that repeats itself exactly, with the reason "loop"
 
     def __post_init__(self) -> None:
         _number("temperature", self.temperature, 1000)
@@ -91,5 +92,6 @@ class Sampling:
             _whole("think_budget", self.think_budget, 0)
         if not isinstance(self.stop, tuple) or not all(isinstance(text, str) and text for text in self.stop):
             raise UsageError(f"stop must hold only non-empty strings; got {self.stop!r:.60}.")
-        if not isinstance(self.ignore_eos, bool):
-            raise UsageError(f"ignore_eos must be true or false; got {self.ignore_eos!r:.60}.")
+        for name in ("ignore_eos", "stop_loops"):
+            if not isinstance(getattr(self, name), bool):
+                raise UsageError(f"{name} must be true or false; got {getattr(self, name)!r:.60}.")

@@ -2,19 +2,31 @@
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from rich.padding import Padding
 from rich.table import Table
 
+from laguna_cli.chat import kv_state
+from laguna_cli.chat.clipboard import copy
 from laguna_cli.chat.display import Display, excerpt
+from laguna_cli.chat.files import complete_path, read_files, split_paths
+from laguna_cli.chat.markdown import code_blocks
 from laguna_cli.chat.meters import flow, summary_fields
 from laguna_cli.chat.session import Session
 from laguna_cli.chat.store import ChatFile, saved_names
-from laguna_cli.chat.transcript import Transcript, Turn
 from laguna_cli.options import parse_count
 from laguna_core.errors import UsageError
+
+
+def _switch(text: str) -> bool:
+    if text not in ("on", "off"):
+        raise UsageError(f"stop_loops takes on or off; got {text!r:.40}.")
+    return text == "on"
+
 
 _SETTINGS: dict[str, Callable[[str], Any]] = {
     "temperature": float,
@@ -25,6 +37,7 @@ _SETTINGS: dict[str, Callable[[str], Any]] = {
     "max_tokens": parse_count,
     "think_budget": parse_count,
     "stop": lambda text: (text,),
+    "stop_loops": _switch,
 }
 _THINK = ("on", "off", "show", "hide")
 _KEYS = (
@@ -41,11 +54,16 @@ class Command:
     arguments: str  # as /help shows them; empty when it takes none
     summary: str
     run: Callable[[Session, Display, str], None]
-    suggest: Callable[[], Iterable[str]] = tuple
+    suggest: Callable[[str], Iterable[str]] = lambda typed: ()  # from the arguments so far to what they may become
 
 
 def _help(session: Session, display: Display, argument: str) -> None:
     rows = [(f"{', '.join(c.names)} {c.arguments}".strip(), c.summary) for c in COMMANDS]
+    if display.err.width < 60:  # two columns would leave a few letters for each
+        for usage, summary in (*rows, *_KEYS):
+            display.say(usage, "bold")
+            display.err.print(Padding.indent(summary, 2), soft_wrap=False)
+        return
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", overflow="fold")
     table.add_column(overflow="fold")
@@ -57,6 +75,7 @@ def _help(session: Session, display: Display, argument: str) -> None:
 def _clear(session: Session, display: Display, argument: str) -> None:
     kept = f" The old one is saved as {session.file.name}." if session.file and session.saved else ""
     session.switch(dataclasses.replace(session.transcript, turns=[]), ChatFile() if session.file else None)
+    session.attached.clear()
     display.say(f"New chat.{kept}", "dim")
 
 
@@ -83,6 +102,8 @@ def _set(session: Session, display: Display, argument: str) -> None:
         session.choose(**{name: parsed})
     for shown in [name] if name else _SETTINGS:
         current = getattr(session.sampling, shown)
+        if isinstance(current, bool):
+            current = "on" if current else "off"
         display.say(f"{shown} {'unset' if current in (None, ()) else list(current) if shown == 'stop' else current}")
 
 
@@ -104,16 +125,56 @@ def _think(session: Session, display: Display, argument: str) -> None:
 def _retry(session: Session, display: Display, argument: str) -> None:
     if not session.transcript.turns:
         raise UsageError("There is nothing to retry yet. Send a message first.")
-    display.summarise(session.retry(display.view()))
+    display.summarise(session.retry(display.view()), hints=True)
+
+
+def _continue(session: Session, display: Display, argument: str) -> None:
+    if not session.transcript.turns:
+        raise UsageError("There is nothing to continue yet. Send a message first.")
+    reply = session.transcript.turns[-1].reply
+    if reply is None:
+        _retry(session, display, argument)
+    elif reply.finish_reason in ("stop", "tool_calls"):
+        raise UsageError("The last reply is complete. Send a message, or /retry for another reply.")
+    else:
+        display.summarise(session.go_on(reply, display.view(earlier=reply.text)), hints=True)
+
+
+def _read(session: Session, display: Display, argument: str) -> None:
+    if not argument:
+        raise UsageError("/read takes files, folders or globs, such as /read README.md src tests/**/*.py.")
+    with display.status("Reading"):
+        files = read_files(split_paths(argument), display.warn)
+        tokens = session.attach(files)
+    display.say(f"Read {files.summary()}: {tokens:,} tokens, to go with your next message.", "dim")
+
+
+def _copy(session: Session, display: Display, argument: str) -> None:
+    if argument not in ("", "code"):
+        raise UsageError(f"/copy takes `code` or nothing; got {argument!r:.40}.")
+    answers = [turn.reply.text for turn in session.transcript.turns if turn.reply and turn.reply.text.strip()]
+    if not answers:
+        raise UsageError("There is no answer to copy yet. Send a message first.")
+    texts = code_blocks(answers[-1]) if argument else answers
+    if not texts:
+        raise UsageError("The last answer has no code block. /copy alone takes all of it.")
+    display.say(copy(texts[-1], display.err), "dim")
 
 
 def _undo(session: Session, display: Display, argument: str) -> None:
+    if session.attached:
+        session.attached.pop()
+        display.say("Removed the files that were read last.", "dim")
+        return
     if not session.transcript.turns:
         raise UsageError("There is nothing to undo: this chat has no turns.")
     display.say(f"Removed the last turn: {excerpt(session.undo().message, 60)}", "dim")
+    if session.attached:
+        display.say("Its files go with your next message; /undo again removes them.", "dim")
 
 
 def _save(session: Session, display: Display, argument: str) -> None:
+    argument, with_kv = re.subn(r"(^|\s+)--kv($|\s+)", "", argument)
     if argument and (session.file is None or argument != session.file.name):
         file = ChatFile(argument)
         if file.exists():
@@ -124,6 +185,8 @@ def _save(session: Session, display: Display, argument: str) -> None:
     session.save()
     if session.file and session.saved:
         display.say(f"Saved as {session.file.name}, in {session.file.path}.", "dim")
+        if with_kv:
+            kv_state.save(session, display)
 
 
 def _load(session: Session, display: Display, argument: str) -> None:
@@ -137,7 +200,8 @@ def _load(session: Session, display: Display, argument: str) -> None:
     model = session.transcript.model
     if saved.model != model:
         display.warn(f"That chat was held with {saved.model}; it continues with {model}.")
-    session.switch(Transcript(model, saved.choices, saved.turns), file if session.file else None)
+    session.switch(dataclasses.replace(saved, model=model), file if session.file else None)
+    kv_state.restore(session, display, file)
     display.recap(saved.turns)
 
 
@@ -145,13 +209,13 @@ def _stats(session: Session, display: Display, argument: str) -> None:
     setup = session.setup
     display.say(f"{setup.name} on {setup.device}, drafter {setup.drafter}: {setup.plan.summary()}")
     for number, stats in enumerate(session.history, 1):
-        fields = [*summary_fields(stats, setup.plan.max_context), f"first token in {stats.ttft_seconds:.2f} s"]
+        fields = [*summary_fields(stats, display.room), f"first token in {stats.ttft_seconds:.2f} s"]
         display.say(f"{number}. {flow(fields, None)[0]}")
 
 
 def _context(session: Session, display: Display, argument: str) -> None:
     plan, turns = session.setup.plan, session.transcript.turns
-    used = len(session.prompt_for([*turns, Turn("")]).token_ids)
+    used = len(session.prompt_for(session.turns_with("")).token_ids)
     display.say(f"{used:,} of {plan.max_context:,} tokens ({used / plan.max_context:.0%}) in {len(turns)} turn(s).")
     if plan.kv_pool_tokens < plan.max_context:
         display.say(f"Past {plan.kv_pool_tokens:,} tokens the context is paged, with the {plan.kv_policy} policy.")
@@ -164,13 +228,18 @@ def _exit(session: Session, display: Display, argument: str) -> None:
 COMMANDS = (
     Command(("/help", "/?"), "", "Show this list.", _help),
     Command(("/clear",), "", "Start a new chat with the same settings.", _clear),
-    Command(("/system",), "[TEXT|default]", "Show or set the system prompt.", _system, lambda: ["default"]),
-    Command(("/set",), "[NAME VALUE|default]", "Show or change sampling.", _set, _SETTINGS.keys),
-    Command(("/think",), "[on|off|show|hide]", "Switch reasoning, or only its display.", _think, lambda: _THINK),
+    Command(("/system",), "[TEXT|default]", "Show or set the system prompt.", _system, lambda _: ["default"]),
+    Command(("/set",), "[NAME VALUE|default]", "Show or change sampling.", _set, lambda _: _SETTINGS),
+    Command(("/think",), "[on|off|show|hide]", "Switch reasoning, or only its display.", _think, lambda _: _THINK),
     Command(("/retry",), "", "Answer the last message again.", _retry),
     Command(("/undo",), "", "Remove the last message and its reply.", _undo),
-    Command(("/save",), "[NAME]", "Save this chat under a name from now on.", _save),
-    Command(("/load",), "[NAME]", "List the saved chats, or open one.", _load, saved_names),
+    Command(("/continue",), "", "Go on with a reply that was cut short.", _continue),
+    Command(("/read",), "PATH...", "Add files, folders or globs to the next message.", _read, complete_path),
+    Command(("/copy",), "[code]", "Copy the last answer, or its last code block.", _copy, lambda _: ["code"]),
+    Command(
+        ("/save",), "[NAME] [--kv]", "Name this chat. --kv lets it reopen with no prefill.", _save, lambda _: ["--kv"]
+    ),
+    Command(("/load",), "[NAME]", "List the saved chats, or open one.", _load, lambda _: saved_names()),
     Command(("/stats",), "", "Show the plan and each reply's figures.", _stats),
     Command(("/context",), "", "Show how full the context is.", _context),
     Command(("/exit", "/bye", "/quit"), "", "Leave. So does Ctrl-D.", _exit),
@@ -193,9 +262,9 @@ def run_command(line: str, session: Session, display: Display) -> None:
 
 def complete(typed: str) -> list[str]:
     """The command lines that `typed` may become."""
-    name, space, _ = typed.partition(" ")
+    name, space, rest = typed.partition(" ")
     if not space:
         lines = list(_BY_NAME) if name else []
     else:
-        lines = [f"{name} {word}" for word in _BY_NAME[name].suggest()] if name in _BY_NAME else []
+        lines = [f"{name} {word}" for word in _BY_NAME[name].suggest(rest)] if name in _BY_NAME else []
     return [line for line in lines if line.startswith(typed)]

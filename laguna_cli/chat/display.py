@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import io
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
-from laguna_cli.chat.meters import Notices, flow, summary_fields
+from laguna_cli.chat.meters import Notices, Room, flow, summary_fields
 from laguna_cli.chat.stream import View
 from laguna_cli.chat.transcript import Turn
 from laguna_cli.chat.views import PlainView, TerminalView
@@ -25,19 +26,24 @@ class Display:
         self.out, self.err = stdout_console(), stderr_console()
         self.styled = sys.stdout.isatty() and self.out.is_interactive  # FORCE_COLOR must not reach a piped answer
         self.show_reasoning = show_reasoning
-        self._limit = setup.plan.max_context
-        self._notices = Notices(setup.drafter, setup.plan.kv_policy, self._limit)
+        self.room = Room(setup.plan.max_context, setup.device != "cpu")
+        self._notices = Notices(setup.drafter, setup.plan.kv_policy, self.room.limit, setup.settings.draft_tokens)
 
-    def view(self, silent: bool = False) -> View:
+    def view(self, silent: bool = False, earlier: str = "") -> View:
         if self.styled and not silent:
-            return TerminalView(self.out, self._limit, self.show_reasoning)
-        return PlainView(self.err, self._limit, silent)
+            return TerminalView(self.out, self.room, self.show_reasoning, earlier)
+        return PlainView(self.err, self.room, silent)
 
-    def summarise(self, finished: Finished) -> None:
+    def summarise(self, finished: Finished, hints: bool = False) -> None:
+        """`hints` names the commands that a chat at the prompt can go on with."""
         width = self.err.width if self.err.is_terminal else None
-        self.say("\n".join(flow(summary_fields(finished.stats, self._limit), width)), "dim")
+        self.say("\n".join(flow(summary_fields(finished.stats, self.room), width)), "dim")
         for notice in self._notices.after(finished):
             self.warn(notice)
+        stats = finished.stats
+        has_room = stats.prompt_tokens + stats.completion_tokens < self.room.limit
+        if hints and has_room and finished.token_ids and finished.finish_reason in ("length", "loop", "cancelled"):
+            self.say("/continue goes on from there.", "dim")
 
     def recap(self, turns: list[Turn]) -> None:
         """Show where a reopened chat left off."""
@@ -52,6 +58,10 @@ class Display:
             view = self.view()
             view.show("", last.reply.text, Stats())
             view.close()
+
+    def status(self, text: str) -> AbstractContextManager[object]:
+        """Shown while something slow runs."""
+        return self.err.status(text) if self.err.is_interactive else nullcontext()
 
     def say(self, text: str, style: str = "") -> None:
         self.err.print(printable(text), style=style, soft_wrap=not self.err.is_terminal)

@@ -70,7 +70,7 @@ class _Completer(Completer):
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterable[Completion]:
         typed = document.text_before_cursor
-        word = typed.find(" ") + 1
+        word = typed.rfind("/") + 1 if typed.rfind("/") > typed.rfind(" ") > 0 else typed.rfind(" ") + 1
         for line in self._complete(typed):
             yield Completion(line, -len(typed), display=printable(line[word:]))
 

@@ -3,16 +3,21 @@
 import dataclasses
 import importlib.util
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 
-from laguna_cli.chat import oneshot
+import click
+
+from laguna_cli.chat import kv_state, oneshot
 from laguna_cli.chat.display import Display
+from laguna_cli.chat.files import Attachment, read_files
 from laguna_cli.chat.screen import keys_held
 from laguna_cli.chat.session import Session, check_fits, render
 from laguna_cli.chat.store import ChatFile, saved_names
 from laguna_cli.chat.transcript import Transcript, Turn
 from laguna_cli.options import SamplingChoices
 from laguna_cli.startup import announce, start
+from laguna_cli.terminal import printable
 from laguna_core.checkpoint.download import locate
 from laguna_core.errors import MachineError, UsageError
 from laguna_core.settings import Settings
@@ -25,6 +30,9 @@ class ChatFlags:
     save: bool = True
     show_reasoning: bool = True
     as_json: bool = False
+    files: tuple[str, ...] = ()
+    save_kv: bool = False
+    stop_loops: bool | None = None
 
 
 def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: SamplingChoices) -> bool:
@@ -34,36 +42,54 @@ def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: Sa
         raise UsageError("--json prints one reply. Give a PROMPT or pipe one in.")
     if interactive and importlib.util.find_spec("prompt_toolkit") is None:
         raise MachineError("An interactive chat needs prompt_toolkit. Install it with pip, or give a PROMPT.")
+    if flags.save_kv and not flags.save:
+        raise UsageError("--save-kv stores the KV state beside the saved chat. Drop it, or drop --no-save.")
     file = _choose_file(flags)
-    transcript = file.read() if file.exists() else Transcript(settings.model)
-    given = {name: value for name, value in vars(choices).items() if value not in (None, ())}
-    transcript.choices = dataclasses.replace(transcript.choices, **given)
-    if settings.model == "auto":
-        settings = dataclasses.replace(settings, model=transcript.model)
-    if settings.model != "auto":  # a folder is saved as a path that holds in any working directory
-        transcript.model = str(locate(settings.model).folder or settings.model)
+    transcript, settings = _open(file, flags, settings, choices)
+    files = read_files(flags.files, lambda note: click.echo(printable(note), err=True)) if flags.files else Attachment()
     message = "" if interactive else oneshot.read_message(prompt)
 
     from laguna_core.load import prepare
 
     setup = prepare(settings)
     announce(setup)
-    if interactive:  # an earlier history may be too long; /undo can mend that
-        check_fits(setup, render(setup, transcript, [Turn("")]), "Shorten --system, or raise --max-context.")
-    else:
-        first = render(setup, transcript, [*transcript.turns, Turn(message)])
-        check_fits(setup, first, "Shorten the input, or raise --max-context if the model and memory allow.")
     display = Display(setup, flags.show_reasoning)
-    if not interactive:
+    earlier = [] if interactive else transcript.turns  # at the prompt, /undo can mend a history that is too long
+    shorten = "Shorten --system, or" if interactive else "Shorten the input, or"
+    ways_out = files.ways_out() if files.texts else f"{shorten} raise --max-context if the model and memory allow."
+    check_fits(setup, render(setup, transcript, [*earlier, Turn(message, None, files.text)]), ways_out)
+    if files.texts:
+        display.say(f"Read {files.summary()}: {len(setup.codec.encode(files.text)):,} tokens.", "dim")
+    with keys_held(display.err, pastes=True) if interactive else nullcontext():
         session = Session(start(setup), transcript, file if flags.save else None, display.warn)
-        return oneshot.answer(session, display, message, flags.as_json).finish_reason != "cancelled"
+        kv_state.restore(session, display, file)
+    session.attached = [files.text] if files.texts else []
+    completed = True
+    if interactive:
+        from laguna_cli.chat.repl import converse
 
-    from laguna_cli.chat.repl import converse
+        converse(session, display)
+    else:
+        completed = oneshot.answer(session, display, message, flags.as_json).finish_reason != "cancelled"
+    if flags.save_kv and completed and session.transcript.turns:
+        kv_state.save(session, display)
+    return completed
 
-    with keys_held(display.err, pastes=True):
-        engine = start(setup)
-    converse(Session(engine, transcript, file if flags.save else None, display.warn), display)
-    return True
+
+def _open(
+    file: ChatFile, flags: ChatFlags, settings: Settings, choices: SamplingChoices
+) -> tuple[Transcript, Settings]:
+    """A flag overrides what the saved chat holds."""
+    transcript = file.read() if file.exists() else Transcript(settings.model)
+    given = {name: value for name, value in vars(choices).items() if value not in (None, ())}
+    transcript.choices = dataclasses.replace(transcript.choices, **given)
+    if flags.stop_loops is not None:
+        transcript.stop_loops = flags.stop_loops
+    if settings.model == "auto":
+        settings = dataclasses.replace(settings, model=transcript.model)
+    if settings.model != "auto":  # a folder is saved as a path that holds in any working directory
+        transcript.model = str(locate(settings.model).folder or settings.model)
+    return transcript, settings
 
 
 def _choose_file(flags: ChatFlags) -> ChatFile:

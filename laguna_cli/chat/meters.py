@@ -1,14 +1,24 @@
 """Words a reply's counters: the live meters, the summary line, and the notices that may follow it."""
 
+from dataclasses import dataclass
+
 from laguna_core.events import Finished, Stats
 
 _SEPARATOR = " · "
 _BAR_CELLS = 16
 
 
-def live_fields(stats: Stats, limit: int) -> list[str]:
+@dataclass(frozen=True)
+class Room:
+    """Where a context lives, and how long it may be."""
+
+    limit: int
+    on_gpu: bool
+
+
+def live_fields(stats: Stats, room: Room) -> list[str]:
     if stats.completion_tokens:
-        return [*_decode(stats), *_context(stats, limit)]
+        return [*_decode(stats), *_context(stats, room)]
     total, done = stats.prompt_tokens - stats.cached_tokens, stats.prefilled_tokens
     if not done or total <= 0:  # how much is cached is not known before the first chunk
         return ["prefill " + "─" * _BAR_CELLS]
@@ -16,15 +26,15 @@ def live_fields(stats: Stats, limit: int) -> list[str]:
     fields = ["prefill " + ("█" * filled).ljust(_BAR_CELLS, "─"), f"{done:,}/{total:,}"]
     if rate := stats.prefill_tok_s:
         fields += [_rate(rate), f"{max(total - done, 0) / rate:,.0f} s left"]
-    return fields + _paging(stats)
+    return [*fields, _kv(stats, room)]
 
 
-def summary_fields(stats: Stats, limit: int) -> list[str]:
+def summary_fields(stats: Stats, room: Room) -> list[str]:
     prefill = f"prefill {stats.prefilled_tokens:,}"
     if stats.prefill_tok_s:
         prefill += f" at {_rate(stats.prefill_tok_s)}"
     cached = [f"{stats.cached_tokens:,} cached"] if stats.cached_tokens else []
-    return [*_decode(stats), prefill, *cached, *_context(stats, limit)]
+    return [*_decode(stats), prefill, *cached, *_context(stats, room)]
 
 
 def flow(fields: list[str], width: int | None) -> list[str]:
@@ -53,24 +63,26 @@ def _decode(stats: Stats) -> list[str]:
     return fields
 
 
-def _context(stats: Stats, limit: int) -> list[str]:
-    return [f"context {stats.context_tokens:,}/{limit:,}", *_paging(stats)]
+def _context(stats: Stats, room: Room) -> list[str]:
+    return [f"context {stats.context_tokens:,}/{room.limit:,}", _kv(stats, room)]
 
 
-def _paging(stats: Stats) -> list[str]:
-    return [f"paged: {stats.resident_tokens:,} resident", f"{stats.host_tokens:,} on host"] if stats.paged else []
+def _kv(stats: Stats, room: Room) -> str:
+    pool = f"{stats.resident_tokens:,} {'on GPU' if room.on_gpu else 'in pool'}"
+    return f"{'paged ' * stats.paged}KV {pool}, {stats.host_tokens:,} on host"
 
 
 class Notices:
     """What the user must be told about a reply. Paging and a useless drafter are each mentioned once."""
 
-    # A fitting DFlash drafter has over 10% of its drafts accepted even at full width on prose.
-    _POOR_ACCEPTANCE = 0.02
-    _ENOUGH = 32  # passes, and drafts, before acceptance is judged
+    # Acceptance alone cannot tell: unsure drafts are trimmed before they count, often to none at all.
+    _POOR_GAIN = 0.1  # accepted drafts a pass; a fitting DFlash drafter gives 1 or more
+    _GOOD_ACCEPTANCE = 0.3  # few drafts but mostly right: wide passes are slow here, and the drafter is sound
+    _ENOUGH = 64  # passes before the drafter is judged
 
-    def __init__(self, drafter: str, kv_policy: str, limit: int) -> None:
+    def __init__(self, drafter: str, kv_policy: str, limit: int, draft_tokens: int | None = None) -> None:
         self._kv_policy, self._limit = kv_policy, limit
-        self._watch_drafter, self._watch_paging = drafter == "dflash", True
+        self._watch_drafter, self._watch_paging = drafter == "dflash" and draft_tokens != 0, True
         self._passes = self._drafted = self._accepted = 0
 
     def after(self, finished: Finished) -> list[str]:
@@ -82,7 +94,10 @@ class Notices:
         if reason == "cancelled":
             return "Cancelled."
         if reason == "loop":
-            return "Stopped: the reply was repeating itself exactly. A higher temperature may avoid that."
+            return (
+                "Stopped: the reply was repeating itself exactly. A higher temperature may avoid that, "
+                "and --no-stop-loops allows it."
+            )
         if reason != "length":
             return None if finished.text.strip() else "The model ended its reply without an answer."
         if stats.prompt_tokens + stats.completion_tokens >= self._limit:
@@ -109,14 +124,15 @@ class Notices:
         self._passes += stats.passes
         self._drafted += stats.drafted
         self._accepted += stats.accepted
-        if not self._watch_drafter or min(self._passes, self._drafted) < self._ENOUGH:
+        if not self._watch_drafter or self._passes < self._ENOUGH:
             return None
-        drafted, accepted = self._drafted, self._accepted
+        passes, drafted, accepted = self._passes, self._drafted, self._accepted
         self._passes = self._drafted = self._accepted = 0
-        if accepted >= self._POOR_ACCEPTANCE * drafted:
+        if accepted >= self._POOR_GAIN * passes or accepted > self._GOOD_ACCEPTANCE * drafted:
             return None
         self._watch_drafter = False
         return (
-            f"Only {accepted:,} of {drafted:,} drafts were accepted: the drafter may belong to another checkpoint. "
+            f"Only {1 + accepted / passes:.2f} tokens a pass over {passes:,} passes: "
+            "the drafter may belong to another checkpoint. "
             "The text is unaffected, but slower. Use the drafter published for these weights, or --drafter ngram."
         )

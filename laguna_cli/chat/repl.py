@@ -39,7 +39,7 @@ def _handle(entry: Entry, session: Session, display: Display) -> None:
         if entry.is_command:
             run_command(entry.text, session, display)
         else:
-            display.summarise(session.ask(entry.text, display.view()))
+            display.summarise(session.ask(entry.text, display.view()), hints=True)
             if session.transcript.turns[-1].reply is None:
                 display.say("Your message is kept: /retry answers it, /undo removes it.", "dim")
     except UsageError as error:

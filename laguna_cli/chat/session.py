@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from laguna_cli.chat.files import Attachment
 from laguna_cli.chat.store import ChatFile
 from laguna_cli.chat.stream import Stream, View
 from laguna_cli.chat.transcript import Reply, Transcript, Turn
-from laguna_core.errors import ContextError
+from laguna_core.errors import ContextError, UsageError
 from laguna_core.events import Finished, Stats
 from laguna_core.settings import Sampling
+from laguna_core.text.reply import continuation
 
 if TYPE_CHECKING:
     from laguna_core.engine import Engine
+    from laguna_core.kv.file import Restored
     from laguna_core.load import Setup
     from laguna_core.text.codec import Prompt
+
+_WAYS_OUT = "/undo removes the last turn, /clear starts a new chat, and --max-context sets the limit."
 
 
 def render(setup: Setup, transcript: Transcript, turns: list[Turn], after: tuple[int, ...] = ()) -> Prompt:
@@ -42,35 +48,57 @@ class Session:
         self.file = file  # None when chats are not saved
         self.saved = file is not None and file.exists()
         self.history: list[Stats] = []  # one entry for each reply since start-up
+        self.attached: list[str] = []  # the text of each /read that waits for the next message
         self._engine, self._warn = engine, warn
         self._context = engine.open_context()
         self._ids: tuple[int, ...] = ()  # the latest prompt and reply, as the KV context holds them
 
     @property
     def sampling(self) -> Sampling:
-        return self.transcript.choices.apply(self.setup.codec.defaults)
+        sampling = self.transcript.choices.apply(self.setup.codec.defaults)
+        return dataclasses.replace(sampling, stop_loops=self.transcript.stop_loops)
 
     def prompt_for(self, turns: list[Turn]) -> Prompt:
         return render(self.setup, self.transcript, turns, self._ids)
 
+    def turns_with(self, message: str, files: str = "") -> list[Turn]:
+        """The chat as it would be once `message` is sent."""
+        return [*self.transcript.turns, Turn(message, None, "".join(self.attached) + files)]
+
+    def attach(self, files: Attachment) -> int:
+        """Keep files for the next message, if they fit. Gives their token count."""
+        before, prompt = (self.prompt_for(self.turns_with("", text)) for text in ("", files.text))
+        check_fits(self.setup, prompt, files.ways_out())
+        self.attached.append(files.text)
+        return len(prompt.token_ids) - len(before.token_ids)
+
     def ask(self, message: str, view: View) -> Finished:
-        turns = [*self.transcript.turns, Turn(message)]
+        turns = self.turns_with(message)
         prompt = self._checked(turns)
-        self.transcript.turns = turns
+        self.transcript.turns, self.attached = turns, []
         self.save()
         return self._answer(prompt, view)
 
     def retry(self, view: View) -> Finished:
         """Answer the last message again. Its old reply stays until the model writes a new one."""
-        *earlier, last = self.transcript.turns
-        return self._answer(self._checked([*earlier, Turn(last.message)]), view)
+        return self._answer(self._checked(self._unanswered()), view)
+
+    def go_on(self, reply: Reply, view: View) -> Finished:
+        """Continue the last turn's unfinished `reply` from its last token."""
+        asked = self.prompt_for(self._unanswered())
+        prompt = continuation(self.setup.codec, asked, reply.text, reply.reasoning, self._ids)
+        check_fits(self.setup, prompt, _WAYS_OUT)
+        return self._answer(prompt, view, reply)
 
     def undo(self) -> Turn:
+        """The turn's files wait for the next message again."""
         turn = self.transcript.turns.pop()
+        self.attached = [turn.files] if turn.files else []
         self.save()
         return turn
 
     def choose(self, **changes: object) -> None:
+        self.transcript.stop_loops = changes.pop("stop_loops", self.transcript.stop_loops) is not False
         self.transcript.choices = dataclasses.replace(self.transcript.choices, **changes)  # type: ignore[arg-type]
         if self.transcript.turns or self.saved:
             self.save()
@@ -95,13 +123,40 @@ class Session:
         if self.file.name != name:
             self._warn(f"Another laguna has changed the chat {name}, so this one is now saved as {self.file.name}.")
 
+    def save_kv(self, path: Path) -> int:
+        """Gives the number of tokens saved. Raises UsageError or OSError."""
+        from laguna_core.kv.file import save_context
+
+        if not self.reusable_tokens():
+            raise UsageError("This chat has no KV state yet. Get a reply first.")
+        return save_context(self._engine, self._context, path, self._ids)
+
+    def restore_kv(self, path: Path) -> Restored:
+        """Raises LagunaError when the file cannot be used."""
+        from laguna_core.kv.file import restore_context
+
+        restored = restore_context(self._engine, self._context, path)
+        self._ids = restored.ids
+        return restored
+
+    def reusable_tokens(self) -> int:
+        """How much of the transcript the KV context holds."""
+        from laguna_core.kv.prefixes import common_length
+
+        if not self.transcript.turns:
+            return 0
+        return common_length(self._context.tokens, list(self.prompt_for(self.turns_with("")).token_ids))
+
+    def _unanswered(self) -> list[Turn]:
+        *earlier, last = self.transcript.turns
+        return [*earlier, dataclasses.replace(last, reply=None)]
+
     def _checked(self, turns: list[Turn]) -> Prompt:
         prompt = self.prompt_for(turns)
-        ways_out = "/undo removes the last turn, /clear starts a new chat, and --max-context sets the limit."
-        check_fits(self.setup, prompt, ways_out)
+        check_fits(self.setup, prompt, _WAYS_OUT)
         return prompt
 
-    def _answer(self, prompt: Prompt, view: View) -> Finished:
+    def _answer(self, prompt: Prompt, view: View, begun: Reply | None = None) -> Finished:
         from laguna_core.engine import Request
 
         stream = Stream(self._engine, view)
@@ -111,14 +166,16 @@ class Session:
                 finished = stream.run(request)
             except BaseException:
                 if stream.text or stream.reasoning:
-                    self._record(Reply(stream.text, stream.reasoning or None, "error"))
+                    text, reasoning = (begun.text, begun.reasoning or "") if begun else ("", "")
+                    self._record(Reply(text + stream.text, reasoning + stream.reasoning or None, "error"))
                 raise
-            self._ids = prompt.token_ids + finished.token_ids
+            if finished.token_ids or self._ids[: len(prompt.token_ids)] != prompt.token_ids:
+                self._ids = prompt.token_ids + finished.token_ids
             self.history.append(finished.stats)
             if finished.token_ids:
                 self._record(Reply(finished.text, finished.reasoning, finished.finish_reason))
         return finished
 
     def _record(self, reply: Reply) -> None:
-        self.transcript.turns[-1] = Turn(self.transcript.turns[-1].message, reply)
+        self.transcript.turns[-1] = dataclasses.replace(self.transcript.turns[-1], reply=reply)
         self.save()

@@ -49,6 +49,10 @@ class ChatFile:
     def path(self) -> Path:
         return data_folder() / "chats" / f"{self.name}.json"
 
+    @property
+    def kv_path(self) -> Path:
+        return self.path.with_suffix(".kv.safetensors")
+
     def exists(self) -> bool:
         return os.path.exists(self.path)
 

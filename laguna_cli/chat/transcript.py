@@ -23,6 +23,7 @@ class Reply:
 class Turn:
     message: str
     reply: Reply | None = None  # None until the model has written something
+    files: str = ""  # the text of the files that were read; the model sees it ahead of the message
 
 
 @dataclass
@@ -30,13 +31,14 @@ class Transcript:
     model: str  # a value for --model
     choices: SamplingChoices = field(default_factory=SamplingChoices)
     turns: list[Turn] = field(default_factory=list)
+    stop_loops: bool = True
 
     def messages(self, turns: list[Turn]) -> list[dict[str, Any]]:
         """`turns` under this chat's system prompt. Reasoning stays in, or the model stops reasoning in later turns."""
         system = self.choices.system
         messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
         for turn in turns:
-            messages.append({"role": "user", "content": turn.message})
+            messages.append({"role": "user", "content": turn.files + turn.message})
             if turn.reply is not None:
                 reasoning = {} if turn.reply.reasoning is None else {"reasoning": turn.reply.reasoning}
                 messages.append({"role": "assistant", "content": turn.reply.text, **reasoning})
@@ -57,7 +59,8 @@ class Transcript:
             choices = SamplingChoices(**{**saved["choices"], "stop": tuple(saved["choices"]["stop"])})
             _typed(choices.system, str | None)
             _typed(choices.think, bool | None)
-            return cls(_typed(saved["model"], str), choices, [_turn(turn) for turn in _typed(saved["turns"], list)])
+            turns = [_turn(turn) for turn in _typed(saved["turns"], list)]
+            return cls(_typed(saved["model"], str), choices, turns, _typed(saved.get("stop_loops", True), bool))
         except KeyError as error:
             raise ValueError(f"the field {error} is missing") from None
         except (TypeError, UsageError, RecursionError) as error:
@@ -65,11 +68,11 @@ class Transcript:
 
 
 def _turn(saved: dict[str, Any]) -> Turn:
-    message, reply = _typed(saved["message"], str), saved["reply"]
+    message, reply, files = _typed(saved["message"], str), saved["reply"], _typed(saved.get("files", ""), str)
     if reply is None:
-        return Turn(message)
+        return Turn(message, None, files)
     text, reasoning = _typed(reply["text"], str), _typed(reply["reasoning"], str | None)
-    return Turn(message, Reply(text, reasoning, _typed(reply["finish_reason"], str)))
+    return Turn(message, Reply(text, reasoning, _typed(reply["finish_reason"], str)), files)
 
 
 def _typed(value: Any, kind: Any) -> Any:

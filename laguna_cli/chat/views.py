@@ -9,23 +9,28 @@ from rich.console import Console
 from rich.text import Text
 
 from laguna_cli.chat.markdown import Line, LineStream, MarkdownStream
-from laguna_cli.chat.meters import flow, live_fields
+from laguna_cli.chat.meters import Room, flow, live_fields
 from laguna_cli.chat.screen import Screen
 from laguna_cli.terminal import printable
 from laguna_core.events import Stats
 
 
-def _meters(stats: Stats, limit: int, width: int, lead: list[str]) -> list[Text]:
-    return [Text(row, "dim") for row in flow([*lead, *live_fields(stats, limit)], width)]
+def _meters(stats: Stats, room: Room, width: int, lead: list[str]) -> list[Text]:
+    return [Text(row, "dim") for row in flow([*lead, *live_fields(stats, room)], width)]
 
 
 class TerminalView:
     """Dimmed reasoning, then the answer, above live meters."""
 
-    def __init__(self, console: Console, limit: int, show_reasoning: bool) -> None:
-        self._screen, self._limit, self._show_reasoning = Screen(console), limit, show_reasoning
+    def __init__(self, console: Console, room: Room, show_reasoning: bool, earlier: str = "") -> None:
+        """`earlier` is the answer that this one continues: its last line is shown again, and its fence stays open."""
+        self._screen, self._room, self._show_reasoning = Screen(console), room, show_reasoning
         self._lines: LineStream = LineStream("dim italic")
-        self._reasoned = self._answering = False
+        self._reasoned, self._answering = False, bool(earlier)
+        self._markdown = MarkdownStream(lambda: self._screen.width)
+        if earlier:
+            self._lines = self._markdown
+            self._lines.push(earlier)
 
     def show(self, reasoning: str, text: str, stats: Stats) -> None:
         self._reasoned = self._reasoned or bool(reasoning.strip())
@@ -34,10 +39,10 @@ class TerminalView:
             finished += self._lines.flush()
             if self._reasoned and self._show_reasoning:
                 finished.append(Line(Text()))
-            self._lines, self._answering = MarkdownStream(), True
+            self._lines, self._answering = self._markdown, True
         finished += self._lines.push(text)
         lead = ["thinking"] if self._reasoned and not self._answering else []
-        self._screen.draw(finished, self._lines.tail(), _meters(stats, self._limit, self._screen.width, lead))
+        self._screen.draw(finished, self._lines.tail(), _meters(stats, self._room, self._screen.width, lead))
 
     def close(self) -> None:
         self._screen.draw(self._lines.flush(), [], [])
@@ -47,9 +52,9 @@ class TerminalView:
 class PlainView:
     """The answer alone on stdout, ending in a newline; with `silent`, nothing there. Meters go to stderr."""
 
-    def __init__(self, console: Console, limit: int, silent: bool = False) -> None:
+    def __init__(self, console: Console, room: Room, silent: bool = False) -> None:
         self._screen = Screen(console) if console.is_interactive else None
-        self._limit, self._silent = limit, silent
+        self._room, self._silent = room, silent
         self._ends_line = True
 
     def show(self, reasoning: str, text: str, stats: Stats) -> None:
@@ -58,7 +63,7 @@ class PlainView:
                 self._close_meters()  # the reader may print to the same terminal
             self._write(text)
         if self._screen is not None:
-            self._screen.draw([], [], _meters(stats, self._limit, self._screen.width, []))
+            self._screen.draw([], [], _meters(stats, self._room, self._screen.width, []))
 
     def close(self) -> None:
         self._close_meters()

@@ -11,9 +11,23 @@ from laguna_core.settings import Settings
 
 @click.command("chat")
 @click.argument("prompt", type=TEXT, required=False)
+@click.option(
+    "-f",
+    "--file",
+    "files",
+    multiple=True,
+    metavar="PATH",
+    help="Add a file, folder or glob to the first message; '!PATTERN' leaves files out. May be repeated.",
+)
 @click.option("-c", "--continue", "resume", is_flag=True, help="Reopen the latest chat.")
 @click.option("--session", metavar="NAME", help="Reopen the chat of this name, or start it.")
 @click.option("--save/--no-save", default=True, help="Keep the chat and the input history on disk. On by default.")
+@click.option(
+    "--save-kv", is_flag=True, help="Store the KV state on leaving, so that the chat reopens with no prefill."
+)
+@click.option(
+    "--stop-loops/--no-stop-loops", default=None, help="End a reply that repeats itself exactly. On by default."
+)
 @click.option("--show-reasoning/--hide-reasoning", default=True, help="Show the reasoning, dimmed. On by default.")
 @click.option("--json", "as_json", is_flag=True, help="Print the reply as one JSON object.")
 @model_options
@@ -26,6 +40,7 @@ def command(prompt: str | None, settings: Settings, choices: SamplingChoices, **
     \b
       laguna chat
       git diff | laguna chat "review this"
+      laguna chat --file src --session repo --save-kv
     """
     from laguna_cli.chat.launch import ChatFlags, launch
 

@@ -1,9 +1,9 @@
 """`laguna chat` on the real engine."""
 
 import json
-import re
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from laguna_core.checkpoint.config import parse_model
 from laguna_core.checkpoint.synthetic import write_checkpoint
@@ -19,24 +19,56 @@ def model(tmp_path_factory):
     return ("--model", str(folder), "--device", "cpu")
 
 
-def last_figure(terminal, pattern):
-    return int(re.findall(pattern, terminal.text)[-1].replace(",", ""))
+@pytest.fixture(scope="module")
+def looping(tmp_path_factory):
+    """With attention silenced each token follows from the last alone, so a greedy reply must come round."""
+    folder = tmp_path_factory.mktemp("looping")
+    write_checkpoint(folder, parse_model(CONFIG), "cpu")
+    (shard,) = folder.glob("*.safetensors")
+    weights = {name: weight.clone() for name, weight in load_file(shard).items()}
+    for name, weight in weights.items():
+        if "o_proj" in name:
+            weight.zero_()
+    weights["lm_head.weight"][:30] = 0  # no end token
+    save_file(weights, shard)
+    return ("--model", str(folder), "--device", "cpu")
 
 
-def test_turns_retry_and_undo_do_not_prefill_the_history_again(user, model):
+def test_a_loop_is_stopped_at_the_same_token_at_any_draft_width(user, looping):
+    flags = ("chat", "hi", "--json", *looping, *GREEDY, "--max-tokens", "1400")
+    narrow, wide = (user.run(*flags, "--draft-tokens", width) for width in ("4", "15"))
+    allowed = json.loads(user.run(*flags, "--draft-tokens", "15", "--no-stop-loops").stdout)
+    first, second = json.loads(narrow.stdout), json.loads(wide.stdout)
+    assert (first["finish_reason"], allowed["finish_reason"]) == ("loop", "length")
+    assert first["usage"] == second["usage"] and first["text"] == second["text"] and "repeating" in wide.stderr
+
+
+def test_a_think_budget_leaves_room_to_answer(user, looping):
+    flags = ("chat", "hi", "--json", *looping, "--temperature", "0", "--max-tokens", "30")
+    endless, budgeted = user.run(*flags), json.loads(user.run(*flags, "--think-budget", "10").stdout)
+    result = json.loads(endless.stdout)
+    assert not result["text"] and "--think-budget" in endless.stderr
+    assert budgeted["text"] and 0 < len(budgeted["reasoning"]) < len(result["reasoning"])
+
+
+def test_a_continued_reply_is_the_one_that_was_never_cut(user, model):
     pytest.importorskip("prompt_toolkit")
-    terminal = user.terminal("chat", *model, *GREEDY, "--max-tokens", "12", columns=200)
-    terminal.enter("a long first message " * 20)
-    assert last_figure(terminal, r"prefill ([\d,]+)") > 400
-    replies = []
-    for lines in (["two"], ["/retry"], ["/undo", "two"]):
-        for line in lines:
-            terminal.enter(line)
-        assert last_figure(terminal, r"prefill ([\d,]+)") < 100
-        replies.append(user.turns()[1:])
-    assert replies[0] == replies[1] == replies[2] and replies[0][0][1]
-    terminal.send("\x04")
-    assert terminal.exit_status() == 0
+    terminal = user.terminal("chat", *model, "--seed", "1", "--think-budget", "15", "--max-tokens", "30")
+    terminal.enter("hi")
+    whole = user.turns()
+    for line in ("/set max_tokens 10", "/retry", "/continue", "/continue"):
+        terminal.enter(line)
+    assert user.turns() == whole and whole[0][1]
+
+
+def test_a_damaged_kv_file_falls_back_to_prefill(user, model):
+    flags = ("chat", "--json", "--session", "a", *model, *GREEDY, "--max-tokens", "8")
+    assert "Saved the KV state" in user.run(*flags, "--save-kv", "one").stderr
+    (path,) = user.chats.glob("*.safetensors")
+    path.write_bytes(path.read_bytes()[:-1])
+    done = user.run(*flags, "two")
+    assert done.returncode == 0 and "is damaged" in done.stderr
+    assert json.loads(done.stdout)["usage"]["cached_tokens"] == 0 and len(user.turns()) == 2
 
 
 def test_a_piped_answer_is_the_text_that_run_gives(user, model):

@@ -76,3 +76,21 @@ def test_text_that_only_looks_like_markup_is_unchanged(text):
 
 def test_an_unknown_language_is_plain():
     assert [line.text.plain for line in render("```../nope\nx = 1")] == ["```../nope", "x = 1"]
+
+
+TABLE = "| Name | Size |\n|:--|--:|\n| `a|b` | 1 |\n| **漢字** \\| c | 1,000 |\nafter"
+
+
+def test_a_table_is_aligned():
+    lines = [line.text.plain for line in render(*TABLE)]
+    assert lines == ["Name       Size", "────────  ─────", "a|b           1", "漢字 | c  1,000", "after"]
+
+
+def test_a_table_that_is_too_wide_becomes_records():
+    lines = [line.text.plain for line in MarkdownStream(lambda: 12).push(TABLE + "\n")]
+    assert lines == ["Name: a|b", "Size: 1", "", "Name: 漢字 | c", "Size: 1,000", "after"]
+
+
+def test_a_link_shows_where_it_leads():
+    (line,) = render("[the `docs`](https://example.com/a_(b)), not f[i](x)")
+    assert line.text.plain == "the docs (https://example.com/a_(b)), not f[i](x)"

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from laguna_cli.chat.meters import Notices, flow, live_fields, summary_fields
+from laguna_cli.chat.meters import Notices, Room, flow, live_fields, summary_fields
 from laguna_core.events import Finished, Stats
 
 STATS = Stats(1000, 400, 600, 101, 0.5, 0.25, passes=25, drafted=150, accepted=75, context_tokens=1101)
@@ -15,29 +15,40 @@ def finished(reason="stop", text="ok", reasoning=None, **changes):
 
 
 def test_the_summary():
-    assert flow(summary_fields(STATS, 8192), None) == [
+    assert flow(summary_fields(replace(STATS, resident_tokens=1101), Room(8192, True)), None) == [
         "101 tokens · decode 400 tok/s · 50% accepted · 4.0 tok/pass · prefill 600 at 1,200 tok/s · 400 cached"
-        " · context 1,101/8,192"
+        " · context 1,101/8,192 · KV 1,101 on GPU, 0 on host"
     ]
 
 
 def test_the_prefill_bar_counts_only_new_tokens():
     stats = Stats(prompt_tokens=50_000, cached_tokens=10_000, prefilled_tokens=10_000, prefill_seconds=2.0)
-    assert live_fields(stats, 2**18) == ["prefill ████────────────", "10,000/40,000", "5,000 tok/s", "6 s left"]
+    fields = live_fields(stats, Room(2**18, True))
+    assert fields[:4] == ["prefill ████────────────", "10,000/40,000", "5,000 tok/s", "6 s left"]
 
 
 def test_a_narrow_terminal_drops_no_meter():
-    fields = live_fields(replace(STATS, paged=True, resident_tokens=512, host_tokens=1088), 8192)
+    fields = live_fields(replace(STATS, paged=True, resident_tokens=16_384, host_tokens=200_000), Room(2**18, True))
     rows = flow(fields, 40)
     assert max(map(len, rows)) <= 40 and " · ".join(rows) == " · ".join(fields)
-    assert fields[-2:] == ["paged: 512 resident", "1,088 on host"]
+    assert fields[-1] == "paged KV 16,384 on GPU, 200,000 on host"
 
 
-@pytest.mark.parametrize(("drafter", "accepted", "warnings"), [("dflash", 0, 1), ("dflash", 15, 0), ("ngram", 0, 0)])
-def test_a_useless_dflash_drafter_is_reported_once(drafter, accepted, warnings):
-    notices = Notices(drafter, "scored", 8192)
-    assert notices.after(finished(accepted=accepted)) == []  # too few passes to judge
-    later = [notice for _ in range(5) for notice in notices.after(finished(accepted=accepted))]
+@pytest.mark.parametrize(
+    ("drafter", "draft_tokens", "drafted", "accepted", "warnings"),
+    [
+        ("dflash", 15, 375, 1, 1),
+        ("dflash", None, 0, 0, 1),  # every block was trimmed away
+        ("dflash", None, 150, 15, 0),
+        ("dflash", None, 2, 1, 0),  # sound, but too slow to use
+        ("dflash", 0, 0, 0, 0),
+        ("ngram", None, 150, 0, 0),
+    ],
+)
+def test_a_useless_dflash_drafter_is_reported_once(drafter, draft_tokens, drafted, accepted, warnings):
+    notices = Notices(drafter, "scored", 8192, draft_tokens)
+    assert notices.after(finished(drafted=drafted, accepted=accepted)) == []  # too few passes to judge
+    later = [notice for _ in range(5) for notice in notices.after(finished(drafted=drafted, accepted=accepted))]
     assert ["another checkpoint" in notice for notice in later] == [True] * warnings
 
 

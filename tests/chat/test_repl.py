@@ -1,5 +1,6 @@
 """Whole chats in a pseudo-terminal, against the scripted engine."""
 
+import base64
 import re
 import signal
 
@@ -43,7 +44,7 @@ def test_a_resize_in_mid_reply_rewraps_the_live_rows(user):
     words = [f"w{number}" for number in range(40)]
     terminal = user.script(Say(" ".join(words), then="hold", paged=True)).terminal("chat")
     terminal.submit("go")
-    terminal.until(lambda: "w39" in terminal.text and "paged: 512 resident" in terminal.text)
+    terminal.until(lambda: "w39" in terminal.text and "paged KV 512 in pool" in terminal.text)
     terminal.resize(24, 40)
     terminal.until(lambda: re.findall(r"w\d+", terminal.text) == words)
     terminal.send(CTRL_C)
@@ -207,4 +208,56 @@ def test_a_killed_chat_continues_with_its_last_message(user):
 
 def test_a_drafter_that_is_never_right_is_reported(user):
     terminal = user.script(Say("word " * 40, accepted=0)).terminal("chat", "hi")
-    assert terminal.exit_status() == 0 and "Only 0 of 204 drafts were accepted" in terminal.text
+    assert terminal.exit_status() == 0 and "Only 1.00 tokens a pass over 68 passes" in terminal.text
+
+
+def test_files_go_with_the_next_message_and_outlive_an_undo(user):
+    (user.folder / "my src").mkdir()
+    (user.folder / "my src" / "a.py").write_text("x = 1\n")
+    (user.folder / "my src" / "b.bin").write_bytes(b"\0\1")
+    (user.folder / "huge.txt").write_text("y" * 500)
+    terminal = user.script(*[Say("Ok.")] * 3).terminal("chat", "--max-context", "400", columns=200)
+    terminal.next_prompt()
+    terminal.send("/read my\t")
+    terminal.expect(r"/read my\ src/")
+    terminal.send("\r")
+    terminal.expect("Read my src/a.py: 27 tokens")
+    for line in ("/read huge.txt", "/read nothing", "why?", "/undo", "how?", "/undo", "/undo", "what?"):
+        terminal.enter(line)
+    files = "my src/a.py\n```\nx = 1\n```\n\n"
+    asked = [re.search("<user>(.*)</user>", request["prompt"], re.DOTALL)[1] for request in user.requests()]
+    assert asked == [files + "why?", files + "how?", "what?"]
+    assert all(words in terminal.text for words in ("my src/b.bin.", "Largest: huge.txt (500", "matches 'nothing'"))
+
+
+def test_continue_goes_on_inside_the_reply_also_after_a_restart(user):
+    script = Say("```py\n# 漢字 and more", "Hm."), Say("**a**\n```\nDone")
+    terminal = user.script(*script).terminal("chat", "--max-tokens", "15")
+    terminal.enter("go")
+    assert "/continue goes on" in terminal.text
+    terminal.enter("/set max_tokens 12")
+    terminal.enter("/continue")
+    assert "# 漢**a**\n```\nDo\n" in terminal.text  # still code
+    terminal = user.script(Say("ne.")).terminal("chat", "--continue")
+    terminal.enter("/continue")
+    terminal.enter("/continue")
+    assert user.turns() == [("go", "```py\n# 漢**a**\n```\nDone.")] and "is complete" in terminal.text
+    assert user.requests()[-1]["prompt"].endswith("<think>Hm.</think>```py\n# 漢**a**\n```\nDo")
+
+
+def test_copy_sends_the_answer_or_its_code_as_written(user):
+    user.env["SSH_CONNECTION"] = "yes"
+    answer = "**See**\n```c\n\tint 漢;\n```\nok"
+    terminal = user.script(Say(answer)).terminal("chat")
+    for line in ("/copy", "go", "/copy", "/copy code"):
+        terminal.enter(line)
+    copied = [base64.b64decode(data).decode() for data in re.findall("\x1b]52;c;(.*?)\a", terminal.raw)]
+    assert copied == [answer, "\tint 漢;"] and "no answer to copy" in terminal.text
+
+
+def test_the_loop_stop_is_on_until_it_is_turned_off(user):
+    terminal = user.script(Say("A."), Say("B.")).terminal("chat")
+    for line in ("one", "/set stop_loops off", "two"):
+        terminal.enter(line)
+    user.run("chat", "--continue", "three")
+    assert [request["sampling"]["stop_loops"] for request in user.requests()] == [True, False, False]

@@ -35,7 +35,7 @@ class Request:
     context: object = None
 
 
-def scripted_setup(max_context=None, drafter="dflash"):
+def scripted_setup(max_context=None, drafter="dflash", draft_tokens=None):
     limit = max_context or 4_000_000
 
     def check_prompt(ids):
@@ -45,7 +45,14 @@ def scripted_setup(max_context=None, drafter="dflash"):
     plan = SimpleNamespace(max_context=limit, kv_pool_tokens=limit, kv_policy="scored", summary=lambda: "a plan")
     codec = synthetic_codec(256)
     return SimpleNamespace(
-        name="scripted", device="cpu", drafter=drafter, notes=(), plan=plan, codec=codec, check_prompt=check_prompt
+        settings=SimpleNamespace(draft_tokens=draft_tokens),
+        name="scripted",
+        device="cpu",
+        drafter=drafter,
+        notes=(),
+        plan=plan,
+        codec=codec,
+        check_prompt=check_prompt,
     )
 
 
@@ -91,7 +98,7 @@ class ScriptedEngine:
             yield from self._hold()
             yield [Finished(0, (), "", None, (), "cancelled", stats)]
         stats = replace(stats, prefilled_tokens=new, paged=say.paged, resident_tokens=512, host_tokens=len(ids))
-        parser = ReplyParser(codec, ids, request.sampling)
+        parser = ReplyParser(codec, ids, request.sampling, begun=request.prompt.reply_tokens)
         tokens = [*codec.encode(say.reasoning), codec.think_end] if parser.in_reasoning else []
         tokens += codec.encode(say.text) + [24] * (say.then == "stop")
         tokens, done = tokens[: request.sampling.max_tokens], 0
@@ -120,7 +127,9 @@ def _main(folder, *arguments):
         script = [Say(**say) for say in json.loads((folder / "script.json").read_text())]
         return ScriptedEngine(setup, script, folder / "requests.jsonl")
 
-    loader = SimpleNamespace(prepare=lambda settings: scripted_setup(settings.max_context), load=load)
+    loader = SimpleNamespace(
+        prepare=lambda settings: scripted_setup(settings.max_context, draft_tokens=settings.draft_tokens), load=load
+    )
     sys.modules.update({"laguna_core.load": loader, "laguna_core.engine": SimpleNamespace(Request=Request)})
     main(arguments, prog_name="laguna")
 

@@ -24,7 +24,8 @@ class User:
         self.chats = folder / "data" / "laguna" / "chats"
         paths = [ROOT, ROOT / "core", ROOT / "kernels", *filter(None, [os.environ.get("PYTHONPATH")])]
         self.env = {name: value for name, value in os.environ.items() if name not in _TERMINAL_SETTINGS}
-        self.env.pop("TRITON_INTERPRET", None)
+        for name in ("TRITON_INTERPRET", "DISPLAY", "WAYLAND_DISPLAY"):  # the last two lead to a real clipboard
+            self.env.pop(name, None)
         self.env |= {"XDG_DATA_HOME": str(folder / "data"), "TERM": "xterm-256color", "PYTHONUTF8": "1"}
         self.env |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "OMP_NUM_THREADS": "1"}
 

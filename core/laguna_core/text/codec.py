@@ -22,6 +22,7 @@ _PROBE = "\ud802"  # stands for a user's text; like the marks, it cannot occur i
 class Prompt:
     token_ids: tuple[int, ...]
     system_tokens: int = 0  # the leading tokens, up to where the first user message's text begins
+    reply_tokens: int = 0  # the trailing tokens, if they are the start of a reply that is to go on
 
 
 class Codec:

@@ -7,7 +7,7 @@ from typing import Any
 
 from laguna_core.events import ToolCall
 from laguna_core.settings import Sampling
-from laguna_core.text.codec import Codec
+from laguna_core.text.codec import Codec, Prompt
 from laguna_core.text.messages import normalise_tools
 from laguna_core.text.tool_calls import parse_call
 
@@ -49,6 +49,8 @@ class ReplyParser:
 
     The parts are told apart by token id, so a tag that the model spells out is text. Stop strings apply to the
     answer alone: not to the reasoning, and not to a call's arguments. Without `tools`, a call is text.
+
+    The last `begun` prompt ids are the start of this reply: their text is in `text` and `reasoning` from the outset.
     """
 
     def __init__(
@@ -57,7 +59,9 @@ class ReplyParser:
         prompt_ids: Sequence[int],
         sampling: Sampling,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        begun: int = 0,
     ) -> None:
+        start = len(prompt_ids) - begun
         self._codec = codec
         self._token_bytes = codec.token_bytes
         self._ignore_eos = sampling.ignore_eos
@@ -70,10 +74,12 @@ class ReplyParser:
         self._answer: list[str] = []
         self._answered = False  # whether anything but white space has followed the reasoning
         self._call: list[str] | None = None
-        self.in_reasoning = _opens_reasoning(codec, prompt_ids)
+        self.in_reasoning = _opens_reasoning(codec, prompt_ids[:start])
         self._reasoning: list[str] | None = [] if self.in_reasoning else None
         self.tool_calls: tuple[ToolCall, ...] = ()
         self.stopped = False
+        for token in prompt_ids[start:]:
+            self.push(token)
 
     @property
     def text(self) -> str:
@@ -160,6 +166,21 @@ class ReplyParser:
         text = self._stops.release() if self._stops else ""
         self._answer.append(text)
         return text
+
+
+def continuation(codec: Codec, prompt: Prompt, text: str, reasoning: str | None, after: Sequence[int] = ()) -> Prompt:
+    """`prompt` and an unfinished reply to it. If `after` holds both, the reply keeps the ids that the model wrote."""
+    ids = prompt.token_ids
+    if tuple(after[: len(ids)]) == ids:
+        parser = ReplyParser(codec, after, Sampling(), begun=len(after) - len(ids))
+        parser.flush()
+        if not parser.stopped and (parser.text, parser.reasoning) == (text, reasoning):
+            return Prompt(tuple(after), prompt.system_tokens, len(after) - len(ids))
+    reply = []
+    if _opens_reasoning(codec, ids) and codec.think_end is not None:
+        reply = codec.encode(reasoning or "") + [codec.think_end] * bool(text)
+    reply += codec.encode(text)
+    return Prompt((*ids, *reply), prompt.system_tokens, len(reply))
 
 
 def _opens_reasoning(codec: Codec, prompt_ids: Sequence[int]) -> bool:

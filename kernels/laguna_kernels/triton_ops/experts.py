@@ -22,25 +22,22 @@ def _route(
     rows: int, width: int, stride: int, scale: float,
     TERMS: tl.constexpr, EXPERTS: tl.constexpr, PADDED: tl.constexpr, CHOICES: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, expert, choice = tl.program_id(0), tl.arange(0, PADDED), tl.arange(0, 32)
+    row, expert = tl.program_id(0), tl.arange(0, PADDED)
     exists = expert < EXPERTS
     offsets = tl.load(bias + expert, exists, 0.0)
-    await_inputs(OVERLAP)
     real = row % width < tl.load(control + row // width * FIELDS + COUNT)
+    await_inputs(OVERLAP)
     scores = tl.sigmoid(load_parts(logits + row * stride + expert, exists, rows * stride, TERMS))
     # Floats order as these integers do, and an integer maximum over a warp is one instruction.
     bits = (scores + offsets).to(tl.int32, bitcast=True)
     LOWEST: tl.constexpr = -(2**31)
-    keys = tl.where(exists, bits ^ ((bits >> 31) & 0x7FFFFFFF), LOWEST)
-    chosen, picked = tl.zeros((32,), tl.int32), tl.zeros((32,), tl.int32)
-    for rank in tl.static_range(CHOICES):
-        best = tl.min(tl.where(keys == tl.max(keys), expert, EXPERTS - 1))
-        score = tl.sum(tl.where(expert == best, scores.to(tl.int32, bitcast=True), 0))
-        chosen, picked = tl.where(choice == rank, best, chosen), tl.where(choice == rank, score, picked)
-        keys = tl.where(expert == best, LOWEST, keys)
-    shares = picked.to(tl.float32, bitcast=True)
-    tl.store(experts + choice * rows + row, tl.where(real, chosen, -1), choice < CHOICES)
-    tl.store(weights + choice * rows + row, shares / tl.sum(shares) * scale, choice < CHOICES)
+    keys = tl.where(exists, tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), LOWEST + CHOICES + 1), LOWEST + CHOICES)
+    for rank in tl.static_range(CHOICES):  # a chosen expert's key becomes its rank, below every score
+        best = tl.min(tl.where(keys == tl.max(keys), expert, PADDED))
+        keys = tl.where(expert == best, LOWEST + rank, keys)
+    chosen, pair = keys < LOWEST + CHOICES, (keys & 0xFF) * rows + row
+    tl.store(experts + pair, tl.where(real, expert, -1), chosen)
+    tl.store(weights + pair, scores * (scale / tl.sum(tl.where(chosen, scores, 0.0))), chosen)
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -92,21 +89,23 @@ def _experts(
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, GATED: tl.constexpr, BULK: tl.constexpr,
     TEAMS: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs(OVERLAP)
     tile, job = tl.program_id(0), tl.program_id(1) - tl.cdiv(rows, ROWS)
     shared = job < 0
+    if GATED:  # the routing comes from the kernel just ahead; the second product can read it early
+        await_inputs(OVERLAP)
     if shared:
         row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
         pair, expert = tl.where(row < rows, CHOICES * rows + row, -1), 0
     else:
         pair, expert = _members(experts, groups, job, rows, CHOICES, PADDED_CHOICES, ROWS)
-    if (expert < 0) | (tile * OUTPUTS >= tl.where(shared, SHARED_SIZES[0], SIZES[0])):
-        return
     real = pair >= 0
     x += (pair % rows if GATED else pair) * X_STRIDE
     data, scales = data + tl.cast(expert, tl.int64) * SIZES[2], scales + expert * SIZES[3]
     if not GATED:
         share = tl.load(weights + pair, real & (pair < CHOICES * rows), 1.0)
+        await_inputs(OVERLAP)
+    if (expert < 0) | (tile * OUTPUTS >= tl.where(shared, SHARED_SIZES[0], SIZES[0])):
+        return
     units = tl.where(shared, SHARED_SIZES[1], SIZES[1])
     if ALIKE:  # two copies of one loop would each get their own shared memory
         data, scales = tl.where(shared, shared_data, data), tl.where(shared, shared_scales, scales)

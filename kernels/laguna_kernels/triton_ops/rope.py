@@ -57,17 +57,19 @@ def _store(
     if q_norm is not None:
         gain = tl.where(is_query, tl.load(q_norm + dim), tl.load(k_norm + dim)).to(tl.float32)
         partner_gain = tl.where(is_query, tl.load(q_norm + partner), tl.load(k_norm + partner)).to(tl.float32)
+    cos = tl.load(angles + row * 2 * HALF + dim % HALF, rotates, 1.0)
+    sin = tl.load(angles + row * 2 * HALF + HALF + dim % HALF, rotates, 0.0)
+    control += row // width * FIELDS
+    lane, count, offset = tl.load(control + LANE), tl.load(control + COUNT), row % width
+    start, dropped = tl.load(control + START), tl.load(control + SHIFT) // PAGE
+    position, page = start + offset, tl.where(offset < count, (start + offset) // PAGE, dropped)
+    record = resident_record(records, table, lane_stride, head_stride, lane, head, page, dropped, PLACE)
     await_inputs(OVERLAP)
 
     query_head = head * GROUP + vector - 2
     source = parts + row * row_stride + tl.where(vector < 2, vector * KV + head, 2 * KV + query_head) * DIM
     plain = load_parts(source + dim, exists, term_stride, TERMS)
     x, other = plain, load_parts(source + partner, exists, term_stride, TERMS)
-    cos = tl.load(angles + row * 2 * HALF + dim % HALF, rotates, 1.0)
-    sin = tl.load(angles + row * 2 * HALF + HALF + dim % HALF, rotates, 0.0)
-    control += row // width * FIELDS
-    lane, count, offset = tl.load(control + LANE), tl.load(control + COUNT), row % width
-    position, dropped = tl.load(control + START) + offset, tl.load(control + SHIFT) // PAGE
     gate = tl.full((VECTORS, 1), 1.0, tl.float32)
     if q_norm is not None:
         raw = load_parts(parts + row * row_stride + (2 + GROUP) * KV * DIM + query_head, is_query, term_stride, TERMS)
@@ -91,7 +93,6 @@ def _store(
             slot = (head * 2 + vector) * window_length + position - window_first
             tl.store(window + slot * DIM + dim, rounded, vector < 2)
 
-    record = resident_record(records, table, lane_stride, head_stride, lane, head, position // PAGE, dropped, PLACE)
     slot, kept = vector * PAGE + position % PAGE, vector < 2
     if table is None:
         kept &= from_end <= PLACE[1] * PAGE  # a chunk longer than the ring leaves only its end

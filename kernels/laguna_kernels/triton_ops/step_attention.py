@@ -105,7 +105,6 @@ def _attend_split(
     KV: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TILE: tl.constexpr, SPLITS: tl.constexpr,
     STAGES: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs(OVERLAP)
     WINDOW: tl.constexpr = PLACE[0]
     tile, split, head, sequence = tl.program_id(0), tl.program_id(1) // KV, tl.program_id(1) % KV, tl.program_id(2)
     control += sequence * FIELDS
@@ -113,6 +112,7 @@ def _attend_split(
     count, shift = tl.load(control + COUNT), tl.load(control + SHIFT)
     first = _next_page(_first_page(start, shift, WINDOW, pages is not None), split, SPLITS)
     end = tl.cdiv(start + count, PAGE)
+    await_inputs(OVERLAP)
     if (tile * TILE >= count * GROUP) | (first >= end):
         return
     # A tile's rows are (position, query head) pairs of one KV head.
@@ -131,8 +131,8 @@ def _attend_split(
     if pages is not None:
         for page in tl.range(first, dropped, SPLITS, num_stages=STAGES):
             offset = layer_offset + head * PLACE[3]
-            record = archived_record(records, pages + lane * pages_stride, addresses, page, offset)
-            state = _take_page(q, record, positions - page * PAGE, state, scale, WINDOW, NATIVE)
+            archived = archived_record(records, pages + lane * pages_stride, addresses, page, offset)
+            state = _take_page(q, archived, positions - page * PAGE, state, scale, WINDOW, NATIVE)
         first = _next_page(dropped, split, SPLITS)
     for page in tl.range(first, end, SPLITS, num_stages=STAGES):
         record = resident_record(records, table, lane_stride, head_stride, lane, head, page, dropped, PLACE)
@@ -155,12 +155,13 @@ def _merge(
     WINDOW: tl.constexpr, STREAMED: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr, PADDED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs(OVERLAP)
     row, split, dim = tl.program_id(1), tl.arange(0, PADDED), tl.arange(0, DIM)
     vector = row * tl.num_programs(0) + tl.program_id(0)
     control += row // width * FIELDS
     position, shift = tl.load(control + START) + row % width, tl.load(control + SHIFT)
-    if row % width >= tl.load(control + COUNT):
+    count = tl.load(control + COUNT)
+    await_inputs(OVERLAP)
+    if row % width >= count:
         return
     first = _next_page(_first_page(position, shift, WINDOW, STREAMED), split, SPLITS)
     used = (split < SPLITS) & (first <= position // PAGE)
@@ -184,7 +185,7 @@ def attend_step(ops: Launcher, queries: Queries, cache: Cache, rows: Rows) -> Te
         _attend_split, (cdiv(rows.width * heads // kv, tile.rows), tile.splits * kv, rows.control.shape[0]),
         queries.values, rows.control, partial, log_mass, rows.width, dim**-0.5 * LOG2_E,
         *archive, *cache_arguments(cache), kv, heads // kv, dim, tile.rows, tile.splits, tile.stages,
-        ops.card.native, num_warps=tile.warps, num_stages=tile.stages, maxnreg=min(512 // tile.warps, 255),
+        ops.card.native, num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
     )  # fmt: skip
     out = ops.empty(total, heads * dim)
     ops.launch(

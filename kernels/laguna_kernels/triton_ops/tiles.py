@@ -38,6 +38,7 @@ class Tile:
     stages: int
     splits: int = 1  # programs that share a tile's inputs
     teams: int = 1  # warps that share them within a program
+    registers: int | None = None
 
 
 def _row_tile(rows: int, most: int) -> int:
@@ -57,23 +58,26 @@ def _units(weight: Weight) -> int:
 def linear_tile(card: Card, weight: Weight, rows: int, bulk: bool, gated: bool) -> Tile:
     if bulk:
         return Tile(128, 128, 4, 3) if card.large else Tile(128, 64, 4, 3)
-    outputs, programs = (32, 330) if card.native else (128, 4)
-    teams = _divisor(4 if card.large else 2, _units(weight))
-    splits = 1 if gated else _divisor(min(programs // -(-weight.outputs // outputs), 8), _units(weight) // teams)
-    return Tile(outputs, _row_tile(rows, 16), teams, 3, splits, teams)
+    outputs, programs = (32, 660) if card.native else (128, 4)
+    splits = 1 if gated else _divisor(min(programs // -(-weight.outputs // outputs), 8), _units(weight))
+    return Tile(outputs, _row_tile(rows, 32), 2, 4, splits)
 
 
 def expert_tile(card: Card, weight: Weight, shared: Weight, rows: int, bulk: bool, gated: bool) -> Tile:
     if bulk:
         return Tile(128, 64, 4, 3)
     teams = _divisor(2 if gated else 1, _units(weight), _units(shared))
-    return Tile(32 if card.native else 128, _row_tile(rows, 8), teams, 3, 1, teams)
+    return Tile(128 if not card.native else 32 if gated else 64, _row_tile(rows, 8), 2, 3, 1, teams)
 
 
 def step_attention_tile(card: Card, window: int) -> Tile:
     if window:  # it spans at most this many pages, so that each program takes one
-        return Tile(64, 16, 4, 1, min(-(-window // 64) + 2, 16))
-    return Tile(64, 16, 4, 5, 64) if card.large else Tile(64, 16, 4, 3, 32 if card.native else 2)
+        return Tile(64, 16, 4, 1, min(-(-window // 64) + 2, 16), registers=96)
+    return (
+        Tile(64, 16, 4, 5, 64, registers=128)
+        if card.large
+        else Tile(64, 16, 4, 3, 32 if card.native else 2, registers=128)
+    )
 
 
 def chunk_attention_tile(card: Card, window: int) -> Tile:

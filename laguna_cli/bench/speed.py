@@ -108,40 +108,54 @@ def _print(report: dict[str, Any], results: Sequence[ContextResult], profiles: d
     click.echo(f"Ready {report['start_seconds']:.1f} s after start.")
     if "first_100_tokens_ms" in report:
         click.echo(f"First 100 tokens from an empty cache: {report['first_100_tokens_ms']:.2f} ms each.")
-    names = [f"{result.prompt_tokens:,}{' paged' * result.paged}" for result in results]
     print_table(
         "One sequence (times in ms)",
         ("prompt", "prefill tok/s", "first token", "decode", "verify 8", "verify 16", "cycle"),
-        (
-            (name, f"{r.prefill_tok_s:,.0f}", f"{r.ttft_ms:,.0f}",
-             *(f"{ms:.2f}" for ms in (r.decode_ms, r.verify_8_ms, r.verify_16_ms, r.cycle_ms)))
-            for name, r in zip(names, results, strict=True)
-        ),
-    )  # fmt: skip
+        map(_times, results),
+    )
     print_table(
         "Speculation" + " (simulated acceptance)" * any(result.simulated_acceptance for result in results),
         ("prompt", "tok/s", "mean cycle ms", "tok/pass", "accepted", "experts", "equals plain"),
-        (
-            (name, f"{r.speculative_tok_s:,.0f}", f"{r.mean_cycle_ms:.2f}", f"{r.tokens_per_pass:.2f}", f"{r.acceptance:.0%}",
-             "-" if r.experts_per_layer is None else f"{r.experts_per_layer:.1f}", "yes" if r.equals_plain else "NO")
-            for name, r in zip(names, results, strict=True)
-        ),
-    )  # fmt: skip
+        map(_speculation, results),
+    )
     print_table(
         "Several sequences at 1K, plain decode",
         ("concurrency", "running", "step ms", "total tok/s"),
-        ((str(r["concurrency"]), str(r["running"]), f"{r['step_ms']:.2f}", f"{r['decode_tok_s']:,.0f}") for r in report["concurrency"]),
-    )  # fmt: skip
+        map(_throughput, report["concurrency"]),
+    )
     for name, lines in profiles.items():
         total = Line("total", sum(line.calls for line in lines), bytes=sum(line.bytes for line in lines))
         total.microseconds = sum(line.microseconds for line in lines)
         total.floor_microseconds = sum(line.floor_microseconds for line in lines)
-        print_table(
-            f"Profile: {name}",
-            ("op", "calls", "us", "floor us", "MB", "us per launch"),
-            (
-                (line.op, str(line.calls), f"{line.microseconds:,.0f}", f"{line.floor_microseconds:,.0f}", f"{line.bytes / 1e6:,.0f}",
-                 " + ".join(f"{us / line.calls:.1f}" for us in line.kernels))
-                for line in (*lines, total)
-            ),
-        )  # fmt: skip
+        columns = ("op", "calls", "us", "floor us", "MB", "us per launch")
+        print_table(f"Profile: {name}", columns, map(_profile, (*lines, total)))
+
+
+def _prompt(result: ContextResult) -> str:
+    return f"{result.prompt_tokens:,}{' paged' * result.paged}"
+
+
+def _times(result: ContextResult) -> Sequence[str]:
+    steps = (f"{ms:.2f}" for ms in (result.decode_ms, result.verify_8_ms, result.verify_16_ms, result.cycle_ms))
+    return _prompt(result), f"{result.prefill_tok_s:,.0f}", f"{result.ttft_ms:,.0f}", *steps
+
+
+def _speculation(result: ContextResult) -> Sequence[str]:
+    return (
+        _prompt(result),
+        f"{result.speculative_tok_s:,.0f}",
+        f"{result.mean_cycle_ms:.2f}",
+        f"{result.tokens_per_pass:.2f}",
+        f"{result.acceptance:.0%}",
+        "-" if result.experts_per_layer is None else f"{result.experts_per_layer:.1f}",
+        "yes" if result.equals_plain else "NO",
+    )
+
+
+def _throughput(batch: dict[str, Any]) -> Sequence[str]:
+    return str(batch["concurrency"]), str(batch["running"]), f"{batch['step_ms']:.2f}", f"{batch['decode_tok_s']:,.0f}"
+
+
+def _profile(line: Line) -> Sequence[str]:
+    figures = (f"{value:,.0f}" for value in (line.calls, line.microseconds, line.floor_microseconds, line.bytes / 1e6))
+    return line.op, *figures, " + ".join(f"{us / line.calls:.1f}" for us in line.kernels)

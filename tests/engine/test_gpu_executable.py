@@ -1,6 +1,7 @@
 """The real executable on a full-size XS checkpoint with random weights. It needs 25 GB of disk space."""
 
 import json
+import random
 import shutil
 import subprocess
 import time
@@ -45,7 +46,7 @@ def watched_run(user, rows, *flags):  # noqa: F811
         command = [*user.command, "run", str(source), "-o", str(output), *flags]
         process = psutil.Popen(command, env=user.env, stderr=log)
         while process.poll() is None:
-            ram = process.memory_info().rss
+            ram = process.memory_info().rss  # it is not reaped before the next poll
             samples.append((used_vram(process.pid), ram, output.stat().st_size if output.exists() else 0))
             time.sleep(0.1)
         log.seek(0)
@@ -76,3 +77,21 @@ def test_256k_tokens_on_a_24_gb_card(user, xs):  # noqa: F811
     assert result["usage"]["completion_tokens"] == 1000 and result["stats"]["paged"]
     assert result["stats"]["resident_tokens"] > 16384 - 64
     assert 20 * GIB < vram < 23 * GIB
+
+
+def test_a_mixed_batch_on_a_24_gb_card_does_not_grow(user, xs):  # noqa: F811
+    chance, rows = random.Random(0), []
+    for number in range(2000):
+        length = 24_000 if number % 500 == 100 else 3000 if number % 50 == 7 else chance.randrange(1, 400)
+        row = {"prompt_token_ids": random_tokens(length, number, XS.shape.vocab)}
+        if number % 10 == 3:
+            row = {"prompt": f"Question {number}", "system": "Be brief. " * 30}
+        rows.append(row | {"max_tokens": chance.choice((1, 4, 8, 16, 24)), "temperature": number % 2})
+    results, samples = watched_run(user, rows, *xs, "--vram", "24GiB")
+    assert [result["line"] for result in results] == list(range(1, 2001))
+    assert sum(result["stats"]["paged"] for result in results) == 4
+    assert sum(result["usage"]["cached_tokens"] > 0 for result in results) > 150
+    half = samples[-1][2] // 2
+    early, late = (max(vram for vram, _, size in samples if (size > half) == second) for second in (False, True))
+    print(f"peak VRAM {early / MIB:.0f} MiB in the first half, {late / MIB:.0f} MiB in the second")
+    assert 20 * GIB < late <= early + 16 * MIB and early < 23 * GIB

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from laguna_cli.doctor.check import Check, Findings, explain
 from laguna_cli.doctor.torch_checks import REINSTALL, TorchChecks
@@ -43,7 +44,7 @@ def probe(settings: Settings, has_driver: bool) -> Findings:
         done[started[-1]] = Check(started[-1], "fail", ending, _FIXES[started[-1]])
     skipped = f"not run, because the {started[-1]} check failed"
     checks = [done.get(name) or Check(name, "skip", skipped) for name in _FIXES]
-    latest = next((record for record in reversed(records) if "check" in record), {})
+    latest: dict[str, Any] = next((record for record in reversed(records) if "check" in record), {})
     return Findings(checks, latest.get("plan"), latest.get("speed"))
 
 

@@ -21,6 +21,8 @@ from laguna_core.speculate.ngram import ALONE, COPYING, NgramLookup
 
 __all__ = ["Context", "Engine", "Request"]
 
+LONGEST_QUESTION = 1024  # tokens at the end of a long message that can change without it all being prefilled again
+
 
 class Engine:
     """One thread at a time may call it."""
@@ -132,6 +134,8 @@ class Engine:
         last, paged = end == job.prompt_length, self.residency.overflows(end)
         if chat and last and paged:
             mark(store, context)  # a retry must choose its pages with this whole chunk again
+        elif chat and job.cached < context.length <= job.prompt_length - LONGEST_QUESTION < end:
+            mark(store, context)  # another question about the same long text starts from here
         _, sample = prefill_chunk(self.runner, self.residency, job, end)
         if end == job.share_at:
             self.scheduler.prefixes.offer(context)

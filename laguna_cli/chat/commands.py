@@ -39,6 +39,7 @@ _SETTINGS: dict[str, Callable[[str], Any]] = {
     "stop": lambda text: (text,),
     "stop_loops": _switch,
 }
+_LONG_CHAT = 16384  # tokens from which a prefill is worth avoiding
 _THINK = ("on", "off", "show", "hide")
 _KEYS = (
     ('Alt-Enter, """', "Write several lines."),
@@ -187,6 +188,8 @@ def _save(session: Session, display: Display, argument: str) -> None:
         display.say(f"Saved as {session.file.name}, in {session.file.path}.", "dim")
         if with_kv:
             kv_state.save(session, display)
+        elif session.history and session.history[-1].context_tokens >= _LONG_CHAT:
+            display.say("/save --kv also stores the KV state, so that it reopens with no prefill.", "dim")
 
 
 def _load(session: Session, display: Display, argument: str) -> None:
@@ -210,7 +213,8 @@ def _stats(session: Session, display: Display, argument: str) -> None:
     display.say(f"{setup.name} on {setup.device}, drafter {setup.drafter}: {setup.plan.summary()}")
     for number, stats in enumerate(session.history, 1):
         fields = [*summary_fields(stats, display.room), f"first token in {stats.ttft_seconds:.2f} s"]
-        display.say(f"{number}. {flow(fields, None)[0]}")
+        rows = flow(fields, display.err.width - len(label := f"{number}. "))
+        display.say(label + f"\n{' ' * len(label)}".join(rows))
 
 
 def _context(session: Session, display: Display, argument: str) -> None:

@@ -1,4 +1,4 @@
-"""A long paged chat through the real executable: nothing prefills its history twice. The GPU runs it at 200K tokens."""
+"""A long chat through the real executable: nothing prefills its history twice. The GPU runs it at 200K tokens."""
 
 import random
 import re
@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 
+from laguna_cli.options import parse_count
 from laguna_core.checkpoint.config import parse_model
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.synthetic import write_checkpoint, write_drafter
@@ -39,16 +40,20 @@ def figures(terminal):
 def interrupt(terminal, keys, meter):
     """Ctrl-C as soon as the live meters show `meter`."""
     terminal.submit(keys)
-    terminal.until(lambda: meter in terminal.text.rpartition(f">>> {keys}")[2])
+    terminal.until(lambda: meter in terminal.text.partition(f">>> {keys}")[2])
     terminal.send(CTRL_C)
     terminal.next_prompt()
 
 
 @pytest.mark.parametrize(
     ("device", "tokens", "pool", "bits"),
-    [("cpu", 1500, "512", "16"), pytest.param("cuda", 200_000, "8K", "8", marks=pytest.mark.gpu)],
+    [
+        ("cpu", 600, "4K", "16"),
+        ("cpu", 1500, "512", "16"),
+        pytest.param("cuda", 200_000, "8K", "8", marks=pytest.mark.gpu),
+    ],
 )
-def test_a_paged_history_is_prefilled_once(user, device, tokens, pool, bits):
+def test_a_history_is_prefilled_once(user, device, tokens, pool, bits):
     began = time.perf_counter()
 
     def lap(what):
@@ -68,9 +73,12 @@ def test_a_paged_history_is_prefilled_once(user, device, tokens, pool, bits):
     terminal = user.terminal(*flags, "--session", "whole", "--file", "long.txt", columns=250)
     terminal.next_prompt()
     lap("started")
-    terminal.enter("one")
-    lap(f"one: prefilled {figures(terminal)[0]:,}")
-    assert figures(terminal)[0] > tokens and "paged KV" in terminal.text
+    interrupt(terminal, "one", "tok/s")
+    before = figures(terminal)[0]
+    terminal.enter("/retry")
+    lap(f"one: prefilled {before:,} before Ctrl-C and {figures(terminal)[0]:,} after")
+    assert before and tokens < before + figures(terminal)[0] < tokens + 300
+    assert ("paged KV" in terminal.text) == (tokens > parse_count(pool))
     first = user.turns("whole")
     reply("/retry")
     reply("two")
@@ -78,10 +86,10 @@ def test_a_paged_history_is_prefilled_once(user, device, tokens, pool, bits):
     reply("/undo", "two")
     assert user.turns("whole") == two and two[:1] == first
 
-    terminal.enter("/set max_tokens 2000")
+    terminal.enter("/set max_tokens 20000")
     interrupt(terminal, "three", "decode")
     terminal.enter("/set max_tokens 24")
-    assert "Cancelled." in terminal.text
+    assert "Cancelled." in terminal.text.partition(">>> three")[2]
     reply("/retry")
     terminal.enter("/save --kv")
     lap(re.findall("Saved the KV state.*", terminal.text)[0])

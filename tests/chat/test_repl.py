@@ -260,4 +260,5 @@ def test_the_loop_stop_is_on_until_it_is_turned_off(user):
     for line in ("one", "/set stop_loops off", "two"):
         terminal.enter(line)
     user.run("chat", "--continue", "three")
-    assert [request["sampling"]["stop_loops"] for request in user.requests()] == [True, False, False]
+    user.run("chat", "--no-stop-loops", "four")
+    assert [request["sampling"]["stop_loops"] for request in user.requests()] == [True, False, False, False]

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -93,10 +94,10 @@ class BlockReader:
     def names(self, prefix: str) -> list[str]:
         return [name for name in self._spans if name.startswith(prefix)]
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str, into: Tensor | None = None) -> Tensor:
         """The block as uint8."""
         start, end = self._spans[name]
-        block = torch.empty(end - start, dtype=torch.uint8)
+        block = torch.empty(end - start, dtype=torch.uint8) if into is None else into[: end - start]
         data, done = block.numpy().data, 0
         while done < len(data) and (count := os.preadv(self._descriptor, [data[done:]], start + done)):
             done += count
@@ -104,5 +105,8 @@ class BlockReader:
             raise ValueError(f"{name} fails its checksum")
         return block
 
-    def stream(self, names: Iterable[str]) -> Iterator[Tensor]:
-        return _ahead(partial(self.read, name) for name in names)
+    def stream(self, names: list[str]) -> Iterator[Tensor]:
+        """Each block is overwritten once the next is asked for. Fresh buffers would pile up in the allocator."""
+        largest = max(self._spans[name][1] - self._spans[name][0] for name in names)
+        buffers = cycle(torch.empty(_IN_FLIGHT, largest, dtype=torch.uint8))
+        return _ahead(partial(self.read, name, next(buffers)) for name in names)

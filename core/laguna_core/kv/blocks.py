@@ -9,7 +9,7 @@ import os
 import tempfile
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import cycle
@@ -45,8 +45,26 @@ def _write_at(descriptor: int, data: memoryview, offset: int) -> int:
     return zlib.crc32(data)
 
 
-def write_blocks(path: Path, metadata: dict[str, str], sizes: dict[str, int], blocks: Iterable[Tensor]) -> None:
-    """Replaces `path` atomically with a file that only its owner can read. `blocks` follow the order of `sizes`.
+def _buffers(size: int) -> Iterator[Tensor]:
+    """One for each block in flight, in turn. Fresh ones would pile up in the allocator."""
+    return cycle(torch.empty(_IN_FLIGHT, size, dtype=torch.uint8))
+
+
+def _joined(parts: Sequence[Tensor], buffer: Tensor) -> memoryview:
+    end = 0
+    for part in parts:
+        if part.nbytes:
+            buffer[end : end + part.nbytes] = part.flatten().view(torch.uint8)
+        end += part.nbytes
+    return buffer[:end].numpy().data
+
+
+def write_blocks(
+    path: Path, metadata: dict[str, str], sizes: dict[str, int], blocks: Iterable[Sequence[Tensor]]
+) -> None:
+    """Replaces `path` atomically with a file that only its owner can read.
+
+    `blocks` follow the order of `sizes`, each as the tensors whose bytes make it up.
 
     Nothing is flushed to the disk: after a power cut the checksums tell whether it all arrived.
     """
@@ -63,7 +81,7 @@ def write_blocks(path: Path, metadata: dict[str, str], sizes: dict[str, int], bl
         leftover.unlink(missing_ok=True)
     descriptor, temporary = tempfile.mkstemp(".tmp", f"{path.name}.", path.parent)  # mode 0600
     try:
-        views = (block.cpu().flatten().view(torch.uint8).numpy().data for block in blocks)
+        views = map(_joined, blocks, _buffers(max(sizes.values())))
         pairs = zip(views, starts, strict=True)
         written = _ahead(partial(_write_at, descriptor, view, 8 + len(header) + start) for view, start in pairs)
         sums = b"".join(each.to_bytes(8, "little") for each in (zlib.crc32(header), *written))
@@ -106,7 +124,7 @@ class BlockReader:
         return block
 
     def stream(self, names: list[str]) -> Iterator[Tensor]:
-        """Each block is overwritten once the next is asked for. Fresh buffers would pile up in the allocator."""
+        """Each block is overwritten once the next is asked for."""
         largest = max(self._spans[name][1] - self._spans[name][0] for name in names)
-        buffers = cycle(torch.empty(_IN_FLIGHT, largest, dtype=torch.uint8))
+        buffers = _buffers(largest)
         return _ahead(partial(self.read, name, next(buffers)) for name in names)

@@ -56,8 +56,8 @@ def save_context(engine: Engine, context: Context, path: Path, ids: Sequence[int
         "rings": [[mark.position, mark.written, mark.queries.start, mark.queries.stop] for mark in marks],
     }
 
-    def contents() -> Iterator[Tensor]:
-        yield from blocks.values()
+    def contents() -> Iterator[list[Tensor]]:
+        yield from ([block] for block in blocks.values())
         yield from (_gather(store, context, run) for run in runs)
 
     write_blocks(path, {"format": FORMAT, "version": VERSION, "state": json.dumps(state)}, sizes, contents())
@@ -139,12 +139,12 @@ def _slots(store: Store, context: Context, pages: range) -> tuple[Tensor, Tensor
     return frames.permute(2, 0, 1).long(), layers[:, None], heads
 
 
-def _gather(store: Store, context: Context, pages: range) -> Tensor:
+def _gather(store: Store, context: Context, pages: range) -> list[Tensor]:
     archived = range(pages.start, min(pages.stop, context.archived))
-    parts = [store.archive.view.entries[context.entries[page]][None] for page in archived]
+    parts = [store.archive.view.entries[context.entries[page]] for page in archived]
     if rest := pages[len(archived) :]:
-        parts.append(store.pool[_slots(store, context, rest)].cpu())
-    return torch.cat(parts)
+        parts.append(store.pool[_slots(store, context, rest)])
+    return parts
 
 
 def _fill(engine: Engine, context: Context, reader: BlockReader, state: dict[str, Any], tokens: list[int]) -> None:

@@ -131,4 +131,4 @@ class Decoder:
             runner.store.commit(context, (), probe.count)
         self._residency.open(context, context.length + 1)
         if scored:
-            self._residency.choose(context, self._residency.history(context))
+            self._residency.choose_for_reply(context)

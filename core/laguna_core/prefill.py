@@ -55,9 +55,21 @@ def prefill_chunk(runner: Runner, residency: Residency, job: Job, end: int) -> t
             on_queries = _chooser(runner, residency, context, every_query=end == job.prompt_length)
     result = runner.prefill(Block(context, job.sampling, tokens), on_queries)
     runner.store.commit(context, tokens, len(tokens))
+    if end == job.prompt_length and runner.store.geometry.scored:
+        _begin_reply(residency, job)
     job.prefilled += len(tokens)
     job.prefill_seconds += time.perf_counter() - began
     return result
+
+
+def _begin_reply(residency: Residency, job: Job) -> None:
+    """Chooses once more, now that every layer has seen the question and its chunk no longer needs the room."""
+    context, said = job.context, job.request.prompt.reply_tokens
+    if not said or job.cached < job.prompt_length - said:  # a reply that goes on in its context keeps its question
+        residency.keep_question(context)
+    if residency.overflows(context.length) and context.length % PAGE:  # at a boundary, decoding turns the page
+        residency.open(context, context.length)
+        residency.choose_for_reply(context)
 
 
 def _chooser(runner: Runner, residency: Residency, context: Context, every_query: bool) -> LayerHook:
@@ -72,6 +84,6 @@ def _chooser(runner: Runner, residency: Residency, context: Context, every_query
         elif not every_query:
             stride = len(queries) // QUERY_HISTORY
             queries = queries[stride - 1 :: stride][-QUERY_HISTORY:]
-        residency.choose(context, [queries], full, reads_on=every_query)
+        residency.choose(context, [queries], full)
 
     return on_queries

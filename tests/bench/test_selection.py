@@ -3,41 +3,80 @@
 import pytest
 import torch
 
-from laguna_kernels.layout import PAGE
+from laguna_kernels.layout import PAGE, QUERY_HISTORY
 from tests.support.engines import engine_for, random_tokens, request
 
 SEALED = 24
 
 
 @pytest.fixture
-def choose(small):
-    """Gives the pages that are kept when each query row wants one page, by a margin in nats."""
+def engine(small):
+    """A query's first values are its attention to each page, in nats."""
     engine = engine_for(small, kv_pool=512)
-    store, context = engine.runner.store, engine.open_context()
-    engine.generate(request(random_tokens(SEALED * PAGE), 2, context))
+    engine.context = engine.open_context()
+    engine.generate(request(random_tokens(SEALED * PAGE), 2, engine.context))
+    engine.context.queries = range(QUERY_HISTORY)
+    engine.runner.store.ops.page_mass = lambda queries, *_: queries[:, :2, :SEALED].transpose(0, 1)
+    return engine
 
-    def page_mass(queries, *_):
-        return queries[:, 0, :SEALED].expand(2, -1, -1)
 
-    def run(wants, **options):
-        queries = torch.zeros(len(wants), 2, 64)
-        queries[:, 0, 0] = 20  # the sink takes the rest of each row's attention
-        for row, (page, margin) in enumerate(wants):
-            queries[row, 0, page] = margin
-        store.ops.page_mass = page_mass
-        engine.residency.choose(context, [queries], **options)
-        return store.held[context.lane, 0, 0, : SEALED - context.dropped].tolist()
+def want(queries, wants):
+    """Each row wants one page, by a margin. The sink takes the rest of its attention."""
+    queries.zero_()
+    queries[..., 0] = 20
+    for row, (page, margin) in enumerate(wants):
+        queries[row, ..., page] = margin
+    return queries
+
+
+def kept(engine):
+    return engine.runner.store.held[engine.context.lane, ..., : SEALED - engine.context.dropped].tolist()
+
+
+@pytest.fixture
+def choose(engine):
+    def run(wants):
+        engine.residency.choose(engine.context, [want(torch.empty(len(wants), 2, 64), wants)])
+        return kept(engine)[0][0]
 
     return run
 
 
-def test_the_page_after_a_wanted_one_comes_too_when_later_tokens_use_the_choice(choose):
-    wants = [(3, 16), (6, 15), (9, 14), (12, 13), (15, 12)]
-    assert choose(wants, reads_on=False) == [0, 3, 6, 9, 12, 15, 23]
-    assert choose(wants) == [0, 3, 4, 6, 7, 9, 23]
+@pytest.fixture
+def reply(engine):
+    """Gives every head's pages, when only one head's latest queries and question want any."""
+
+    def run(latest, question=()):
+        store, lane = engine.runner.store, engine.context.lane
+        for parts, wants in ((store.histories, latest), (store.questions, question)):
+            for part in parts:
+                want(part[lane], ())
+            want(parts[0][lane, :, 0], wants)
+        engine.residency.choose_for_reply(engine.context)
+        return [head for layer in kept(engine) for head in layer]
+
+    return run
+
+
+def test_a_chunk_keeps_the_pages_that_it_wants_most(choose):
+    assert choose([(3, 16), (6, 15), (9, 14), (12, 13), (15, 12), (18, 11)]) == [0, 3, 6, 9, 12, 15, 23]
+
+
+def test_every_head_keeps_the_pages_that_one_is_surest_of_and_what_follows_the_best(reply):
+    heads = reply([(15, 5), (12, 9), (6, 8), (18, 7)])
+    assert len(heads) > 1 and all(head == [0, 6, 7, 12, 13, 18, 23] for head in heads)
+
+
+def test_the_question_votes_beside_the_latest_queries(reply):
+    assert reply([(15, 5), (12, 9), (6, 7)], question=[(3, 8)])[-1] == [0, 3, 4, 6, 12, 13, 23]
+
+
+def test_pages_that_stay_anyway_use_up_no_votes_and_are_not_displaced(engine, reply):
+    engine.context.pinned = 4
+    assert reply([(2, 12), (23, 11), (9, 8), (15, 7)])[-1] == [0, 1, 2, 3, 9, 15, 23]
 
 
 def test_the_latest_queries_outrank_older_ones_that_are_not_much_surer(choose):
     older = [(2, 16), (4, 12), (6, 12), (8, 12)] * 10
     latest = [(10, 11), (12, 11), (14, 11), (16, 11)] * 8
-    assert choose(older + latest, reads_on=False) == [0, 2, 10, 12, 14, 16, 23]
+    assert choose(older + latest) == [0, 2, 10, 12, 14, 16, 23]

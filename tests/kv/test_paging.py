@@ -1,10 +1,15 @@
 """One sequence through a pool of 512."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from laguna_core.errors import ContextError
-from laguna_core.kv.geometry import pages_for
+from laguna_core.kv.geometry import QUESTION_QUERIES, pages_for
+from laguna_core.kv.residency import NEWEST_PAGES
+from laguna_core.text.codec import Prompt
+from laguna_kernels.layout import QUERY_HISTORY
 from tests.support.backends import ON_GPU, twins
 from tests.support.engines import engine_for, prompt_logits, random_tokens, request, right_up_to
 from tests.support.stores import assert_tables, resident_pages
@@ -72,9 +77,38 @@ def test_first_page_system_prompt_and_newest_pages_stay(tiny, policy, system):
         assert_tables(store, context)
         heads = [set(head) for head in resident_pages(store, context).flatten(0, 1).tolist()]
         pages = pages_for(context.length)
-        assert set.intersection(*heads) >= {0, *range(pages_for(system)), *range(pages - 3, pages)}
+        assert set.intersection(*heads) >= {0, *range(pages_for(system)), *range(pages - 1 - NEWEST_PAGES, pages)}
         differing = max(differing, len(set(map(frozenset, heads))))
     assert differing == (4 if policy == "scored" else 1)
+
+
+@pytest.mark.parametrize("length", [490, 1000], ids=["paging starts in the reply", "paged prompt"])
+def test_the_question_lasts_through_the_reply_and_its_continuation(tiny, length):
+    engine, prompt = engine_for(tiny, kv_pool=POOL), random_tokens(length)
+    store, context = engine.runner.store, engine.open_context()
+
+    def stored():
+        return torch.stack([question[context.lane] for question in store.questions])
+
+    engine.generate(request(prompt, 1, context))
+    slots = [position % QUERY_HISTORY for position in range(length - QUESTION_QUERIES, length)]
+    asked = torch.stack([history[context.lane, slots] for history in store.histories])
+    said = engine.generate(request(prompt, 70, context)).token_ids
+    assert torch.allclose(stored(), asked, atol=1e-4)  # a retry may compute the last row alone
+    asked = stored()
+    more = engine.generate(replace(request(prompt, 5, context), prompt=Prompt(prompt + said, 0, len(said)))).token_ids
+    assert torch.equal(stored(), asked)
+    engine.generate(request(prompt + said + more + (40, 41), 1, context))
+    assert not torch.equal(stored(), asked)
+
+
+def test_a_paged_prompt_ends_with_the_choice_for_its_reply(tiny):
+    engine = engine_for(tiny, kv_pool=POOL)
+    store, context = engine.runner.store, engine.open_context()
+    engine.generate(request(random_tokens(1500), 1, context))
+    pages = resident_pages(store, context)
+    engine.residency.choose_for_reply(context)
+    assert context.archived == 1500 // 64 and torch.equal(resident_pages(store, context), pages)
 
 
 def test_stats_count_what_is_resident_and_what_is_on_the_host(tiny):

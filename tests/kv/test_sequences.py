@@ -103,7 +103,7 @@ def test_thirty_two_rows_decode_together(tiny):
 
 @pytest.mark.parametrize(("budget", "state"), [(1 << 30, "suspended"), (0, "restarted")])
 def test_rows_give_way_when_frames_run_out(tiny, growing, budget, state):
-    replies, most = drive(drafting(build(tiny, 4, spare_frames=12, suspend=budget)), sped_up(growing))
+    replies, most = drive(drafting(build(tiny, 4, spare_frames=13, suspend=budget)), sped_up(growing))
     assert tokens(replies) == growing and most[state] and not (most["suspended"] and not budget)
 
 

@@ -11,6 +11,7 @@ from laguna_core.settings import MAX_DRAFT_TOKENS
 from laguna_kernels.layout import PAGE, QUERY_HISTORY, record_length
 
 SLAB_BYTES = 64 << 20  # torch rounds pinned allocations up to a power of two
+QUESTION_QUERIES = 16  # of the prompt's last positions; each adds to the cost of every page turn
 
 
 def pages_for(positions: int) -> int:
@@ -82,6 +83,11 @@ class Geometry:
         return [Part((QUERY_HISTORY, count, self.shape.head_dim), self.dtype) for count in heads]
 
     @property
+    def questions(self) -> list[Part]:
+        """The queries that ended the prompt, kept for the whole reply."""
+        return [Part((QUESTION_QUERIES, *part.shape[1:]), part.dtype) for part in self.histories]
+
+    @property
     def table(self) -> Part:
         return Part((len(self.full_layers), self.shape.kv_heads, self.table_length), torch.int32)
 
@@ -93,7 +99,7 @@ class Geometry:
     @cached_property
     def mark_bytes(self) -> int:
         """The front of a lane: what a rewind must restore."""
-        return sum(part.size for part in (*self.rings, *self.histories))
+        return sum(part.size for part in (*self.rings, *self.histories, *self.questions))
 
     @cached_property
     def lane_bytes(self) -> int:

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from laguna_core.kv.context import Context
-from laguna_core.kv.geometry import pages_for
+from laguna_core.kv.geometry import QUESTION_QUERIES, pages_for
 from laguna_core.kv.store import Store
 from laguna_kernels.layout import PAGE, QUERY_HISTORY
 
 NEWEST_PAGES = 1  # sealed pages that always stay, beside the open one
 OLDER_QUERY_DISCOUNT = 3.0  # nats; the reply follows from the latest queries far more than from those before them
+NEXT_PAGE_DISCOUNT = 2.0  # nats; a quotation may run on past the end of a page, but most do not
+MOST_ELECTED = 32  # pages that all heads share, so that most of a large pool stays each head's own choice
 EVERY_LAYER = slice(None)
 
 
@@ -28,7 +30,7 @@ class Residency:
     def open(self, context: Context, end: int) -> None:
         """Archives what is sealed, and evicts enough to write up to `end`.
 
-        Under the scored policy this recalls nothing: `choose` must follow for every layer before it attends.
+        Under the scored policy this recalls nothing: a choice must follow for every layer before it attends.
         """
         store, sealed = self._store, context.length // PAGE
         assert context.lane is not None
@@ -44,20 +46,43 @@ class Residency:
             context, EVERY_LAYER, torch.nn.functional.pad(staying, (kept - staying.shape[-1], 0), value=-1), sealed
         )
 
-    def choose(self, context: Context, queries: list[Tensor], first_layer: int = 0, reads_on: bool = True) -> None:
-        """Recalls the pages that these queries [rows, heads, dim], one tensor for each layer, attend to most.
+    def choose(self, context: Context, queries: list[Tensor], first_layer: int = 0) -> None:
+        """Recalls the pages that a chunk's queries [rows, heads, dim], one tensor for each layer, attend to most."""
+        scores = [self._score(context, layer, rows) for layer, rows in enumerate(queries, first_layer)]
+        self._keep_best(context, torch.stack(scores), first_layer)
 
-        With `reads_on`, later tokens use the choice too. They may quote past a page's end, so the next page comes too.
+    def keep_question(self, context: Context) -> None:
+        """At the end of a prompt: stores its last queries, which have a say in every choice for the reply."""
+        valid = context.queries
+        positions = torch.arange(valid.stop - QUESTION_QUERIES, valid.stop, device=self._store.ops.device)
+        slots = positions.clamp_(min=valid.start) % QUERY_HISTORY  # a repeated query changes no maximum
+        for question, history in zip(self._store.questions, self._store.histories, strict=True):
+            question[context.lane] = history[context.lane][slots]
+
+    def choose_for_reply(self, context: Context) -> None:
+        """Recalls the pages for the tokens up to the next page boundary, by the latest queries and the question's.
+
+        The heads that will copy a fact are often not those that find it from the question. So the pages that any
+        head of any layer is surest of are *elected*: every head keeps them.
         """
+        own, votes = [], []
+        for layer, (latest, question) in enumerate(zip(self.history(context), self._store.questions, strict=True)):
+            mass = self._mass(context, layer, torch.cat((latest, question[context.lane])))
+            own.append(mass.log_softmax(2).amax(1))
+            votes.append(mass[..., 1:].log_softmax(2).amax((0, 1)))  # the first page is a sink, not a source
+        scores = torch.stack(own)
+        scores[..., 2:] = scores[..., 2:].maximum(scores[..., 1:-1] - NEXT_PAGE_DISCOUNT)
+
         sealed = context.length // PAGE
         kept = sealed - context.dropped
-        scores = torch.stack([self._score(context, layer, rows) for layer, rows in enumerate(queries, first_layer)])
-        if reads_on:
-            scores[..., 2:] = scores[..., 2:].maximum(scores[..., 1:-1])  # the first page is a sink, not a source
-        scores[..., : self._pinned(context, kept)] = torch.inf
-        scores[..., -NEWEST_PAGES:] = torch.inf
-        chosen = scores.argsort(dim=-1, descending=True, stable=True)[..., :kept].sort().values
-        self._place(context, slice(first_layer, first_layer + len(queries)), chosen.int(), sealed)
+        pinned = self._pinned(context, kept)
+        count = min((kept - pinned - NEWEST_PAGES) // 3 + 2, MOST_ELECTED)
+        candidates = torch.stack(votes).amax(0)[pinned - 1 : -NEWEST_PAGES]
+        elected = candidates.argsort(descending=True, stable=True)[:count] + pinned
+        # A head's own scores are logs of shares, so these outrank them. The surer half bring their next pages.
+        scores.index_fill_(-1, elected[: (count + 1) // 2] + 1, 1.0)
+        scores.index_fill_(-1, elected, 2.0)
+        self._keep_best(context, scores, 0)
 
     def history(self, context: Context) -> list[Tensor]:
         """Each layer's latest queries, without any that an earlier turn's rejected drafts or a rewind left behind."""
@@ -83,16 +108,29 @@ class Residency:
         pages[self._pinned(context, len(pages)) :] += context.dropped
         return pages.expand(*self._geometry.table.shape[:2], -1)
 
-    def _score(self, context: Context, layer: int, queries: Tensor) -> Tensor:
-        """[kv heads, sealed pages]: the log of the largest share of attention that any query gives a page."""
+    def _mass(self, context: Context, layer: int, queries: Tensor) -> Tensor:
+        """[kv heads, queries of its group, sealed pages]: the log of each page's attention mass, by the sketch."""
         archive = self._store.archive
         assert archive.sketch is not None
         entries = archive.view.pages[context.lane, : context.length // PAGE]
+        return self._store.ops.page_mass(queries, archive.sketch, layer, entries)
+
+    def _score(self, context: Context, layer: int, queries: Tensor) -> Tensor:
+        """[kv heads, sealed pages]: the log of the largest share of attention that any query gives a page."""
         *older, latest = (
-            self._store.ops.page_mass(some, archive.sketch, layer, entries).log_softmax(2).amax(1)
+            self._mass(context, layer, some).log_softmax(2).amax(1)
             for some in queries.tensor_split(list(range(len(queries) - QUERY_HISTORY, 0, -QUERY_HISTORY))[::-1])
         )
         return latest.maximum(torch.stack(older).amax(0) - OLDER_QUERY_DISCOUNT) if older else latest
+
+    def _keep_best(self, context: Context, scores: Tensor, first_layer: int) -> None:
+        """Fills the pool by `scores` [layers, kv heads, sealed pages], after the pages that always stay."""
+        sealed = context.length // PAGE
+        kept = sealed - context.dropped
+        scores[..., : self._pinned(context, kept)] = torch.inf
+        scores[..., -NEWEST_PAGES:] = torch.inf
+        chosen = scores.argsort(dim=-1, descending=True, stable=True)[..., :kept].sort().values
+        self._place(context, slice(first_layer, first_layer + len(scores)), chosen.int(), sealed)
 
     def _place(self, context: Context, layers: slice, chosen: Tensor, recall_below: int) -> None:
         """Rewrites the tables to list `chosen` (-1 is a vacancy), then the open page and those after it.

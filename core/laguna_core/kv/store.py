@@ -34,7 +34,8 @@ class Store:
 
         views = self.split_lanes(self.lanes)
         rings = [Ring(view, window) for view, (window, _) in zip(views, geometry.windows, strict=False)]
-        self.histories, (self.tables, self.held) = views[len(rings) : -2], views[-2:]
+        queries, (self.tables, self.held) = views[len(rings) : -2], views[-2:]
+        self.histories, self.questions = queries[: len(queries) // 2], queries[len(queries) // 2 :]
         streamed = self.archive.view if geometry.pages_out and geometry.policy == "exact" else None
         self.caches: list[Cache] = []
         for index, layer in enumerate(geometry.shape.layers):
@@ -47,9 +48,9 @@ class Store:
         self.drafter_rings = rings
 
     def split_lanes(self, lanes: Tensor) -> list[Tensor]:
-        """Views of [lanes, bytes] as each ring, each query history, the tables and the held pages."""
+        """Views of [lanes, bytes] as each ring, each query history, each question, the tables and the held pages."""
         geometry = self.geometry
-        parts: list[Part] = [*geometry.rings, *geometry.histories, geometry.table, geometry.table]
+        parts: list[Part] = [*geometry.rings, *geometry.histories, *geometry.questions, geometry.table, geometry.table]
         pieces = lanes.split([part.size for part in parts], 1)
         return [
             piece.view(part.dtype)[:, : torch.Size(part.shape).numel()].unflatten(1, part.shape)

@@ -88,10 +88,10 @@ class ResultFormat:
         if row.openai:
             response = self._openai_response(row, finished) if finished else None
             result: Result = {"id": f"batch_req_{row.digest}", "custom_id": row.id, "response": response}
-            mark |= {"line": row.line, "stats": _stats(stats)}
+            mark |= {"line": row.line, "stats": stats_fields(stats)}
         else:
-            result = {"id": row.id, "line": row.line, **_reply(finished), "model": self.model}
-            result |= {"usage": _usage(stats), "stats": _stats(stats)}
+            result = {"id": row.id, "line": row.line, **reply_fields(finished), "model": self.model}
+            result |= {"usage": usage_fields(stats), "stats": stats_fields(stats)}
         result["error"] = error
         if self.token_ids:
             result["token_ids"] = list(finished.token_ids) if finished else []
@@ -129,18 +129,18 @@ class ResultFormat:
         return {"status_code": 200, "request_id": row.digest, "body": body}
 
 
-def _reply(reply: Finished | None) -> dict[str, Any]:
+def reply_fields(reply: Finished | None) -> dict[str, Any]:
     if reply is None:
         return {"text": None, "reasoning": None, "tool_calls": [], "finish_reason": None}
     calls = [{"name": call.name, "arguments": call.arguments} for call in reply.tool_calls]
     return {"text": reply.text, "reasoning": reply.reasoning, "tool_calls": calls, "finish_reason": reply.finish_reason}
 
 
-def _usage(stats: Stats) -> dict[str, int]:
+def usage_fields(stats: Stats) -> dict[str, int]:
     return {name: getattr(stats, name) for name in ("prompt_tokens", "cached_tokens", "completion_tokens")}
 
 
-def _stats(stats: Stats) -> dict[str, Any]:
+def stats_fields(stats: Stats) -> dict[str, Any]:
     figures = {
         "decode_tok_s": round(stats.decode_tok_s, 1),
         "prefill_tok_s": round(stats.prefill_tok_s, 1),

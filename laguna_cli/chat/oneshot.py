@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from laguna_cli.batch.results import _reply, _stats, _usage
+from laguna_cli.batch.results import reply_fields, stats_fields, usage_fields
 from laguna_cli.chat.display import Display
 from laguna_cli.chat.files import MAX_INPUT_BYTES, decode_text
 from laguna_cli.chat.screen import keys_held
@@ -50,10 +50,10 @@ def answer(session: Session, display: Display, message: str, as_json: bool) -> F
 def _result(session: Session, finished: Finished) -> dict[str, Any]:
     """The fields of a `laguna run` result, and the name of the saved chat."""
     return {
-        **_reply(finished),
+        **reply_fields(finished),
         "model": session.setup.name,
-        "usage": _usage(finished.stats),
-        "stats": _stats(finished.stats),
+        "usage": usage_fields(finished.stats),
+        "stats": stats_fields(finished.stats),
         "error": None,
         "session": session.file.name if session.file and session.saved else None,
     }

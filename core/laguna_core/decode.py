@@ -1,17 +1,19 @@
 """One decode step for every running sequence: page, draft, verify, accept and commit."""
 
 import time
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from laguna_core.blocks import Block, Verdict
 from laguna_core.errors import EngineError
 from laguna_core.kv.residency import Residency
 from laguna_core.request import Job
-from laguna_core.runner import Block, Board, Runner, Verdict
+from laguna_core.runner import Runner, Ticket
 from laguna_core.settings import MAX_DRAFT_TOKENS
 from laguna_core.speculate.ngram import Proposer
 from laguna_core.speculate.width import CONFIDENCE_CUTOFF, WidthControl
-from laguna_kernels.layout import PAGE
+from laguna_kernels.layout import BLOCK, PAGE
 
 
 def checked(sample: int) -> int:
@@ -27,7 +29,7 @@ def checked(sample: int) -> int:
 class _Cycle:
     jobs: Sequence[Job]
     blocks: Sequence[Block]
-    board: Board
+    ticket: Ticket
     began: float | None  # None when a graph was captured, which says nothing about the cost of a cycle
 
 
@@ -40,61 +42,100 @@ class Decoder:
         self._residency = residency
         self._step_rows = step_rows
         self._widths, self._host_widths = WidthControl(), WidthControl()  # DFlash's drafts, and the host's
-        self._cycle: _Cycle | None = None
+        self._cycles: deque[_Cycle] = deque()
+        self._finished_at = 0.0
         self._most = min(runner.dflash.shape.block - 1, MAX_DRAFT_TOKENS) if runner.dflash else MAX_DRAFT_TOKENS
 
     @property
     def running(self) -> bool:
-        return self._cycle is not None
+        return bool(self._cycles)
 
     def start(self, jobs: Sequence[Job]) -> None:
         """Launches a cycle. The jobs must have room for a whole block."""
         for job in jobs:
             if job.context.length % PAGE == 0 and self._residency.overflows(job.context.length + 1):
                 self._turn_page(job)
-        runner, began = self._runner, time.perf_counter()
-        blocks, graphs = self._draft(jobs), len(runner.graphs or ())
-        drafting = any(block.drafts for block in blocks) or (self.always_draft and runner.dflash is not None)
-        board = runner.start(blocks, drafting, feeding=self.draft_tokens != 0 or runner.store.geometry.scored)
-        self._cycle = _Cycle(jobs, blocks, board, began if graphs == len(runner.graphs or ()) else None)
+        self._launch(jobs, self._draft(jobs, [0] * len(jobs)))
 
-    def finish(self) -> Sequence[Job]:
-        """Waits for the cycle, if there is one, and gives its jobs their tokens."""
-        cycle, self._cycle = self._cycle, None
-        if cycle is None:
+    def chain(self) -> None:
+        """Launches the next cycle behind the running one, before its tokens are known, so that the GPU never waits.
+
+        It does so only if both blocks together fit where one could, whatever the first accepts: then a wasted
+        cycle leaves no more behind than a rejected block.
+        """
+        if len(self._cycles) != 1:
+            return
+        jobs, ahead = self._cycles[0].jobs, [block.count for block in self._cycles[0].blocks]
+        if max(ahead) > BLOCK // 2 or (self._runner.dflash is None and any(job.proposer for job in jobs)):
+            return  # n-gram look-up alone needs the very latest tokens
+        blocks = self._draft(jobs, ahead)
+        if all(b.after + b.count <= min(self._room(job) + 1, BLOCK) for job, b in zip(jobs, blocks, strict=True)):
+            self._launch(jobs, blocks)
+
+    def finish(self, everything: bool = False) -> Sequence[Job]:
+        """Waits for the oldest cycle, if there is one, and gives its jobs their tokens."""
+        if not self._cycles:
             return ()
-        verdicts = self._runner.finish(cycle.board, len(cycle.jobs))
+        jobs = self._cycles[0].jobs
+        strayed = self._collect(())
+        if self._cycles and (strayed or everything):
+            self._collect(strayed)
+        return jobs
+
+    def _launch(self, jobs: Sequence[Job], blocks: Sequence[Block]) -> None:
+        runner, began, graphs = self._runner, time.perf_counter(), len(self._runner.graphs or ())
+        drafting = any(block.drafts for block in blocks) or (self.always_draft and runner.dflash is not None)
+        ticket = runner.start(blocks, drafting, feeding=self.draft_tokens != 0 or runner.store.geometry.scored)
+        if graphs != len(runner.graphs or ()):
+            self._cycles = deque(replace(cycle, began=None) for cycle in self._cycles)
+        self._cycles.append(_Cycle(jobs, blocks, ticket, began if graphs == len(runner.graphs or ()) else None))
+
+    def _collect(self, skipped: Sequence[Job]) -> list[Job]:
+        """Gives the jobs that did not go where the device expects: they ended, or were made to take another token."""
+        cycle, strayed = self._cycles.popleft(), []
+        verdicts = self._runner.finish(cycle.ticket)
+        before, self._finished_at = self._finished_at, time.perf_counter()
         if cycle.began is not None:
-            drafts, seconds = max(block.count for block in cycle.blocks) - 1, time.perf_counter() - cycle.began
-            plain, by_dflash = not drafts, any(block.drafts for block in cycle.blocks)
-            for widths, applies in ((self._widths, by_dflash), (self._host_widths, not by_dflash)):
-                if plain or applies:
-                    widths.record_cost(len(cycle.jobs), drafts, seconds)
+            self._record_cost(cycle.blocks, self._finished_at - max(cycle.began, before))
         for job, block, verdict in zip(cycle.jobs, cycle.blocks, verdicts, strict=True):
+            if job in skipped:
+                self._runner.store.commit(job.context, (), MAX_DRAFT_TOKENS)
+                continue
             accepted = self._accept(job, verdict)
             if block.count > 1:
                 (self._widths if block.drafts else self._host_widths).record_block(block.count - 1, accepted)
-        return cycle.jobs
+            if job.reason is not None or job.tokens[-accepted - 1 :] != verdict.samples[: accepted + 1]:
+                strayed.append(job)
+        return strayed
 
-    def _draft(self, jobs: Sequence[Job]) -> list[Block]:
-        """A sequence's drafts are its proposer's if it has any, and else DFlash's."""
+    def _record_cost(self, blocks: Sequence[Block], seconds: float) -> None:
+        drafts, by_dflash = max(block.count for block in blocks) - 1, any(block.drafts for block in blocks)
+        for widths, applies in ((self._widths, by_dflash), (self._host_widths, not by_dflash)):
+            if applies or not drafts:
+                widths.record_cost(len(blocks), drafts, seconds)
+
+    def _draft(self, jobs: Sequence[Job], ahead: Sequence[int]) -> list[Block]:
+        """A sequence's drafts are its proposer's if it has any, and else DFlash's. `ahead` rows are still running."""
         fixed, dflash = self.draft_tokens, self._runner.dflash
         most = min(self._most, self._step_rows // self._runner.padded(len(jobs)) - 1)
         most = most if fixed is None else min(most, fixed)
         offers, proposals = [], []
-        for job in jobs:
-            room = min(most, self._room(job))
-            proposal = job.proposer.propose(job.tokens, room)[:room] if job.proposer and room else ()
-            offers.append(len(proposal) or (room if dflash else 0))
-            proposals.append(proposal)
+        for job, after in zip(jobs, ahead, strict=True):
+            room = most if after else min(most, self._room(job))
+            proposal = job.proposer.propose(job.tokens, after + room) if job.proposer and room else ()
+            offers.append(len(proposal[after : after + room]) or (room if dflash else 0))
+            proposals.append(proposal if len(proposal) > after else ())
         drafts, cutoff = most, 0.0
         if fixed is None:
             widths = self._widths if dflash and not all(proposals) else self._host_widths
             drafts, cutoff = widths.choose(offers), CONFIDENCE_CUTOFF
         blocks = []
-        for job, offer, proposal in zip(jobs, offers, proposals, strict=True):
-            tokens = [job.tokens[-1], *proposal[:drafts]]
-            blocks.append(Block(job.context, job.sampling, tokens, 0 if proposal else min(offer, drafts), cutoff))
+        for job, after, offer, proposal in zip(jobs, ahead, offers, proposals, strict=True):
+            tokens, own = (
+                [job.tokens[-1], *proposal[: after + min(offer, drafts)]],
+                0 if proposal else min(offer, drafts),
+            )
+            blocks.append(Block(job.context, job.sampling, tokens, own, cutoff, after))
         return blocks
 
     def _room(self, job: Job) -> int:
@@ -108,7 +149,7 @@ class Decoder:
         accepted, drafts = 0, verdict.tokens[1:]
         for sample in verdict.samples:
             token = job.take(checked(sample))
-            if job.reason is not None or accepted == len(drafts) or token != drafts[accepted]:
+            if job.reason is not None or accepted == len(drafts) or not token == sample == drafts[accepted]:
                 break
             accepted += 1
         self._runner.store.commit(job.context, verdict.tokens[: accepted + 1], len(verdict.tokens))

@@ -38,9 +38,9 @@ class Engine:
             runner.store, self.chunks, plan.host_parts["shared prefixes"], plan.host_parts["suspended rows"]
         )
         device = runner.ops.device  # the current GPU is a property of the calling thread
-        self._on_device = partial(torch.cuda.device, device) if device.type == "cuda" else nullcontext
+        self._on_device = nullcontext if device.type == "cpu" else partial(torch.accelerator.device_index, device.index)
         # The next cycle runs on the GPU while this one's events are made and the caller handles them.
-        self.overlaps = device.type == "cuda"
+        self.overlaps = device.type != "cpu"
         self._numbers = count()
         self._open: dict[int, Job] = {}
         self._cancelled: list[Job] = []
@@ -113,13 +113,15 @@ class Engine:
             scheduler.admit()
             if ready := scheduler.reserve():
                 decoder.start(ready)
-        jobs = decoder.finish()
+        if self.overlaps and not self._cancelled and scheduler.steady():
+            decoder.chain()
+        jobs = decoder.finish(everything=bool(self._cancelled))
         if self._cancelled:
             cancelled, self._cancelled = self._cancelled, []
             for job in cancelled:
                 job.reason = job.reason or "cancelled"
             return [event for job in dict.fromkeys((*jobs, *cancelled)) for event in self._report(job)]
-        if self.overlaps and jobs and scheduler.steady():
+        if self.overlaps and jobs and not decoder.running and scheduler.steady():
             decoder.start(list(scheduler.decoding))
         events = [event for job in jobs for event in self._report(job)]
         if scheduler.prefilling is not None:
@@ -136,16 +138,16 @@ class Engine:
             mark(store, context)  # a retry must choose its pages with this whole chunk again
         elif chat and job.cached < context.length <= job.prompt_length - LONGEST_QUESTION < end:
             mark(store, context)  # another question about the same long text starts from here
-        _, sample = prefill_chunk(self.runner, self.residency, job, end)
+        _, sample = prefill_chunk(self.runner, self.residency, job, end, wait=last or bool(self.scheduler.decoding))
         if end == job.share_at:
             self.scheduler.prefixes.offer(context)
         if not last:
             return [Prefilled(job.number, job.stats())]
         events: list[Event] = [Prefilled(job.number, job.stats())]
+        job.take(checked(int(sample)))
         if chat and not paged:
             mark(store, context)
         self.scheduler.prefilled()
-        job.take(checked(sample))
         return [*events, *self._report(job)]
 
     def _report(self, job: Job) -> list[Event]:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from laguna_core.blocks import Block
 from laguna_core.kv.context import Context
 from laguna_core.kv.residency import Residency
 from laguna_core.model.forward import LayerHook
 from laguna_core.request import Job
-from laguna_core.runner import Block, Runner
+from laguna_core.runner import Runner
 from laguna_kernels.layout import PAGE, QUERY_HISTORY
 
 
@@ -44,7 +45,7 @@ class Chunks:
         return prompt_length - 1 if prompt_length <= self.pool else self.floor(self.question(prompt_length))
 
 
-def prefill_chunk(runner: Runner, residency: Residency, job: Job, end: int) -> tuple[Tensor, int]:
+def prefill_chunk(runner: Runner, residency: Residency, job: Job, end: int, wait: bool = True) -> tuple[Tensor, Tensor]:
     """Reads the job's prompt up to `end`. Gives the chunk's hidden states and the token that would follow."""
     began, context, on_queries = time.perf_counter(), job.context, None
     tokens = job.tokens[context.length : end]
@@ -57,6 +58,8 @@ def prefill_chunk(runner: Runner, residency: Residency, job: Job, end: int) -> t
     runner.store.commit(context, tokens, len(tokens))
     if end == job.prompt_length and runner.store.geometry.scored:
         _begin_reply(residency, job)
+    if wait:
+        runner.wait()
     job.prefilled += len(tokens)
     job.prefill_seconds += time.perf_counter() - began
     return result

@@ -1,77 +1,28 @@
 """Runs the model on the device: a prefill chunk, or one draft, verify and sample cycle for several sequences."""
 
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from laguna_core.blocks import Block, Mailbox, Verdict
 from laguna_core.graphs import Graphs
-from laguna_core.kv.context import Context
 from laguna_core.kv.store import Store
 from laguna_core.model.forward import LayerHook, Target
-from laguna_core.settings import Sampling
+from laguna_core.settings import MAX_CONCURRENCY
 from laguna_core.speculate.dflash import DFlash
-from laguna_kernels.layout import COUNT, FIELDS, PAGE, START, Rows, Span
-
-_CONTROL = struct.Struct("<6iQ4f16x")  # the columns of `Rows.control`
-LEAST_TEMPERATURE = 1e-20  # lower ones would overflow float32, and pick the same token
+from laguna_kernels.layout import COUNT, PAGE, START, Board, Rows, Span
 
 
 @dataclass(frozen=True)
-class Block:
-    """One sequence's rows in a cycle."""
+class Ticket:
+    """A cycle that has been launched."""
 
-    context: Context
-    sampling: Sampling
-    tokens: Sequence[int]  # the anchor, then any drafts from the host
-    drafts: int = 0  # how many DFlash may add instead
-    cutoff: float = 0.0
-
-    @property
-    def count(self) -> int:
-        return len(self.tokens) + self.drafts
-
-
-@dataclass(frozen=True)
-class Verdict:
-    tokens: list[int]  # the rows that were verified: the anchor and its drafts
-    samples: list[int]  # the target's token after each
-
-
-class Board:
-    """The integers that go to the device before a pass and come back after it, in one copy each way."""
-
-    def __init__(self, sequences: int, width: int, device: torch.device) -> None:
-        rows = sequences * width
-        stride = -(-rows // 4) * 4  # each part starts on 16 bytes
-        self.host = torch.zeros(sequences * FIELDS + 3 * stride, dtype=torch.int32, pin_memory=device.type == "cuda")
-        self.device = torch.zeros_like(self.host, device=device)
-        self.array = self.host.numpy()
-        self.starts = [sequences * FIELDS + part * stride for part in range(3)]
-        self.rows = Rows(self.device[: sequences * FIELDS].view(sequences, FIELDS), width)
-        self.tokens, self.masked, self.samples = (self.device[start : start + rows] for start in self.starts)
-
-    def write(self, blocks: Sequence[Block], mask_token: int) -> None:
-        array, width, (tokens, masked, _) = self.array, self.rows.width, self.starts
-        array[:] = 0
-        array[masked : masked + self.rows.total] = mask_token
-        for index, block in enumerate(blocks):
-            context, sampling, row = block.context, block.sampling, index * width
-            _CONTROL.pack_into(
-                array.data, index * _CONTROL.size, context.lane, context.length, block.count, context.shift,
-                block.drafts > 0, min(sampling.top_k, 2**31 - 1), (sampling.seed or 0) % 2**64,
-                sampling.temperature and max(sampling.temperature, LEAST_TEMPERATURE),
-                sampling.top_p, sampling.min_p, block.cutoff,
-            )  # fmt: skip
-            array[tokens + row : tokens + row + len(block.tokens)] = block.tokens
-            array[masked + row] = block.tokens[0]
-
-    def read(self, sequences: int) -> list[Verdict]:
-        values, width, (tokens, _, samples) = self.array.tolist(), self.rows.width, self.starts
-        spans = [(index * width, index * width + values[index * FIELDS + COUNT]) for index in range(sequences)]
-        return [Verdict(values[tokens + a : tokens + b], values[samples + a : samples + b]) for a, b in spans]
+    mailbox: Mailbox
+    turn: int
+    sequences: int
+    done: torch.Event | None
 
 
 class Runner:
@@ -81,60 +32,72 @@ class Runner:
         self.store = store
         self.graphs = graphs
         self.ops = store.ops
-        self._stream = torch.cuda.current_stream(self.ops.device) if self.ops.device.type == "cuda" else None
-        self._boards: dict[tuple[int, int], Board] = {}
+        self._stream = None if self.ops.device.type == "cpu" else torch.accelerator.current_stream(self.ops.device)
+        self._mailboxes: dict[tuple[int, int], Mailbox] = {}
+        self._carry = torch.zeros(MAX_CONCURRENCY, 2, dtype=torch.int32, device=self.ops.device)
+        self._last_chunk: torch.Event | None = None
 
     def padded(self, size: int) -> int:
         """Graphs exist for powers of two, in sequences and in width."""
         return size if self.graphs is None else 1 << (size - 1).bit_length()
 
     def cycle(self, blocks: Sequence[Block], drafting: bool) -> list[Verdict]:
-        return self.finish(self.start(blocks, drafting), len(blocks))
+        return self.finish(self.start(blocks, drafting))
 
-    def start(self, blocks: Sequence[Block], drafting: bool, feeding: bool = True) -> Board:
-        """Launches a cycle. It writes the blocks' keys and values, and with `feeding` the drafter's."""
+    def start(self, blocks: Sequence[Block], drafting: bool, feeding: bool = True) -> Ticket:
+        """Launches a cycle, of at most two unfinished. It writes the blocks' KV, and with `feeding` the drafter's."""
         key = (self.padded(len(blocks)), self.padded(max(block.count for block in blocks)))
-        if key not in self._boards:
-            self._boards[key] = Board(*key, self.ops.device)
-        board = self._boards[key]
-        board.write(blocks, self.dflash.shape.mask_token if self.dflash else 0)
+        if key not in self._mailboxes:
+            self._mailboxes[key] = Mailbox(*key, self.ops.device)
+        mailbox = self._mailboxes[key]
+        turn = mailbox.write(blocks)
         if self.graphs is None:
-            self.run_cycle(board, drafting, feeding)
+            self.run_cycle(mailbox.board, drafting, feeding)
         else:
-            self.graphs.run((key, drafting, feeding), lambda: self.run_cycle(board, drafting, feeding))
-        return board
+            self.graphs.run((key, drafting, feeding), lambda: self.run_cycle(mailbox.board, drafting, feeding))
+        return Ticket(mailbox, turn, len(blocks), self._now())
 
-    def finish(self, board: Board, sequences: int) -> list[Verdict]:
+    def finish(self, ticket: Ticket) -> list[Verdict]:
         """The one host sync of a decode step. Nothing is committed."""
-        self.wait()
-        return board.read(sequences)
+        _await(ticket.done)
+        return ticket.mailbox.read(ticket.turn, ticket.sequences)
 
     def run_cycle(self, board: Board, drafting: bool, feeding: bool = True) -> None:
-        board.device.copy_(board.host, non_blocking=True)
+        ops, rows = self.ops, board.rows
+        ops.begin_cycle(board, self._carry, self.dflash.shape.mask_token if self.dflash else 0)
         if drafting:
             assert self.dflash is not None
-            logits = self.dflash.logits(self.target, board.masked, board.rows, self.store.drafter_rings)
-            self.ops.propose(logits, board.rows, board.tokens)
-            del logits
-        hidden = self._forward(board.tokens, board.rows, feeding)
-        self.ops.sample(self.target.logits(hidden), board.rows, board.samples)
-        board.host.copy_(board.device, non_blocking=True)
+            ops.propose(
+                self.dflash.logits(self.target, board.masked, rows, self.store.drafter_rings), rows, board.tokens
+            )
+        ops.sample(self.target.logits(self._forward(board.tokens, rows, feeding)), rows, board.samples)
+        ops.end_cycle(board, self._carry)
 
-    def prefill(self, block: Block, on_queries: LayerHook | None = None) -> tuple[Tensor, int]:
-        """Writes a chunk's keys and values and commits nothing. Gives its hidden states and the token after it."""
-        context, count = block.context, block.count
+    def prefill(self, block: Block, on_queries: LayerHook | None = None) -> tuple[Tensor, Tensor]:
+        """Launches a chunk and commits nothing. Gives its hidden states and the token after it, on the device.
+
+        It waits only for the chunk before this one, so the host prepares the next while this one runs.
+        """
+        context, integers = block.context, self.store.integers
         assert context.lane is not None
-        board = Board(1, count, self.ops.device)
-        board.write([block], 0)
-        board.device.copy_(board.host, non_blocking=True)
-        rows = replace(board.rows, span=Span(context.lane, context.length, context.shift))
-        hidden = self._forward(board.tokens, rows, True, on_queries)
-        self.ops.sample(self.target.logits(hidden[-1:]), _last(rows, 1), board.samples)
-        return hidden, int(board.samples[0])
+        control = integers(memoryview(block.control()).cast("i").tolist())[None]
+        rows, sample = Rows(control, block.count, Span(context.lane, context.length, context.shift)), integers([0])
+        hidden = self._forward(integers(block.tokens), rows, True, on_queries)
+        self.ops.sample(self.target.logits(hidden[-1:]), _last(rows, 1), sample)
+        before, self._last_chunk = self._last_chunk, self._now()
+        _await(before)
+        return hidden, sample
 
     def wait(self) -> None:
-        if self._stream is not None:
-            self._stream.synchronize()
+        _await(self._now())
+
+    def _now(self) -> torch.Event | None:
+        """Passes when all that has been launched so far is done."""
+        if self.ops.device.type == "cpu":
+            return None
+        event = torch.Event(self.ops.device)
+        event.record(self._stream)
+        return event
 
     def _forward(self, tokens: Tensor, rows: Rows, feeding: bool, on_queries: LayerHook | None = None) -> Tensor:
         residual, stack, rings = self.target.embed(tokens), self.target.stack, self.store.drafter_rings
@@ -146,6 +109,11 @@ class Runner:
         hidden = stack.forward(residual, rows, self.store.caches, on_queries, on_output)
         self.dflash.extend(taps, tapped, rings)
         return hidden
+
+
+def _await(event: torch.Event | None) -> None:
+    if event is not None:
+        event.synchronize()
 
 
 def _last(rows: Rows, count: int) -> Rows:

@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import torch
 
+from laguna_core.blocks import Block, Mailbox
 from laguna_core.events import OnProgress, Progress
 from laguna_core.kv.context import Context
 from laguna_core.memory import Plan
-from laguna_core.runner import Block, Board, Runner
+from laguna_core.runner import Runner
 from laguna_core.settings import Sampling
 from laguna_kernels.layout import PAGE
 
@@ -19,9 +20,9 @@ def passes(runner: Runner, context: Context, plan: Plan) -> list[Callable[[], ob
     block = Block(context, Sampling(), [0])
 
     def cycle(rows: int) -> Callable[[], object]:
-        board = Board(max(rows // 16, 1), min(rows, 16), runner.ops.device)
-        board.write([block], 0)
-        return lambda: runner.run_cycle(board, runner.dflash is not None)
+        mailbox = Mailbox(max(rows // 16, 1), min(rows, 16), runner.ops.device)
+        mailbox.write([block])
+        return lambda: runner.run_cycle(mailbox.board, runner.dflash is not None)
 
     work = [cycle(rows) for rows in ROW_TILES if rows <= 16 * plan.lanes]
     work.append(lambda: runner.prefill(Block(context, Sampling(), [0] * 3)))

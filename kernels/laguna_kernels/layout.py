@@ -8,9 +8,11 @@ from torch import Tensor
 PAGE = 64  # positions in a page
 QUERY_HISTORY = 32  # latest positions whose queries are kept to score pages
 
-# Columns of `Rows.control`. The last four hold float32 bits.
-LANE, START, COUNT, SHIFT, DRAFTING, TOP_K, SEED_LOW, SEED_HIGH, TEMPERATURE, TOP_P, MIN_P, CUTOFF = range(12)
+# Columns of `Rows.control`. TEMPERATURE to CUTOFF hold float32 bits.
+LANE, START, COUNT, SHIFT, DRAFTING, TOP_K, SEED_LOW, SEED_HIGH, TEMPERATURE, TOP_P, MIN_P, CUTOFF, CHAINED = range(13)
 FIELDS = 16
+BLOCK = 16  # the most rows of one sequence in a cycle
+NOTE = FIELDS + 2 * BLOCK  # control, tokens and samples
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,18 @@ class Rows:
     @property
     def bulk(self) -> bool:
         return self.span is not None
+
+
+@dataclass(frozen=True)
+class Board:
+    """A cycle's fixed buffers. Cycles use the two notes in turn, so the host can write one while the other runs."""
+
+    rows: Rows
+    tokens: Tensor  # int32 [rows], like the next two: each block's anchor and drafts
+    masked: Tensor  # the anchor and mask tokens, for the drafter
+    samples: Tensor
+    notes: Tensor  # int32 [sequences, 2, NOTE], in pinned host memory
+    turns: Tensor  # int32 [sequences]: the note of the next cycle
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from laguna_kernels.layout import Archive, Cache, Heads, Mlp, Queries, Routing, Rows, Sketch, Weight
+from laguna_kernels.layout import Archive, Board, Cache, Heads, Mlp, Queries, Routing, Rows, Sketch, Weight
 from laguna_kernels.matrix import Matrix
 
 
@@ -71,6 +71,15 @@ class Ops(Protocol):
     def propose(self, logits: Tensor, rows: Rows, tokens: Tensor) -> None:
         """For each DRAFTING sequence, writes the likeliest token of rows 1... to `tokens`, and lowers COUNT
         to where the running product of their probabilities falls under CUTOFF."""
+        ...
+
+    def begin_cycle(self, board: Board, carry: Tensor, mask_token: int) -> None:
+        """Fills the board from its notes. A CHAINED sequence moves on by its `carry`, and takes its anchor from it."""
+        ...
+
+    def end_cycle(self, board: Board, carry: Tensor) -> None:
+        """Writes COUNT, tokens and samples to the notes, and to `carry` [sequences, 2] the number of rows up to the
+        first rejected draft and the sample there."""
         ...
 
     def move_pages(

@@ -106,3 +106,5 @@ def test_a_history_is_prefilled_once(user, device, tokens, pool, bits):
     assert user.turns("reopened") == user.turns("whole")
     reply("/undo", "/retry")
     assert user.turns("reopened") == user.turns("whole")[:-1]
+    terminal.send(CTRL_D)
+    assert terminal.exit_status() == 0

@@ -6,9 +6,9 @@ import pytest
 
 from laguna_cli.doctor.privacy import hide
 from laguna_core import selftest
+from laguna_core.blocks import Verdict
 from laguna_core.decode import Decoder
 from laguna_core.load import load, prepare
-from laguna_core.runner import Verdict
 from laguna_core.settings import Settings
 
 

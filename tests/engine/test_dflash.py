@@ -6,15 +6,16 @@ import numpy
 import pytest
 import torch
 
-from laguna_core.runner import Block, Board
+from laguna_core.blocks import Block, Mailbox
 from laguna_core.text.synthetic import write_text_files
 from tests.support.engines import engine_for, random_tokens, request, right_up_to
 
 
 def draft_logits(engine, context, anchor):
-    runner, board = engine.runner, Board(1, 16, engine.runner.ops.device)
-    board.write([Block(context, request([0]).sampling, [anchor], 15)], runner.dflash.shape.mask_token)
-    board.device.copy_(board.host)
+    runner, mailbox = engine.runner, Mailbox(1, 16, engine.runner.ops.device)
+    mailbox.write([Block(context, request([0]).sampling, [anchor], 15)])
+    board = mailbox.board
+    runner.ops.begin_cycle(board, None, runner.dflash.shape.mask_token)
     return runner.dflash.logits(runner.target, board.masked, board.rows, runner.store.drafter_rings)[1:]
 
 

@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 
+from laguna_core import selftest
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.synthetic import write_checkpoint, write_drafter
 from laguna_core.memory import GIB, MIB
@@ -95,3 +96,11 @@ def test_a_mixed_batch_on_a_24_gb_card_does_not_grow(user, xs):  # noqa: F811
     early, late = (max(vram for vram, _, size in samples if (size > half) == second) for second in (False, True))
     print(f"peak VRAM {early / MIB:.0f} MiB in the first half, {late / MIB:.0f} MiB in the second")
     assert 20 * GIB < late <= early + 16 * MIB and early < 23 * GIB
+
+
+def test_the_self_test_tells_random_weights_from_a_broken_engine(user, xs):  # noqa: F811
+    done = user.run("doctor", "--self-test", "--json", *xs, "--vram", "24GiB")
+    checks = {check["name"]: check for check in json.loads(done.stdout)["checks"]}
+    print(*(f"{name}: {check['status']}, {check['detail']}" for name, check in checks.items()), sep="\n")
+    assert [checks[name]["status"] for name in ("load", *selftest.TESTS)] == ["ok", "fail", "ok", "fail", "fail"]
+    assert done.returncode == 3

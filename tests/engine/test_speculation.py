@@ -152,6 +152,31 @@ def test_launching_the_next_cycle_early_changes_nothing(tiny, drafter):
     assert context.tokens == [*requests[3].prompt.token_ids, *cut.token_ids[:-1]]
 
 
+@pytest.mark.parametrize(("width", "right"), [(0, 0), (3, 3), (7, 2), (None, 4)])
+def test_chained_cycles_give_the_plain_tokens_and_the_same_next_turn(tiny, drafter, width, right):
+    engine = engine_for(tiny, drafter=drafter, draft_tokens=0, kv_pool=512)
+    prompt = (*random_tokens(490), engine.setup.codec.think_start)
+    sampling = {"temperature": 1.0, "think_budget": 9}
+    free = engine.generate(request(prompt, 120, **sampling)).token_ids
+    assert free[9] == engine.setup.codec.think_end
+    end = next(index for index in range(100, 119) if free[index] not in free[:index])
+    engine.setup.codec.stop_ids, outcomes = frozenset({free[end]}), []
+    chained, start = [], engine.runner.start
+    engine.runner.start = lambda blocks, *rest, **options: (
+        chained.append(blocks[0].after),
+        start(blocks, *rest, **options),
+    )[1]
+    for engine.overlaps in (False, True):
+        engine.decoder.draft_tokens, context = width, engine.open_context()
+        reply = engine.generate(
+            request(prompt, 120, context, right_up_to(right, prompt, free), ignore_eos=False, **sampling)
+        )
+        assert reply.token_ids == free[: end + 1] and not engine.decoder.running
+        turn = engine.generate(request((*prompt, *reply.token_ids, 40, 41), 70, context, temperature=1.0))
+        outcomes.append((turn.token_ids, turn.stats.cached_tokens, reply.stats.passes if width is not None else 0))
+    assert outcomes[0] == outcomes[1] and any(chained)
+
+
 def widths_chosen(control, accepted, per_draft):
     chosen = []
     for _ in range(400):

@@ -27,4 +27,6 @@ def test_consumer_cards(capability):
     assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"launch\(\s*(_\w+)", sources))
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY] == []
     # The angle table's stack is the argument reduction of sine and cosine, not a spill.
-    assert [kernel for kernel in kernels if kernel["decode"] and kernel["stack"] and kernel["kernel"] != "_angles"] == []
+    assert [
+        kernel for kernel in kernels if kernel["decode"] and kernel["stack"] and kernel["kernel"] != "_angles"
+    ] == []

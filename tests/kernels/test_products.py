@@ -88,7 +88,7 @@ def routing_for(rows, count, per_token):
     return Routing(experts, torch.rand(per_token, rows, device=DEVICE))
 
 
-@pytest.mark.parametrize(("rows", "bulk"), [(5, False), (21, False), (90, True)])
+@pytest.mark.parametrize(("rows", "bulk"), [(5, False), (14, False), (21, False), (90, True)])
 @pytest.mark.parametrize(("bits", "group"), FORMS)
 def test_experts(ops, bits, group, rows, bulk):
     routed = mlps(ops, 4, hidden=128, width=128, bits=bits, group=group)

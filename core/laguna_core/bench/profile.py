@@ -14,7 +14,20 @@ from laguna_core.engine import Engine
 from laguna_core.errors import MachineError
 from laguna_kernels.layout import COUNT, PAGE, SHIFT, START, Cache, Mlp, Queries, Ring, Rows, Weight
 
-OPS = ("embed", "add_norm", "linear", "mlp", "route", "experts", "angles", "store", "attend", "sample", "propose")
+OPS: tuple[str, ...] = (
+    "embed",
+    "add_norm",
+    "linear",
+    "mlp",
+    "route",
+    "experts",
+    "angles",
+    "store",
+    "attend",
+    "sample",
+    "propose",
+)
+OPS += ("begin_cycle", "end_cycle")
 HOST_GAP = 20  # microseconds; a longer pause between kernels is the host's, and the profiler inflates it
 
 

@@ -7,20 +7,27 @@ PUBLISHED_TOKENS_PER_PASS = 3.8  # with up to seven drafts
 
 
 class Scripted:
-    """Proposes the true continuation for `right()` tokens, then random wrong ones, which keep the routing spread."""
+    """Proposes the true continuation for `right()` tokens, then a wrong one, and so on.
+
+    The wrong positions are fixed, so a chained cycle gets the same drafts. Wrong tokens are random, which keeps the
+    routing spread.
+    """
 
     def __init__(self, truth: Sequence[int], vocab: int, right: Callable[[], int]) -> None:
         self._truth = truth  # prompt and reply
         self._vocab = vocab
         self._right = right
-        self._random = random.Random(0)
+        self._first = 0
+        self._drafts: list[int] = []
 
     def propose(self, tokens: Sequence[int], count: int) -> Sequence[int]:
-        truth, right = self._truth[len(tokens) : len(tokens) + count], self._right()
-        return [
-            token if depth < right else (token + self._random.randrange(1, self._vocab)) % self._vocab
-            for depth, token in enumerate(truth)
-        ]
+        if not self._drafts or len(tokens) < self._first:
+            self._first, self._drafts, chance = len(tokens), list(self._truth[len(tokens) :]), random.Random(0)
+            wrong = self._right()
+            while wrong < len(self._drafts):
+                self._drafts[wrong] = (self._drafts[wrong] + chance.randrange(1, self._vocab)) % self._vocab
+                wrong += self._right() + 1
+        return self._drafts[len(tokens) - self._first :][:count]
 
 
 class Scattered:

@@ -13,9 +13,9 @@ from laguna_core.bench.corpus import code_tokens
 from laguna_core.bench.profile import Ceilings, Line, profile_pass
 from laguna_core.bench.proposers import Scattered, Scripted, published_acceptance
 from laguna_core.bench.trace import distinct_experts
+from laguna_core.blocks import Block
 from laguna_core.engine import Engine, Request
 from laguna_core.events import Finished, Generated
-from laguna_core.runner import Block
 from laguna_core.settings import Sampling
 from laguna_core.text.codec import Prompt
 
@@ -68,7 +68,7 @@ def timed(engine: Engine, request: Request, drafts: int | None, always: bool = F
     steps: list[float] = []
     with drafting(engine, drafts, always):
         engine.submit(request)
-        graphs = [len(engine.runner.graphs or ())] * 2
+        graphs = [len(engine.runner.graphs or ())] * 3
         while True:
             began = time.perf_counter()
             event = engine.step()[-1]
@@ -76,7 +76,7 @@ def timed(engine: Engine, request: Request, drafts: int | None, always: bool = F
             if isinstance(event, Finished):
                 return event, steps
             graphs.append(len(engine.runner.graphs or ()))
-            if event.stats.passes and graphs[-3] == graphs[-1]:  # a capture also does the next step's work
+            if event.stats.passes and graphs[-4] == graphs[-1]:  # a capture also does the next two steps' work
                 steps.append(1000 * elapsed)
 
 
@@ -153,7 +153,7 @@ def profile_context(engine: Engine, context: int, ceilings: Ceilings) -> dict[st
     passes: dict[str, Callable[[], object]] = {
         "decode step": lambda: runner.cycle([plain], drafting=False),
         "cycle of 8 rows": lambda: runner.cycle([eight], drafting=runner.dflash is not None),
-        f"prefill of {len(chunk):,} tokens": lambda: runner.prefill(earlier),
+        f"prefill of {len(chunk):,} tokens": lambda: int(runner.prefill(earlier)[1]),
     }
     profiles = {f"{name}, context {context:,}": profile_pass(engine, run, ceilings) for name, run in passes.items()}
     engine.close_context(kept)

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from laguna_core.bench.perplexity import Perplexity
 from laguna_core.bench.proposers import Scripted
+from laguna_core.blocks import Block, Verdict
 from laguna_core.engine import Engine, Request
 from laguna_core.kv.rewind import mark, rewind
 from laguna_core.model.forward import LayerHook
 from laguna_core.prefill import Chunks
-from laguna_core.runner import Block, Board, Verdict
+from laguna_core.runner import Ticket
 from laguna_core.settings import MAX_DRAFT_TOKENS, Sampling
 from laguna_core.text.codec import Prompt
 
@@ -40,6 +41,7 @@ class Steering:
         self._prefill, self._finish = engine.runner.prefill, engine.runner.finish
         vars(engine.runner).update(prefill=self._steered_prefill, finish=self._steered_finish)
         engine.chunks = _PausingChunks(engine.chunks.pool, engine.chunks.size, len(document))
+        engine.overlaps = False  # the device would go on from its own tokens
         engine.decoder.draft_tokens = MAX_DRAFT_TOKENS  # only for speed: the draft width changes no token
 
     def restart(self) -> None:
@@ -54,17 +56,17 @@ class Steering:
         self.engine.generate(Request(prompt, sampling, context=self._context, proposer=drafts))
         return {position: self._choices[position] for position in range(len(prompt.token_ids), len(self._script))}
 
-    def _steered_prefill(self, block: Block, on_queries: LayerHook | None = None) -> tuple[Tensor, int]:
+    def _steered_prefill(self, block: Block, on_queries: LayerHook | None = None) -> tuple[Tensor, Tensor]:
         start = block.context.length
         if start == len(self._document):
             mark(self.engine.runner.store, block.context)
         hidden, sample = self._prefill(block, on_queries)
         self.perplexity.add(start, hidden)
-        return hidden, self._steer(start + block.count, sample)
+        return hidden, sample.fill_(self._steer(start + block.count, int(sample)))
 
-    def _steered_finish(self, board: Board, sequences: int) -> list[Verdict]:
+    def _steered_finish(self, ticket: Ticket) -> list[Verdict]:
         """A lookahead probe comes through here too. The real passes after it overwrite its choices."""
-        (verdict,) = self._finish(board, sequences)
+        (verdict,) = self._finish(ticket)
         samples = enumerate(verdict.samples, self._context.length + 1)
         return [Verdict(verdict.tokens, [self._steer(position, sample) for position, sample in samples])]
 

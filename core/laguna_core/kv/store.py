@@ -132,7 +132,9 @@ class Store:
         vars(context).update(vars(Context()))
 
     def integers(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32).to(self.ops.device, non_blocking=True)
+        # A copy from memory that is not pinned can wait for everything that is queued.
+        host = torch.tensor(values, dtype=torch.int32, pin_memory=self.ops.device.type != "cpu")
+        return host.to(self.ops.device, non_blocking=True)
 
     def _lacking_entries(self, context: Context, positions: int) -> int:
         pages = pages_for(positions)

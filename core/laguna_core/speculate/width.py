@@ -7,7 +7,8 @@ from laguna_core.settings import MAX_DRAFT_TOKENS
 CHOICES = (0, 1, 3, 7, 15)  # with the anchor, the widths that have graphs
 CONFIDENCE_CUTOFF = 0.2  # a DFlash block is cut where the product of its confidences falls under this
 MEMORY = 0.96  # of the acceptance averages, per block
-EXPLORE_EVERY = 48
+EXPLORE_EVERY = 64  # cycles
+EXPLORING = (30, 31)  # two in a row, since a chained cycle is chosen one early
 
 
 class WidthControl:
@@ -28,10 +29,9 @@ class WidthControl:
         for chance in self._survival:
             gains.append(gains[-1] + chance)
         best = max(choices, key=lambda n: sum(gains[min(n, offer)] for offer in offers) / self._cost(batch, n))
-        self._cycles += 1
-        if self._cycles % (EXPLORE_EVERY // 2) == 0:
+        if self._cycles % (EXPLORE_EVERY // 2) in EXPLORING:
             # Try the neighbours in turn, or their estimates would never change.
-            step = 1 if self._cycles % EXPLORE_EVERY else -1
+            step = 1 if self._cycles % EXPLORE_EVERY < EXPLORE_EVERY // 2 else -1
             best = choices[min(max(choices.index(best) + step, 0), len(choices) - 1)]
         return best
 
@@ -47,6 +47,7 @@ class WidthControl:
 
     def record_cost(self, sequences: int, drafts: int, seconds: float) -> None:
         key = (sequences.bit_length(), next(choice for choice in CHOICES if choice >= drafts))
+        self._cycles += 1
         known = self._seconds.get(key, seconds)
         self._seconds[key] = 0.7 * known + 0.3 * min(seconds, 2 * known)  # one stall must not rule a width out
 

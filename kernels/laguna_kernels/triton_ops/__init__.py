@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from laguna_kernels.layout import Cache, Queries, Rows
+from laguna_kernels.triton_ops.chain import ChainOps
 from laguna_kernels.triton_ops.chunk_attention import attend_chunk
 from laguna_kernels.triton_ops.experts import ExpertOps
 from laguna_kernels.triton_ops.linear import LinearOps
@@ -13,7 +14,7 @@ from laguna_kernels.triton_ops.sampling import SamplingOps
 from laguna_kernels.triton_ops.step_attention import attend_step
 
 
-class TritonOps(LinearOps, ExpertOps, NormOps, RopeOps, SamplingOps, PagingOps):
+class TritonOps(LinearOps, ExpertOps, NormOps, RopeOps, SamplingOps, PagingOps, ChainOps):
     def attend(self, queries: Queries, cache: Cache, rows: Rows) -> Tensor:
         if rows.span is None:
             return attend_step(self, queries, cache, rows)

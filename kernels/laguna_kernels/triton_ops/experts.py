@@ -15,6 +15,8 @@ from laguna_kernels.triton_ops.launch import COUNT, FIELDS, Launcher, await_inpu
 from laguna_kernels.triton_ops.norm import load_parts
 from laguna_kernels.triton_ops.product import finish, form, product
 
+UNGROUPED_ROWS = 16
+
 
 @triton.jit(do_not_specialize=["rows", "width"])
 def _route(
@@ -62,17 +64,23 @@ def _group(
 @triton.jit
 def _members(
     experts: tl.tensor, groups: tl.tensor, job: tl.tensor, rows: int,
-    CHOICES: tl.constexpr, PADDED_CHOICES: tl.constexpr, ROWS: tl.constexpr,
+    CHOICES: tl.constexpr, PADDED_CHOICES: tl.constexpr, ROWS: tl.constexpr, SCAN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """A job's pairs and its expert; -1 is no pair, or no work."""
     lane = tl.arange(0, ROWS)
     if groups is None:
-        # All rows fit one tile: there is a job per pair, and an expert's first pair does the work of all.
-        expert, choice = tl.load(experts + job), tl.arange(0, PADDED_CHOICES)[:, None]
-        every = choice * rows + lane[None, :]
-        same = tl.load(experts + every, (choice < CHOICES) & (lane[None, :] < rows), -2) == expert
+        # Few rows need no grouping kernel. There is a job per pair, and every ROWS-th pair of an expert leads a tile.
+        expert, row = tl.load(experts + job), tl.arange(0, SCAN)
+        choice = tl.arange(0, PADDED_CHOICES)[:, None]
+        every = choice * rows + row[None, :]
+        same = tl.load(experts + every, (choice < CHOICES) & (row[None, :] < rows), -2) == expert
         pair = tl.max(tl.where(same, every, -1), 0)
-        expert = tl.where(tl.min(tl.where(pair >= 0, pair, job)) == job, expert, -1)
+        found = (pair >= 0).to(tl.int32)
+        rank = tl.sum(tl.where(row < job % rows, found, 0))
+        expert = tl.where(rank % ROWS == 0, expert, -1)
+        if SCAN > ROWS:
+            place = tl.cumsum(found, 0) - 1 - rank
+            pair = tl.max(tl.where(place[None, :] == lane[:, None], pair[None, :], -1), 1)
     else:
         pair, leader = tl.load(groups + (job + 1) * ROWS + lane), tl.load(groups + (job + 1) * ROWS)
         expert = tl.load(experts + leader, leader >= 0, -1)
@@ -84,7 +92,7 @@ def _experts(
     x: tl.tensor, out: tl.tensor, experts: tl.tensor, weights: tl.tensor, groups: tl.tensor,
     data: tl.tensor, scales: tl.tensor, shared_data: tl.tensor, shared_scales: tl.tensor, rows: int,
     SIZES: tl.constexpr, FORM: tl.constexpr, SHARED_SIZES: tl.constexpr, SHARED_FORM: tl.constexpr,
-    ALIKE: tl.constexpr,
+    ALIKE: tl.constexpr, SCAN: tl.constexpr,
     X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, CHOICES: tl.constexpr, PADDED_CHOICES: tl.constexpr,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, GATED: tl.constexpr, BULK: tl.constexpr,
     TEAMS: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
@@ -97,7 +105,7 @@ def _experts(
         row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
         pair, expert = tl.where(row < rows, CHOICES * rows + row, -1), 0
     else:
-        pair, expert = _members(experts, groups, job, rows, CHOICES, PADDED_CHOICES, ROWS)
+        pair, expert = _members(experts, groups, job, rows, CHOICES, PADDED_CHOICES, ROWS, SCAN)
     real = pair >= 0
     x += (pair % rows if GATED else pair) * X_STRIDE
     data, scales = data + tl.cast(expert, tl.int64) * SIZES[2], scales + expert * SIZES[3]
@@ -147,9 +155,9 @@ class ExpertOps(Launcher):
 
     def experts(self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, bulk: bool) -> Tensor:
         choices, rows = routing.experts.shape
-        jobs, groups = choices * rows, None
-        size = tiles.expert_tile(self.card, routed.gate_up, shared.gate_up, rows, bulk, gated=True).rows
-        if bulk or rows > size:
+        jobs, groups, scan = choices * rows, None, max(power_of_two(rows), 8)
+        size = tiles.expert_tile(self.card, routed.gate_up, shared.gate_up, bulk, gated=True).rows
+        if bulk or rows > UNGROUPED_ROWS:
             count = routed.down.data.shape[0]
             jobs = min(jobs, jobs // size + count)
             groups = torch.full(((jobs + 1) * size,), -1, dtype=torch.int32, device=self.device)
@@ -161,13 +169,13 @@ class ExpertOps(Launcher):
             (x, hidden, routed.gate_up, shared.gate_up, True),
             (hidden, out, routed.down, shared.down, False),
         ):
-            tile = tiles.expert_tile(self.card, weight, shared_weight, rows, bulk, gated)
+            tile = tiles.expert_tile(self.card, weight, shared_weight, bulk, gated)
             alike = form(weight) == form(shared_weight) and _scales(weight).dtype == _scales(shared_weight).dtype
             self.launch(
                 _experts, (cdiv(max(weight.outputs, shared_weight.outputs), tile.outputs), cdiv(rows, size) + jobs),
                 source, target, routing.experts, routing.weights, groups,
                 weight.data, _scales(weight), shared_weight.data, _scales(shared_weight), rows,
-                _sizes(weight), form(weight), _sizes(shared_weight), form(shared_weight), alike,
+                _sizes(weight), form(weight), _sizes(shared_weight), form(shared_weight), alike, scan,
                 source.shape[-1], target.shape[-1], choices, power_of_two(choices),
                 tile.outputs, size, tile.stages, gated, bulk, tile.teams, self.card.native,
                 num_warps=tile.warps, overlap=not bulk,

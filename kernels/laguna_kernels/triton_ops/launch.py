@@ -19,14 +19,15 @@ LANE, START, COUNT, SHIFT = map(tl.constexpr, (layout.LANE, layout.START, layout
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr) -> None:
+def await_inputs(OVERLAP: tl.constexpr, RELEASE: tl.constexpr = True) -> None:
     """Waits for the kernel ahead, then lets the next one start. Every program calls it, even one with no work.
 
     Before it, a program may read weights and whatever was written two or more launches back, and may write nothing.
+    Without `RELEASE` the next kernel starts only as this one's programs end.
     """
     if OVERLAP:
         gdc_wait()
-    if OVERLAP == 1:
+    if OVERLAP and RELEASE:
         gdc_launch_dependents()
 
 
@@ -39,7 +40,7 @@ class Launcher:
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, overlap: bool = True, **options: Any) -> Any:
         overlap = overlap and self.card.overlaps
-        options |= {"OVERLAP": overlap, "launch_pdl": bool(overlap), "enable_fp_fusion": True}
+        options |= {"OVERLAP": overlap, "launch_pdl": overlap, "enable_fp_fusion": True}
         return kernel.run(*args, grid=grid, warmup=self._compile_only, **options)
 
     def precompile(self, work: Callable[[], object]) -> None:

@@ -59,6 +59,6 @@ class NormOps(Launcher):
         terms, stride = (0, 0) if parts is None else (parts.shape[0], parts.stride(0))
         self.launch(
             _add_norm, (rows,), residual, parts, weight, out, stride, out.stride(0), eps,
-            terms, size, power_of_two(size), num_warps=8,
+            terms, size, power_of_two(size), num_warps=16,
         )  # fmt: skip
         return out

@@ -160,7 +160,8 @@ def _merge(
     control += row // width * FIELDS
     position, shift = tl.load(control + START) + row % width, tl.load(control + SHIFT)
     count = tl.load(control + COUNT)
-    await_inputs(OVERLAP)
+    # Released early, the output projection's programs crowd onto the few multiprocessors that are free.
+    await_inputs(OVERLAP, False)
     if row % width >= count:
         return
     first = _next_page(_first_page(position, shift, WINDOW, STREAMED), split, SPLITS)

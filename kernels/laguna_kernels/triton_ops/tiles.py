@@ -41,9 +41,9 @@ class Tile:
     registers: int | None = None
 
 
-def _row_tile(rows: int, most: int) -> int:
+def _row_tile(rows: int) -> int:
     # Rows are the columns of the matrix instruction, and a column's sum does not depend on how many there are.
-    return 8 if rows <= 8 else 16 if rows <= 16 else most
+    return 8 if rows <= 8 else 16 if rows <= 16 else 32
 
 
 def _divisor(most: int, *units: int) -> int:
@@ -57,17 +57,17 @@ def _units(weight: Weight) -> int:
 
 def linear_tile(card: Card, weight: Weight, rows: int, bulk: bool, gated: bool) -> Tile:
     if bulk:
-        return Tile(128, 128, 4, 3) if card.large else Tile(128, 64, 4, 3)
+        return Tile(128, 128, 8 if gated else 4, 3) if card.large else Tile(128, 64, 4, 3)
     outputs, programs = (32, 660) if card.native else (128, 4)
     splits = 1 if gated else _divisor(min(programs // -(-weight.outputs // outputs), 8), _units(weight))
-    return Tile(outputs, _row_tile(rows, 32), 2, 4, splits)
+    return Tile(outputs, _row_tile(rows), 2, 4, splits)
 
 
-def expert_tile(card: Card, weight: Weight, shared: Weight, rows: int, bulk: bool, gated: bool) -> Tile:
+def expert_tile(card: Card, weight: Weight, shared: Weight, bulk: bool, gated: bool) -> Tile:
     if bulk:
         return Tile(128, 64, 4, 3)
     teams = _divisor(2 if gated else 1, _units(weight), _units(shared))
-    return Tile(128 if not card.native else 32 if gated else 64, _row_tile(rows, 8), 2, 3, 1, teams)
+    return Tile(128 if not card.native else 32 if gated else 64, 8, 2, 3, 1, teams)
 
 
 def step_attention_tile(card: Card, window: int) -> Tile:

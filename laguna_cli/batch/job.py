@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ from laguna_cli.batch.output import Output, ResultStream, open_output
 from laguna_cli.batch.progress import Meter, count
 from laguna_cli.batch.results import ResultFormat, run_settings
 from laguna_cli.batch.rows import identify
-from laguna_cli.batch.runner import Runner
+from laguna_cli.batch.runner import Answerer, Runner
 from laguna_cli.batch.source import open_input, read_records
 from laguna_cli.batch.worklist import Worklist
 from laguna_cli.options import SamplingChoices
@@ -38,6 +39,8 @@ class BatchOptions:
     dry_run: bool
     limit: int | None
     token_ids: bool
+    replicas: int | None
+    ray: str | None
 
 
 def run_batch(options: BatchOptions, settings: Settings, choices: SamplingChoices) -> int:
@@ -48,7 +51,10 @@ def run_batch(options: BatchOptions, settings: Settings, choices: SamplingChoice
         output: Output = ResultStream(io.BytesIO())
         if not options.dry_run:
             output = stack.enter_context(open_output(options.output, source, options.overwrite))
-        setup = _prepare(settings, choices)
+        setup, start = _prepare(options, settings, stack)
+        startup.announce(setup)
+        if choices.think and not setup.codec.can_think:
+            raise UsageError(f"{setup.name} has no thinking mode. Leave out --think, or use a Laguna model.")
         form = ResultFormat(setup.name, run_settings(setup, choices, options.token_ids), options.token_ids)
         _say(*output.scan(form.settings))
 
@@ -62,17 +68,23 @@ def run_batch(options: BatchOptions, settings: Settings, choices: SamplingChoice
             raise UsageError(f"--strict refuses {name}: correct the {count(work.problems, 'bad row')} listed above.")
         if options.dry_run:
             return work.problems
-        return _answer(work, setup, settings.concurrency, form, output, options.overwrite)
+        engine = start(setup) if work.questions else None
+        return _answer(work, engine, settings.concurrency * (options.replicas or 1), form, output, options.overwrite)
 
 
-def _prepare(settings: Settings, choices: SamplingChoices) -> Setup:
-    from laguna_core.load import prepare
+def _prepare(options: BatchOptions, settings: Settings, stack: ExitStack) -> tuple[Setup, Callable[[Setup], Answerer]]:
+    """The setup, and the function that loads it: in this process, or in workers that end with `stack`."""
+    if options.replicas is None:
+        from laguna_core.load import prepare
 
-    setup = prepare(settings)
-    startup.announce(setup)
-    if choices.think and not setup.codec.can_think:
-        raise UsageError(f"{setup.name} has no thinking mode. Leave out --think, or use a Laguna model.")
-    return setup
+        return prepare(settings), startup.start
+    from laguna_cli.batch.cluster import connect
+
+    gpus_each = stack.enter_context(connect(options.ray, options.replicas, settings.device))
+    from laguna_cli.batch.replicas import Replicas  # it imports Ray, which `connect` must do first
+
+    replicas = Replicas(options.replicas, gpus_each, _say)
+    return replicas.prepare(settings), replicas.start
 
 
 def _findings(work: Worklist) -> str:
@@ -84,8 +96,9 @@ def _findings(work: Worklist) -> str:
     return text + "."
 
 
-def _answer(work: Worklist, setup: Setup, concurrency: int, form: ResultFormat, output: Output, overwrite: bool) -> int:
-    engine = startup.start(setup) if work.questions else None
+def _answer(
+    work: Worklist, engine: Answerer | None, concurrency: int, form: ResultFormat, output: Output, overwrite: bool
+) -> int:
     _say(*output.begin())  # only now, so that --overwrite costs nothing if the model does not load
     meter = Meter(stderr_console(), work.kept, work.rows)
     try:

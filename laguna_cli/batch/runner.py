@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from laguna_cli.batch.output import Output
 from laguna_cli.batch.progress import Meter
@@ -15,16 +15,27 @@ from laguna_cli.batch.results import ResultFormat, outcome
 from laguna_cli.batch.rows import Problem, Row
 from laguna_cli.batch.worklist import Job
 from laguna_core.errors import EngineError, UsageError
-from laguna_core.events import Finished
+from laguna_core.events import Event, Finished
 
 if TYPE_CHECKING:
-    from laguna_core.engine import Engine
+    from laguna_core.engine import Request
+
+
+class Answerer(Protocol):
+    """An engine, or a pool of workers that each have one."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def submit(self, request: Request) -> int: ...
+
+    def step(self) -> list[Event]: ...
 
 
 class Runner:
     """At most `ahead` rows are with the engine at once. `engine` may be None if every job is a problem."""
 
-    def __init__(self, engine: Engine | None, ahead: int, form: ResultFormat, output: Output, meter: Meter) -> None:
+    def __init__(self, engine: Answerer | None, ahead: int, form: ResultFormat, output: Output, meter: Meter) -> None:
         self._engine, self._ahead = engine, ahead
         self._form, self._output, self._meter = form, output, meter
         self._running: dict[int, Row] = {}

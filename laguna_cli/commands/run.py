@@ -6,9 +6,11 @@ from typing import Any
 import click
 
 from laguna_cli.options import SamplingChoices, model_options, sampling_options
+from laguna_core.errors import UsageError
 from laguna_core.settings import Settings
 
 SOME_ROWS_FAILED = 1
+MAX_REPLICAS = 256
 
 
 @click.command(name="run")
@@ -33,6 +35,17 @@ SOME_ROWS_FAILED = 1
     metavar="N",
     help="Most rows in progress at once, 32 by default; fewer if memory is short. Changes speed, never the output.",
 )
+@click.option(
+    "--replicas",
+    type=click.IntRange(min=1, max=MAX_REPLICAS),
+    metavar="N",
+    help="Share the rows among N Ray workers, each with one GPU and its own copy of the model.",
+)
+@click.option(
+    "--ray",
+    metavar="ADDRESS",
+    help="Put the replicas on this Ray cluster: HOST:PORT or auto. The default is a private Ray on this machine.",
+)
 @click.option("--token-ids", is_flag=True, help="Add the generated token ids to each result.")
 @model_options
 @sampling_options
@@ -44,5 +57,12 @@ def command(settings: Settings, choices: SamplingChoices, concurrency: int, **fl
     """
     from laguna_cli.batch.job import BatchOptions, run_batch
 
-    if run_batch(BatchOptions(**flags), dataclasses.replace(settings, concurrency=concurrency), choices):
+    options = BatchOptions(**flags)
+    if options.ray is not None and options.replicas is None:
+        raise UsageError("--ray needs the number of workers. Add --replicas N.")
+    if options.replicas is not None and settings.tp > 1:
+        raise UsageError(
+            "--replicas and --tp cannot be used together. Use --replicas if the model fits on one GPU, and --tp if not."
+        )
+    if run_batch(options, dataclasses.replace(settings, concurrency=concurrency), choices):
         click.get_current_context().exit(SOME_ROWS_FAILED)

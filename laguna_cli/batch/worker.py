@@ -1,0 +1,86 @@
+"""What runs in each Ray worker: one engine, driven a slice of time at a call."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any
+
+from laguna_core.events import Event, Finished, Progress
+from laguna_core.settings import Settings
+
+if TYPE_CHECKING:
+    from laguna_core.engine import Engine, Request
+
+_SLICE_SECONDS = 0.05
+_LOAD_POLL_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A worker's choice of model and its plan."""
+
+    setup: dict[str, Any]  # the fields of `Setup` but the codec, which cannot be pickled
+    fingerprint: dict[str, str | int]
+    free_ram: int
+
+
+class Worker:
+    """Ray runs the calls one at a time, in the order they were made."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)  # the engine's, so that a load can be asked for its progress
+        self._loading: Future[Engine] | None = None
+        self._progress: Progress | None = None
+        self._numbers: dict[int, int] = {}  # from the engine's request numbers to the run's
+
+    def place(self) -> tuple[str, int]:
+        return socket.gethostname(), os.getpid()
+
+    def prepare(self, settings: Settings) -> Prepared:
+        from laguna_core.device import available_ram
+        from laguna_core.load import prepare
+
+        setup = self._setup = prepare(settings)
+        values = {field.name: getattr(setup, field.name) for field in fields(setup) if field.name != "codec"}
+        return Prepared(values, setup.fingerprint, available_ram())
+
+    def text_files(self) -> dict[str, bytes]:
+        """The tokenizer, template and configs, for a driver that has neither the model's folder nor the hub."""
+        from laguna_core.checkpoint.download import fetch_metadata
+
+        assert self._setup.location is not None
+        paths = fetch_metadata(self._setup.location).iterdir()
+        return {path.name: path.read_bytes() for path in paths if path.suffix in (".json", ".jinja") and path.is_file()}
+
+    def load(self) -> tuple[bool, Progress | None]:
+        """Starts the load or waits a little for it. Gives whether it is done, and how far it is."""
+        from laguna_core.load import load
+
+        if self._loading is None:
+            self._loading = self._thread.submit(load, self._setup, self._note)
+        if done := bool(wait([self._loading], _LOAD_POLL_SECONDS).done):
+            self._engine = self._loading.result()
+        return done, self._progress
+
+    def advance(self, requests: dict[int, Request]) -> list[Event]:
+        """Takes new requests and works for a moment. Gives the latest event of each request that moved."""
+        return self._thread.submit(self._advance, requests).result()
+
+    def _note(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def _advance(self, requests: dict[int, Request]) -> list[Event]:
+        for number, request in requests.items():
+            self._numbers[self._engine.submit(request)] = number
+        latest: dict[int, Event] = {}
+        end = time.monotonic() + _SLICE_SECONDS
+        while self._engine.busy and time.monotonic() < end:
+            for event in self._engine.step():
+                latest[self._numbers[event.request]] = event
+                if isinstance(event, Finished):
+                    del self._numbers[event.request]
+        return [replace(event, request=number) for number, event in latest.items()]

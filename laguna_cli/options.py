@@ -92,6 +92,13 @@ _MODEL_FLAGS = (
         help=f"Drafts checked per pass, from 0 (plain decode) to {MAX_DRAFT_TOKENS}. Changes speed, never the output.",
     ),
     click.option("--device", default="auto", metavar="auto|cpu|cuda[:N]", help="Where the model runs."),
+    click.option(
+        "--tp",
+        type=int,
+        default=1,
+        metavar="N",
+        help="Split the model across the first N GPUs. With --device cpu or cuda:K, N processes share that device.",
+    ),
     click.option("--dtype", type=click.Choice(("auto", *DTYPES)), default="auto", help="auto is float32 on the CPU."),
     click.option("--graphs/--no-graphs", default=True, help="Replay decoding from CUDA graphs. On by default."),
     click.option(

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from laguna_core.blocks import Block, Verdict
@@ -38,6 +38,7 @@ class Decoder:
         self.draft_tokens = draft_tokens  # None adapts
         self.always_draft = False  # run DFlash even when a proposer replaces its drafts, to time the whole cycle
         self.lookahead: Proposer | None = None  # replaces DFlash's drafts in the paging probe, for benchmarks
+        self.clock: Callable[[], float] = time.perf_counter  # under --tp, every rank reads rank 0's
         self._runner = runner
         self._residency = residency
         self._step_rows = step_rows
@@ -83,7 +84,7 @@ class Decoder:
         return jobs
 
     def _launch(self, jobs: Sequence[Job], blocks: Sequence[Block]) -> None:
-        runner, began, graphs = self._runner, time.perf_counter(), len(self._runner.graphs or ())
+        runner, began, graphs = self._runner, self.clock(), len(self._runner.graphs or ())
         drafting = any(block.drafts for block in blocks) or (self.always_draft and runner.dflash is not None)
         ticket = runner.start(blocks, drafting, feeding=self.draft_tokens != 0 or runner.store.geometry.scored)
         if graphs != len(runner.graphs or ()):
@@ -94,7 +95,7 @@ class Decoder:
         """Gives the jobs that did not go where the device expects: they ended, or were made to take another token."""
         cycle, strayed = self._cycles.popleft(), []
         verdicts = self._runner.finish(cycle.ticket)
-        before, self._finished_at = self._finished_at, time.perf_counter()
+        before, self._finished_at = self._finished_at, self.clock()
         if cycle.began is not None:
             self._record_cost(cycle.blocks, self._finished_at - max(cycle.began, before))
         for job, block, verdict in zip(cycle.jobs, cycle.blocks, verdicts, strict=True):

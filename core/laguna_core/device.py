@@ -1,6 +1,8 @@
-"""Finding the device, and measuring and limiting its memory."""
+"""Finding the devices, and measuring and limiting their memory. Calls that only CUDA has belong here."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -33,6 +35,34 @@ def choose_device(name: str) -> tuple[torch.device, str | None]:
     raise MachineError(f"--device {name} cannot be used: {problem}. Run `laguna doctor`, or use --device cpu.")
 
 
+def shares_card(name: str, ranks: int) -> bool:
+    """Naming one card puts every rank on it."""
+    return ranks > 1 and name.startswith("cuda:")
+
+
+def check_cards(ranks: int) -> None:
+    """Every rank computes the head and the routers for itself, and only cards of one kind give the same bits."""
+    if (count := card_count()) < ranks:
+        raise MachineError(
+            f"--tp {ranks} needs {ranks} GPUs, and torch sees {count}. Lower --tp, or check CUDA_VISIBLE_DEVICES. "
+            "To try it with no gain in memory or speed, --device cuda:0 puts all ranks on one card."
+        )
+    names = [torch.cuda.get_device_name(index) for index in range(ranks)]
+    if len(set(names)) > 1:
+        raise MachineError(
+            f"--tp needs cards of one kind, and these are {', '.join(names)}. Choose them with CUDA_VISIBLE_DEVICES."
+        )
+
+
+def card_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def toolkit_version() -> str | None:
+    """None when this build of torch has no GPU support."""
+    return torch.version.cuda
+
+
 def capability(device: torch.device) -> int:
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
@@ -47,11 +77,39 @@ def usable_vram(card: int) -> int:
     return card - min(GIB, card // 8)
 
 
-def measure(device: torch.device, vram: int | None) -> Machine:
+def measure(device: torch.device, vram: int | None, cards: int = 1) -> Machine:
+    """With several cards, which are the first ones, the one with the least free memory."""
     if device.type != "cuda":
         return Machine(None, available_ram())
-    free = torch.cuda.mem_get_info(device)[0] + CUDA_CONTEXT - KERNEL_CODE
+    free = min([memory_of(device)[0], *free_on(range(1, cards))]) + CUDA_CONTEXT - KERNEL_CODE
     return Machine(free if vram is None else min(free, usable_vram(vram)), available_ram())
+
+
+def memory_of(device: torch.device) -> tuple[int, int]:
+    """Free and total bytes. Asking leaves a CUDA context on the card until this process ends."""
+    return torch.cuda.mem_get_info(device)
+
+
+def free_on(cards: range) -> list[int]:
+    """Asks from another process, so that this one takes no memory from the cards of other ranks."""
+    if not cards:
+        return []
+    code = f"import sys; sys.path[:] = {sys.path!r}; import torch; "
+    code += f"print(*(torch.cuda.mem_get_info(index)[0] for index in {cards!r}))"
+    done = subprocess.run([sys.executable, "-c", code], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode:
+        cause = next((line for line in reversed(done.stderr.splitlines()) if "Error" in line), "Python crashed")
+        raise MachineError(f"A GPU that --tp needs cannot be opened ({cause}). Run `nvidia-smi` to see who holds it.")
+    return [int(size) for size in done.stdout.split()[-len(cards) :]]
+
+
+def synchronize(device: torch.device) -> None:
+    torch.cuda.synchronize(device)
+
+
+def release_cache() -> None:
+    """Gives torch's idle blocks back to the driver."""
+    torch.cuda.empty_cache()
 
 
 def available_ram() -> int:
@@ -65,10 +123,10 @@ def available_ram() -> int:
         return available
 
 
-def activate(device: torch.device, vram: int | None) -> None:
+def activate(device: torch.device, vram: int | None, sharers: int = 1) -> None:
     """Makes a GPU the current one. With `vram`, torch refuses to allocate more than such a card would have."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        total = torch.cuda.mem_get_info(device)[1]
-        share = 1.0 if vram is None else (usable_vram(vram) - CUDA_CONTEXT - 64 * MIB) / total
+        total = memory_of(device)[1]
+        share = 1.0 if vram is None else (usable_vram(vram) // sharers - CUDA_CONTEXT - 64 * MIB) / total
         torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device)

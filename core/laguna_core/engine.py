@@ -31,7 +31,7 @@ class Engine:
         plan = setup.plan
         self.setup = setup
         self.runner = runner
-        self.residency = Residency(runner.store)
+        self.residency = Residency(runner.store, runner.target.stack.group)
         self.chunks = Chunks(plan.kv_pool_tokens, plan.chunk)
         self.decoder = Decoder(runner, self.residency, plan.step_rows, setup.settings.draft_tokens)
         self.scheduler = Scheduler(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from math import prod
 
 import torch
 
@@ -11,12 +12,14 @@ from laguna_core.kv.geometry import Geometry, pages_for
 from laguna_core.kv.prefixes import MAX_PREFIXES
 from laguna_core.kv.rewind import MAX_MARKS
 from laguna_core.model.levels import LEVELS, Scale
+from laguna_core.parallel.split import drafter_share, model_share, sizes_for
 from laguna_core.settings import MIN_KV_POOL, WEIGHT_LEVELS, Settings
 from laguna_kernels.layout import PAGE
 
 MIB, GIB = 1 << 20, 1 << 30
 CUDA_CONTEXT = 640 * MIB  # with the kernels' code
 MARGIN = 96 * MIB
+COLLECTIVES = 384 * MIB  # an allowance for NCCL's code and buffers
 HOST_RUNTIME = 2 * GIB  # Python, torch and the buffers of loading
 GOOD_POOL = 16384  # a level leaves room when this much of the context stays on the GPU
 LEAST_AUTO_POOL = 4096
@@ -28,7 +31,7 @@ CPU_ROW = 2048  # positions that each further sequence adds to the pool on the C
 
 @dataclass(frozen=True)
 class Machine:
-    vram: int | None  # what the whole process may use, its CUDA context included; None on the CPU
+    vram: int | None  # what each rank's process may use, its CUDA context included; None on the CPU
     host: int  # available RAM
 
 
@@ -47,9 +50,10 @@ class Plan:
     lanes: int
     frames: int
     archive_pages: int
-    parts: dict[str, int]  # bytes on the GPU
-    host_parts: dict[str, int]
+    parts: dict[str, int]  # bytes on the GPU, for each rank
+    host_parts: dict[str, int]  # for each rank
     problem: str | None = None
+    ranks: int = 1
 
     @property
     def fits(self) -> bool:
@@ -61,7 +65,8 @@ class Plan:
 
     @property
     def host_bytes(self) -> int:
-        return sum(self.host_parts.values())
+        """For all ranks together, since they share the host."""
+        return self.ranks * sum(self.host_parts.values())
 
     def summary(self) -> str:
         kv = "8-bit" if self.kv_bits == 8 else self.dtype
@@ -69,7 +74,8 @@ class Plan:
         context = (
             f"context {self.max_context:,}, {paging if self.kv_pool_tokens < self.max_context else 'all resident'}"
         )
-        memory = f"{self.vram_bytes / GIB:.1f} GiB VRAM, " if self.parts else ""
+        memory = f"{self.ranks} ranks, " if self.ranks > 1 else ""
+        memory += f"{self.vram_bytes / GIB:.1f} GiB VRAM{' each' * (self.ranks > 1)}, " if self.parts else ""
         return f"{self.weights} weights, {kv} KV, {context}; {memory}up to {self.host_bytes / GIB:.1f} GiB RAM"
 
 
@@ -81,14 +87,18 @@ def plan_memory(machine: Machine, shape: ModelShape, drafter: DrafterShape | Non
         return planner.share(planner.widen(fitting))
     smallest = min(plans, key=lambda plan: (plan.vram_bytes, plan.host_bytes))
     if machine.vram is not None and smallest.vram_bytes > machine.vram:
-        cause = f"needs {smallest.vram_bytes / GIB:.1f} GiB of VRAM and {machine.vram / GIB:.1f} GiB is available"
+        each = f" for each of {settings.tp} ranks" if settings.tp > 1 else ""
+        cause = f"needs {smallest.vram_bytes / GIB:.1f} GiB of VRAM{each} and {machine.vram / GIB:.1f} GiB is available"
     else:
         cause = f"needs {smallest.host_bytes / GIB:.1f} GiB of RAM and {machine.host / GIB:.1f} GiB is available"
-    return replace(smallest, problem=f"With these settings the model {cause}. {_fix(planner)}")
+    return replace(smallest, problem=f"With these settings the model {cause}. {_more_cards(planner)}{_fix(planner)}")
 
 
 def geometry_of(plan: Plan, shape: ModelShape, drafter: DrafterShape | None) -> Geometry:
+    """One rank's, from the whole model's shapes."""
     pool, context = pages_for(plan.kv_pool_tokens), pages_for(plan.max_context)
+    if plan.ranks > 1:
+        shape, drafter = model_share(shape, plan.ranks), drafter_share(drafter, plan.ranks)
     return Geometry(shape, drafter, getattr(torch, plan.dtype), plan.kv_bits, plan.kv_policy, pool, context)
 
 
@@ -96,6 +106,14 @@ def geometry_of(plan: Plan, shape: ModelShape, drafter: DrafterShape | None) -> 
 def _target_bytes(scale: Scale, shape: ModelShape) -> int:
     """A search for flags that fit asks for this hundreds of times."""
     return scale.target(shape)
+
+
+def _more_cards(planner: "_Planner") -> str:
+    for ranks in sizes_for(planner.shape, planner.drafter) if planner.on_gpu else ():
+        other = replace(planner, settings=replace(planner.settings, tp=ranks))
+        if ranks > planner.settings.tp and any(other.holds(plan) for plan in other.candidates()):
+            return f"{ranks} such cards would hold it, with --tp {ranks}. "
+    return ""
 
 
 def _fix(planner: "_Planner") -> str:
@@ -165,7 +183,7 @@ class _Planner:
         geometry = geometry_of(plan, self.shape, self.drafter)
         if geometry.pages_out and not self.settings.kv_pool:
             # Whole steps of 1,024 keep the pool the same when the free memory differs a little between runs.
-            more = self._spare(plan) // (geometry.frame_bytes + 8 * geometry.frame.shape[0] * self.shape.kv_heads) - 1
+            more = self._spare(plan) // (geometry.frame_bytes + 8 * prod(geometry.frame.shape[:2])) - 1
             pool = min(plan.kv_pool_tokens + max(more, 0) * PAGE // 1024 * 1024, plan.max_context)
             plan = self._plan(plan.weights, plan.kv_bits, pool, plan.max_context, plan.chunk, plan.step_rows)
         return plan
@@ -177,21 +195,21 @@ class _Planner:
         wanted = min(self.settings.concurrency, plan.step_rows)
         each = geometry.table_length if self.on_gpu else min(geometry.table_length, pages_for(CPU_ROW))
         frames = geometry.lane_frames(wanted) + geometry.table_length + (wanted - 1) * each
-        spare = self._spare(plan) if self.on_gpu else (limit - plan.host_bytes) // 2
+        spare = self._spare(plan) if self.on_gpu else (limit - plan.host_bytes) // (2 * plan.ranks)
         frames = min(frames, plan.frames + spare // geometry.frame_bytes)
         lanes = max(lanes for lanes in range(1, wanted + 1) if geometry.lane_frames(lanes) + lanes <= frames)
         plan = self._sized(replace(plan, lanes=lanes, frames=frames))
 
         sequence = geometry.lane_bytes + geometry.table_length * geometry.frame_bytes
         contended = frames < geometry.lane_frames(lanes) + lanes * geometry.table_length
-        third = (limit - plan.host_bytes) // 3
+        third = (limit - plan.host_bytes) // (3 * plan.ranks)
         copies = {
             "shared prefixes": min(third, max(sequence, MAX_PREFIXES * geometry.lane_bytes * 2)),
             "suspended rows": min(third, frames * geometry.frame_bytes // 2) if contended else 0,
         }
         for sequences in range(min(lanes, MOST_ARCHIVES), 1, -1):
             larger = self._sized(replace(plan, archive_pages=plan.archive_pages * sequences))
-            if self.holds(larger) and larger.host_bytes + sum(copies.values()) <= limit:
+            if self.holds(larger) and larger.host_bytes + plan.ranks * sum(copies.values()) <= limit:
                 plan = larger
                 break
         return replace(plan, host_parts=plan.host_parts | copies)
@@ -199,28 +217,32 @@ class _Planner:
     def _spare(self, plan: Plan) -> int:
         """Left on the device. On the CPU the engine takes at most half of what the machine has left."""
         if self.machine.vram is None:
-            return (self.machine.host - plan.host_bytes) // 2
+            return (self.machine.host - plan.host_bytes) // (2 * plan.ranks)
         return self.machine.vram - plan.vram_bytes
 
     def _plan(self, level: str, bits: int, pool: int, context: int, chunk: int = 0, rows: int = FEW_STEP_ROWS) -> Plan:
         dtype = self.settings.dtype if self.settings.dtype != "auto" else "bfloat16" if self.on_gpu else "float32"
         pool = min(pages_for(max(pool, MIN_KV_POOL)) * PAGE, context)
         chunk = chunk or (GPU_CHUNKS[-1] if self.on_gpu else CPU_CHUNK)
-        plan = Plan(level, dtype, bits, self.settings.kv_policy, pool, context, chunk, rows, 1, 0, 0, {}, {})
+        policy, ranks = self.settings.kv_policy, self.settings.tp
+        plan = Plan(level, dtype, bits, policy, pool, context, chunk, rows, 1, 0, 0, {}, {}, ranks=ranks)
         geometry = geometry_of(plan, self.shape, self.drafter)
         frames = geometry.lane_frames(1) + geometry.table_length
         return self._sized(replace(plan, frames=frames, archive_pages=geometry.max_pages * geometry.pages_out))
 
     def _sized(self, plan: Plan) -> Plan:
         shape, geometry = self.shape, geometry_of(plan, self.shape, self.drafter)
-        scale, element = Scale(LEVELS[plan.weights], geometry.dtype.itemsize), geometry.dtype.itemsize
+        element = geometry.dtype.itemsize
+        scale = Scale(LEVELS[plan.weights], element, plan.ranks)
         rings = geometry.lane_frames(1) * geometry.frame_bytes
         queries = max(layer.heads for layer in shape.layers) * shape.head_dim
         # Attention holds a row's queries, output and carried state; staged keys and page scores do not grow with it.
         workspace = plan.chunk * (4 * queries + 10 * shape.hidden) * element + 64 * MIB * element
+        if plan.ranks > 1:  # a rank's own float32 sum, and those of all ranks
+            workspace += plan.chunk * (plan.ranks + 1) * shape.hidden * 4
         parts = {
-            "weights": _target_bytes(scale, shape),
-            "drafter": scale.drafter(self.drafter) if self.drafter else 0,
+            "weights": _target_bytes(scale, geometry.shape),
+            "drafter": scale.drafter(geometry.drafter) if geometry.drafter else 0,
             "rings": rings,
             "pool": plan.frames * geometry.frame_bytes - rings,
             "sketch": plan.archive_pages * geometry.sketch_bytes,
@@ -234,6 +256,8 @@ class _Planner:
         }
         if not self.on_gpu:
             return replace(plan, parts={}, host_parts=parts | host)
+        if plan.ranks > 1:
+            parts["collectives"] = COLLECTIVES
         graphs = 64 * MIB + plan.step_rows * (12 * shape.vocab + 64 * queries)
         return replace(
             plan, parts=parts | {"graphs": graphs, "CUDA context": CUDA_CONTEXT, "margin": MARGIN}, host_parts=host

@@ -10,6 +10,7 @@ KV_POLICIES = ("scored", "recent", "exact")
 DTYPES = ("bfloat16", "float32")
 MAX_DRAFT_TOKENS = 15
 MAX_CONCURRENCY = 128
+MAX_RANKS = 16
 MIN_KV_POOL = 512
 
 
@@ -46,12 +47,14 @@ class Settings:
     kv_policy: str = "scored"
     concurrency: int = 1
     graphs: bool = True
+    tp: int = 1  # ranks that share the model
 
     def __post_init__(self) -> None:
         _one_of("--dtype", self.dtype, ("auto", *DTYPES))
         _one_of("--weights", self.weights, ("auto", *WEIGHT_LEVELS))
         _one_of("--kv-policy", self.kv_policy, KV_POLICIES)
         _whole("--concurrency", self.concurrency, 1, MAX_CONCURRENCY)
+        _whole("--tp", self.tp, 1, MAX_RANKS)
         if self.kv_bits is not None:
             _one_of("--kv-bits", self.kv_bits, (8, 16))
         if self.draft_tokens is not None:

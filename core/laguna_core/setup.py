@@ -11,9 +11,10 @@ from laguna_core.checkpoint.download import Location, fetch_metadata, identity, 
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.reader import open_model
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
-from laguna_core.device import available_ram, choose_device, measure, usable_vram
+from laguna_core.device import available_ram, check_cards, choose_device, measure, shares_card, usable_vram
 from laguna_core.errors import ContextError, MachineError, UsageError
 from laguna_core.memory import Machine, Plan, plan_memory
+from laguna_core.parallel.split import check_size
 from laguna_core.settings import Settings
 from laguna_core.text.codec import Codec
 from laguna_core.text.synthetic import synthetic_codec
@@ -42,6 +43,15 @@ class Setup:
         return "triton" if self.device != "cpu" and self.plan.dtype == "bfloat16" else "torch"
 
     @property
+    def has_card_each(self) -> bool:
+        """Every rank has a GPU to itself."""
+        return self.device != "cpu" and not shares_card(self.settings.device, self.plan.ranks)
+
+    def device_of(self, rank: int) -> torch.device:
+        device = torch.device(self.device)
+        return torch.device(device.type, rank) if rank and self.has_card_each else device
+
+    @property
     def fingerprint(self) -> dict[str, str | int]:
         """All that can change a request's tokens, apart from the request."""
         plan = self.plan
@@ -54,6 +64,8 @@ class Setup:
             "max_context": plan.max_context,
             "kv_pool": plan.kv_pool_tokens,
         }
+        if plan.ranks > 1:
+            values["tp"] = plan.ranks
         if plan.kv_pool_tokens < plan.max_context:
             values |= {"kv_policy": plan.kv_policy, "prefill_chunk": plan.chunk, "lookahead": self.drafter_identity}
         return values
@@ -74,7 +86,7 @@ class Setup:
 def prepare(settings: Settings) -> Setup:
     """Fetches only the model's small files, and refuses a model that cannot fit before even that, if it is pinned."""
     device, why_cpu = choose_device(settings.device)
-    machine = measure(device, settings.vram)
+    machine = _measure(device, settings)
     name, notes = _choose_model(settings, machine, why_cpu)
     if name in PINS:
         _fitting(name, _plan(machine, *_shapes(name, settings), settings))
@@ -101,7 +113,7 @@ def prepare(settings: Settings) -> Setup:
 def prepare_synthetic(settings: Settings) -> Setup:
     """The model's true shapes, to be filled with random weights on the device. "auto" is xs on a GPU."""
     device, why_cpu = choose_device(settings.device)
-    machine = measure(device, settings.vram)
+    machine = _measure(device, settings)
     name, notes = _choose_model(settings, machine, why_cpu)
     shape, drafter_shape = _shapes(name, settings)
     plan, name = _fitting(name, _plan(machine, shape, drafter_shape, settings)), f"{name} (random weights)"
@@ -114,12 +126,26 @@ def prepare_synthetic(settings: Settings) -> Setup:
 def plan_only(settings: Settings) -> tuple[str, Plan]:
     """The model's name and its plan, which may not fit. With `settings.vram` it is for that card, present or not."""
     if settings.vram is not None and settings.device != "cpu":
-        machine, why_cpu = Machine(usable_vram(settings.vram), available_ram()), None
+        machine, why_cpu = _shared_out(Machine(usable_vram(settings.vram), available_ram()), settings), None
     else:
         device, why_cpu = choose_device(settings.device)
-        machine = measure(device, None)
+        machine = _measure(device, settings)
     name, _ = _choose_model(settings, machine, why_cpu)
     return name, _plan(machine, *_shapes(name, settings), settings)
+
+
+def _measure(device: torch.device, settings: Settings) -> Machine:
+    """All ranks follow one plan."""
+    if device.type == "cpu" or settings.tp == 1 or shares_card(settings.device, settings.tp):
+        return _shared_out(measure(device, settings.vram), settings)
+    check_cards(settings.tp)
+    return measure(device, settings.vram, settings.tp)
+
+
+def _shared_out(machine: Machine, settings: Settings) -> Machine:
+    if machine.vram is None or not shares_card(settings.device, settings.tp):
+        return machine
+    return Machine(machine.vram // settings.tp, machine.host)
 
 
 def _choose_model(settings: Settings, machine: Machine, why_cpu: str | None) -> tuple[str, list[str]]:
@@ -165,6 +191,7 @@ def _plan(machine: Machine, shape: ModelShape, drafter: DrafterShape | None, set
         )
     if all(layer.window for layer in shape.layers):
         raise UsageError("This model has no full-attention layer. If it is a drafter, give it as --drafter.")
+    check_size(shape, drafter, settings.tp)
     return plan_memory(machine, shape, drafter, settings)
 
 
@@ -180,8 +207,13 @@ def _plan_notes(settings: Settings, device: torch.device, shape: ModelShape, pla
         notes.append(
             f"Memory limits the context to {plan.max_context:,} of the model's {shape.max_positions:,} tokens."
         )
-    if device.type == "cuda" and plan.dtype != "bfloat16":
+    if device.type != "cpu" and plan.dtype != "bfloat16":
         notes.append("float32 runs on the plain torch back end, which is far slower than the bfloat16 kernels.")
     if device.type == "cpu" and settings.vram is not None:
         notes.append("--vram has no effect on the CPU.")
+    if shares_card(settings.device, settings.tp):
+        notes.append(
+            f"All {settings.tp} ranks share {device}, so their sums go through the host and graphs are off. "
+            "That is far slower than --tp 1. Leave out --device to give each rank a card."
+        )
     return notes

@@ -83,6 +83,7 @@ class Mlp:
 class Routing:
     experts: Tensor  # int32 [per_token, rows]; -1 for a padding row
     weights: Tensor  # float32 [per_token, rows]
+    partial: bool = False  # real rows have -1 too, for experts that another rank holds; those add nothing
 
 
 @dataclass(frozen=True)

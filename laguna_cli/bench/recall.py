@@ -6,13 +6,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 
 import click
-import torch
 
 from laguna_cli.bench.speed import describe, print_table
 from laguna_cli.startup import announce, start
 from laguna_cli.terminal import printable, stderr_console
 from laguna_core.bench.haystack import KINDS, Haystack
 from laguna_core.bench.recall import LEAST_CONTEXT, OWN, Outcome, Trial, measure, plan_trials, prompt_length
+from laguna_core.device import release_cache
 from laguna_core.load import prepare
 from laguna_core.settings import Settings
 
@@ -48,7 +48,7 @@ def _run(trial: Trial, haystack: Haystack, length: int) -> Outcome:
     stderr_console().print(f"Asking at {length:,} tokens: {trial.name}", style="dim")
     outcome = measure(start(trial.setup), trial, haystack)
     gc.collect()  # the next engine needs this one's memory
-    torch.cuda.empty_cache()
+    release_cache()
     return outcome
 
 

@@ -15,7 +15,7 @@ from laguna_cli.startup import announce, start
 from laguna_cli.terminal import printable, stderr_console, stdout_console
 from laguna_core.bench.profile import Line, measure_ceilings
 from laguna_core.bench.speed import ContextResult, first_tokens_ms, measure_batch, measure_context, profile_context
-from laguna_core.device import choose_device, device_name
+from laguna_core.device import choose_device, device_name, release_cache
 from laguna_core.errors import EngineError, UsageError
 from laguna_core.load import Setup, prepare, prepare_synthetic
 from laguna_core.settings import Sampling, Settings
@@ -44,7 +44,7 @@ def run_speed(settings: Settings, work: Work, as_json: bool) -> None:
         raise UsageError("--profile times the GPU kernels, so it needs a GPU and bfloat16. Run without it.")
     batches = work.batches if work.batches is not None else GPU_BATCHES if on_gpu else ()
     ceilings = measure_ceilings(device) if work.profile else None
-    torch.cuda.empty_cache()
+    release_cache()
     setup = (prepare_synthetic if work.synthetic else prepare)(replace(settings, concurrency=max(batches, default=1)))
     tokens = work.tokens or (256 if on_gpu else 32)
     contexts = _contexts(setup, work.contexts, tokens)

@@ -44,6 +44,8 @@ def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: Sa
         raise MachineError("An interactive chat needs prompt_toolkit. Install it with pip, or give a PROMPT.")
     if flags.save_kv and not flags.save:
         raise UsageError("--save-kv stores the KV state beside the saved chat. Drop it, or drop --no-save.")
+    if flags.save_kv and settings.tp > 1:
+        raise UsageError("--save-kv cannot be used with --tp, where each rank holds its own heads. Drop one of them.")
     file = _choose_file(flags)
     transcript, settings = _open(file, flags, settings, choices)
     files = read_files(flags.files, lambda note: click.echo(printable(note), err=True)) if flags.files else Attachment()

@@ -74,6 +74,8 @@ def command(
     recall: bool, groups: tuple[str, ...], seed: int,
 ) -> None:  # fmt: skip
     """Measure prefill, decode and speculation through the engine that chat uses, or recall under paging."""
+    if settings.tp > 1 and (recall or profile):
+        raise UsageError(f"--{'recall' if recall else 'profile'} looks inside one process. Drop it, or drop --tp.")
     if recall:
         _refuse(SPEED_ONLY, "is for the speed benchmark. Drop it, or drop --recall.")
         _refuse(("--kv-pool", "--kv-policy"), "is set by --recall for each row. Choose with --context and --compare.")

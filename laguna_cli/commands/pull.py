@@ -42,6 +42,6 @@ def _default_model() -> str:
 
 
 def _has_nvidia_gpu() -> bool:
-    import torch
+    from laguna_core.device import card_count, toolkit_version
 
-    return torch.version.cuda is not None and torch.cuda.is_available()
+    return toolkit_version() is not None and card_count() > 0

@@ -5,6 +5,8 @@ import time
 import torch
 from torch import Tensor
 
+from laguna_core.device import memory_of, synchronize
+
 MIB = 2**20
 MOST_BUFFER, LEAST_BUFFER = 512 * MIB, 128 * MIB  # two smaller ones would measure the L2 cache
 LINK_BUFFER = 16 * MIB
@@ -12,7 +14,7 @@ LINK_BUFFER = 16 * MIB
 
 def memory_bandwidth(card: torch.device) -> float | None:
     """Bytes read and written per second in a copy. None when too little memory is free to measure it."""
-    size = min(MOST_BUFFER, torch.cuda.mem_get_info(card)[0] // 3 // MIB * MIB)
+    size = min(MOST_BUFFER, memory_of(card)[0] // 3 // MIB * MIB)
     if size < LEAST_BUFFER:
         return None
     source = torch.empty(size, dtype=torch.uint8, device=card).random_()
@@ -30,10 +32,10 @@ def _copy_rate(target: Tensor, source: Tensor, card: torch.device) -> float:
     """The best of several rounds, since an idle card starts at a low clock."""
     copies, rounds = 20, []
     for _ in range(8):
-        torch.cuda.synchronize(card)
+        synchronize(card)
         began = time.perf_counter()
         for _ in range(copies):
             target.copy_(source, non_blocking=True)
-        torch.cuda.synchronize(card)
+        synchronize(card)
         rounds.append(time.perf_counter() - began)
     return copies * source.nbytes / min(rounds)

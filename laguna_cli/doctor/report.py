@@ -62,6 +62,7 @@ def show(findings: Findings, console: Console) -> None:
 
 def _show_parts(plan: dict[str, Any], console: Console) -> None:
     sections = (("GPU", plan["parts"], plan["vram_bytes"]), ("Host", plan["host_parts"], plan["host_bytes"]))
+    each = f", in each of {plan['ranks']} ranks" if plan["ranks"] > 1 else ""
     for place, parts, total in sections:
         if not any(parts.values()):
             continue
@@ -71,6 +72,8 @@ def _show_parts(plan: dict[str, Any], console: Console) -> None:
         for name, size in parts.items():
             if size:
                 table.add_row(f"  {name}", f"{size / 2**20:,.0f} MiB")
-        table.add_row("  total", f"{total / 2**20:,.0f} MiB", style="bold")
-        console.print(f"\n{place} memory for {printable(plan['model'])}", style="bold")
+        table.add_row("  total", f"{sum(parts.values()) / 2**20:,.0f} MiB", style="bold")
+        if total != sum(parts.values()):
+            table.add_row("  all ranks", f"{total / 2**20:,.0f} MiB", style="bold")
+        console.print(f"\n{place} memory for {printable(plan['model'])}{each}", style="bold")
         console.print(table, soft_wrap=False)

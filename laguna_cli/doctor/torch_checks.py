@@ -14,6 +14,7 @@ from laguna_core.checkpoint.config import read_drafter, read_model
 from laguna_core.checkpoint.download import fetch_metadata, is_cached, locate
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
+from laguna_core.errors import MachineError
 from laguna_core.settings import Settings
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ REINSTALL = (
 )
 _PLAN_FIELDS = (
     *("fits", "weights", "dtype", "kv_bits", "kv_policy", "kv_pool_tokens", "max_context"),
-    *("vram_bytes", "host_bytes", "parts", "host_parts", "problem"),
+    *("vram_bytes", "host_bytes", "parts", "host_parts", "problem", "ranks"),
 )
 _PINNED_BYTES = 256 * 2**20
 
@@ -43,7 +44,9 @@ class TorchChecks:
     def check_torch(self) -> Check:
         import torch
 
-        detail = f"{torch.__version__}, built for {f'CUDA {torch.version.cuda}' if torch.version.cuda else 'no CUDA'}"
+        from laguna_core.device import toolkit_version
+
+        detail = f"{torch.__version__}, built for {f'CUDA {toolkit_version()}' if toolkit_version() else 'no CUDA'}"
         if [int(part) for part in re.findall(r"\d+", torch.__version__)[:2]] < [2, 11]:
             return Check("torch", "fail", f"{detail}; laguna needs 2.11 or newer", "Run `pip install --upgrade torch`.")
         if (torch.ones(4, 4) @ torch.ones(4)).tolist() != [4.0] * 4:
@@ -84,25 +87,44 @@ class TorchChecks:
     def check_gpu(self) -> Check:
         import torch
 
+        from laguna_core import device as devices
+
         asked = self._settings.device
         if asked == "cpu":
             return Check("gpu", "skip", "--device is cpu")
-        if not torch.cuda.is_available():
-            return self._no_gpu(torch.version.cuda)
+        if not (count := devices.card_count()):
+            return self._no_gpu(devices.toolkit_version())
         card = torch.device("cuda", 0 if asked == "auto" else torch.device(asked).index or 0)
-        if card.index >= (count := torch.cuda.device_count()):
+        if card.index >= count:
             return Check("gpu", "fail", f"there is no {card}", f"Give --device one of cuda:0 to cuda:{count - 1}.")
-        torch.cuda.set_device(card)
-        major, minor = torch.cuda.get_device_capability(card)
-        free, total = torch.cuda.mem_get_info(card)
-        detail = f"{card} is {torch.cuda.get_device_name(card)}, compute capability {major}.{minor}"
+        devices.activate(card, None)
+        major, minor = divmod(devices.capability(card), 10)
+        free, total = devices.memory_of(card)
+        detail = f"{card} is {devices.device_name(card)}, compute capability {major}.{minor}"
         detail += f", {format_size(free)} free of {format_size(total)}"
         if major < 8:
             fix = "The kernels need bfloat16, so capability 8.0 (RTX 30 series) or newer. Otherwise use --device cpu."
             return Check("gpu", "fail", detail, fix)
         torch.ones(8, device=card).sum().item()  # raises if this torch has no code for the card
         self._card = card
-        return Check("gpu", "ok", detail)
+        return self._other_cards(detail, count)
+
+    def _other_cards(self, detail: str, count: int) -> Check:
+        from laguna_core import device as devices
+        from laguna_core.parallel.group import check_available
+
+        ranks = self._settings.tp
+        if ranks == 1 or devices.shares_card(self._settings.device, ranks):
+            return Check("gpu", "ok", detail + f"; --tp can use the {count} cards here" * (count > 1))
+        try:
+            devices.check_cards(ranks)
+            check_available(nccl=True)
+            others = enumerate(devices.free_on(range(1, ranks)), 1)
+        except MachineError as error:  # with --vram the plan is for cards that need not be here
+            return Check("gpu", "warn" if self._settings.vram else "fail", detail, str(error))
+        return Check(
+            "gpu", "ok", detail + "".join(f"; card {index}: {format_size(free)} free" for index, free in others)
+        )
 
     def _no_gpu(self, cuda: str | None) -> Check:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -171,6 +193,8 @@ class TorchChecks:
             return Check("speed estimate", "skip", "it needs a GPU's measured memory bandwidth")
         if self._plan is None or not self._plan.fits or self._plan.dtype != "bfloat16":
             return Check("speed estimate", "skip", "it needs a bfloat16 plan that fits")
+        if self._plan.ranks > 1:
+            return Check("speed estimate", "skip", "there is none for --tp, whose speed has not been measured")
         estimate = estimate_speed(*self._shapes(), self._plan, self.speed["memory_bytes_s"])
         self.speed["estimate"] = asdict(estimate)
         detail = f"about {estimate.plain_tok_s:,.0f} tok/s in plain decode"

@@ -10,6 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from laguna_core.bench.trace import experts_in, watching
+from laguna_core.device import synchronize
 from laguna_core.engine import Engine
 from laguna_core.errors import MachineError
 from laguna_kernels.layout import COUNT, PAGE, SHIFT, START, Cache, Mlp, Queries, Ring, Rows, Weight
@@ -53,11 +54,11 @@ def measure_ceilings(device: torch.device) -> Ceilings:
     def seconds(work: Callable[[], object]) -> float:
         times = []
         for _ in range(4):
-            torch.cuda.synchronize(device)
+            synchronize(device)
             began = time.perf_counter()
             for _ in range(5):
                 work()
-            torch.cuda.synchronize(device)
+            synchronize(device)
             times.append((time.perf_counter() - began) / 5)
         return min(times)
 

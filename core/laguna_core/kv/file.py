@@ -89,6 +89,8 @@ def restore_context(engine: Engine, context: Context, path: Path) -> Restored:
 
 
 def _check_idle(engine: Engine) -> None:
+    if engine.setup.plan.ranks > 1:
+        raise UsageError("A KV state cannot be saved or restored under --tp, where each rank holds its own heads.")
     if engine.busy:
         raise UsageError("A KV state can be saved or restored only while no request runs. Wait for them to finish.")
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from laguna_core.kv.context import Context
 from laguna_core.kv.geometry import QUESTION_QUERIES, pages_for
 from laguna_core.kv.store import Store
+from laguna_core.parallel.group import Group
 from laguna_kernels.layout import PAGE, QUERY_HISTORY
 
 NEWEST_PAGES = 1  # sealed pages that always stay, beside the open one
@@ -20,8 +21,9 @@ EVERY_LAYER = slice(None)
 
 
 class Residency:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, group: Group | None = None) -> None:
         self._store = store
+        self._group = group
         self._geometry = store.geometry
 
     def overflows(self, end: int) -> bool:
@@ -77,7 +79,10 @@ class Residency:
         kept = sealed - context.dropped
         pinned = self._pinned(context, kept)
         count = min((kept - pinned - NEWEST_PAGES) // 3 + 2, MOST_ELECTED)
-        candidates = torch.stack(votes).amax(0)[pinned - 1 : -NEWEST_PAGES]
+        surest = torch.stack(votes).amax(0)
+        if self._group is not None:  # the heads of other ranks vote too
+            surest = self._group.gather(surest).amax(0)
+        candidates = surest[pinned - 1 : -NEWEST_PAGES]
         elected = candidates.argsort(descending=True, stable=True)[:count] + pinned
         # A head's own scores are logs of shares, so these outrank them. The surer half bring their next pages.
         scores.index_fill_(-1, elected[: (count + 1) // 2] + 1, 1.0)

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from laguna_core.checkpoint.shapes import Experts, ModelShape, Rope
 from laguna_core.model.rope import attention_factor, frequencies
-from laguna_kernels.layout import Cache, Heads, Mlp, Rows, Weight
+from laguna_core.parallel.group import Group
+from laguna_kernels.layout import Cache, Heads, Mlp, Routing, Rows, Weight
 from laguna_kernels.ops import Ops
 
 LayerHook = Callable[[int, Tensor], object]
@@ -34,9 +36,10 @@ class Layer:
 
 
 class Stack:
-    """Decoder layers and their final norm."""
+    """Decoder layers and their final norm. In a `group`, the shape and the layers are this rank's share."""
 
-    def __init__(self, ops: Ops, shape: ModelShape, layers: Sequence[Layer], norm: Tensor) -> None:
+    def __init__(self, ops: Ops, shape: ModelShape, layers: Sequence[Layer], norm: Tensor, group: Group | None) -> None:
+        self.group = group
         self.ops = ops
         self.shape = shape
         self.layers = layers
@@ -69,8 +72,8 @@ class Stack:
                 on_queries(index, queries.values)
             x = ops.attend(queries, cache, rows)
             del queries  # a chunk's activations are large, and the experts need the room
-            x = ops.add_norm(residual, ops.linear(x, layer.output, rows.bulk), layer.mlp_norm, eps)
-            x = ops.add_norm(residual, self._feed_forward(layer, x, rows), next_norm, eps)
+            x = ops.add_norm(residual, self._across_ranks(ops.linear(x, layer.output, rows.bulk)), layer.mlp_norm, eps)
+            x = ops.add_norm(residual, self._across_ranks(self._feed_forward(layer, x, rows)), next_norm, eps)
             if on_output is not None:
                 on_output(index, residual)
         return x
@@ -81,7 +84,20 @@ class Stack:
             return ops.mlp(x, layer.mlp, rows.bulk)
         logits = ops.linear(x, moe.router, rows.bulk, precise=True)
         routing = ops.route(logits, moe.bias, moe.shape.per_token, moe.shape.scale, rows)
+        if self.group is not None:
+            local = routing.experts - self.group.rank * moe.shape.count
+            routing = Routing(local.masked_fill_(local >= moe.shape.count, -1).clamp_(min=-1), routing.weights, True)
         return ops.experts(x, routing, moe.routed, layer.mlp, rows.bulk)
+
+    def _across_ranks(self, parts: Tensor) -> Tensor:
+        """Each rank's sum becomes one part, so that all ranks add the same terms in the same order."""
+        if self.group is None:
+            return parts
+        if len(parts) == 1:
+            return self.group.gather(parts[0])
+        total = parts.new_zeros(parts.shape[1:], dtype=torch.float32)
+        self.ops.add_norm(total, parts, self.norm, 1.0)  # torch's sum would depend on the number of rows
+        return self.group.gather(total)
 
 
 @dataclass(frozen=True)

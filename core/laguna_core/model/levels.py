@@ -30,6 +30,7 @@ class Scale:
 
     level: Level
     element: int  # bytes of an unquantised value
+    ranks: int = 1  # the shapes are one rank's share, and its routers score the experts of all
 
     def matrix(self, outputs: int, inputs: int, bits: int | None = None, group: int = 0) -> int:
         bits = bits or self.level.dense(inputs)
@@ -62,4 +63,5 @@ class Scale:
             self.matrix(outputs, inputs, self.level.expert(experts.bits, inputs), experts.group)
             for outputs, inputs in ((2 * experts.width, hidden), (hidden, experts.width))
         )
-        return experts.count * (one + 4) + self.matrix(experts.count, hidden, 16)
+        scored = experts.count * self.ranks
+        return experts.count * one + 4 * scored + self.matrix(scored, hidden, 16)

@@ -13,6 +13,7 @@ from laguna_core.checkpoint.shapes import Experts, LayerShape, ModelShape
 from laguna_core.checkpoint.source import TensorSource
 from laguna_core.model.forward import Layer, Moe, Stack, Target
 from laguna_core.model.levels import Level
+from laguna_core.parallel.group import Group
 from laguna_kernels.layout import Heads, Mlp, Weight
 from laguna_kernels.matrix import Matrix, quantise
 from laguna_kernels.ops import Ops
@@ -28,16 +29,24 @@ ExpertSlices = Iterator[Matrix]
 class Builder:
     """On a GPU, weights go into one block of `size` bytes, so that the temporaries of loading leave no holes."""
 
-    def __init__(self, ops: Ops, level: Level, size: int, on_layer: Callable[[], object] = lambda: None) -> None:
+    def __init__(
+        self,
+        ops: Ops,
+        level: Level,
+        size: int,
+        on_layer: Callable[[], object] = lambda: None,
+        group: Group | None = None,
+    ) -> None:
+        self._group = group
         self._ops = ops
         self._level = level
         self._on_layer = on_layer
-        self._free = torch.empty(size if ops.device.type == "cuda" else 0, dtype=torch.uint8, device=ops.device)
+        self._free = torch.empty(0 if ops.device.type == "cpu" else size, dtype=torch.uint8, device=ops.device)
 
     def target(self, source: TensorSource, shape: ModelShape) -> Target:
         embedding = source.tensor("model.embed_tokens.weight")
         head = self.dense(embedding if shape.tied else source.tensor("lm_head.weight"))
-        if self._level.host_embedding and self._ops.device.type == "cuda":
+        if self._level.host_embedding and self._ops.device.type != "cpu":
             embedding = embedding.cpu().pin_memory()
         else:
             embedding = self._keep([embedding])
@@ -49,7 +58,7 @@ class Builder:
         for index, layer in enumerate(shape.layers):
             layers.append(self._layer(source, shape, layer, f"{prefix}layers.{index}.", not prefix, experts))
             self._on_layer()
-        return Stack(self._ops, shape, layers, self.vector(source.tensor(f"{prefix}norm.weight")))
+        return Stack(self._ops, shape, layers, self.vector(source.tensor(f"{prefix}norm.weight")), self._group)
 
     def vector(self, tensor: Tensor) -> Tensor:
         return self._keep([tensor.float()])

@@ -165,6 +165,8 @@ class ExpertOps(Launcher):
             self.launch(_group, (count,), routing.experts, groups, choices * rows, size, scan, overlap=False)
         hidden = self.empty(choices + 1, rows, max(routed.down.inputs, shared.down.inputs))
         out = self.empty(choices + 1, rows, x.shape[1])
+        if routing.partial:
+            out.zero_()
         for source, target, weight, shared_weight, gated in (
             (x, hidden, routed.gate_up, shared.gate_up, True),
             (hidden, out, routed.down, shared.down, False),

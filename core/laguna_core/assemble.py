@@ -1,0 +1,125 @@
+"""Builds one rank's runner from the files on this machine: the one place where a back end is chosen."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import torch
+
+from laguna_core import device as devices
+from laguna_core.checkpoint.reader import open_drafter, open_model
+from laguna_core.checkpoint.shapes import ModelShape
+from laguna_core.checkpoint.source import TensorSource
+from laguna_core.checkpoint.synthetic import RandomSource
+from laguna_core.errors import LagunaError, MachineError
+from laguna_core.events import OnProgress, Progress
+from laguna_core.graphs import Graphs
+from laguna_core.kv.store import Store
+from laguna_core.memory import geometry_of
+from laguna_core.model.levels import LEVELS, Scale
+from laguna_core.model.weights import Builder
+from laguna_core.parallel.group import Group
+from laguna_core.parallel.source import Share
+from laguna_core.runner import Runner
+from laguna_core.setup import Setup
+from laguna_core.speculate.dflash import DFlash
+from laguna_core.warmup import warm_up
+from laguna_kernels.ops import Ops
+from laguna_kernels.reference import ReferenceOps
+
+
+@dataclass(frozen=True)
+class Folders:
+    """A synthetic model has none."""
+
+    target: Path | None
+    drafter: Path | None
+
+
+def claim_device(setup: Setup, rank: int) -> None:
+    devices.activate(setup.device_of(rank), setup.settings.vram, 1 if setup.has_card_each else setup.plan.ranks)
+
+
+def assemble(
+    setup: Setup, folders: Folders, on_progress: OnProgress, ops: Ops | None, group: Group | None = None
+) -> Runner:
+    """Loads the weights and compiles the kernels. The rank's device must have been claimed."""
+    device = setup.device_of(group.rank if group else 0)
+    sources = _sources(setup, folders, device, group)
+    try:
+        if ops is not None or setup.backend == "torch":
+            ops = ops or ReferenceOps(device, getattr(torch, setup.plan.dtype))
+            return _runner(setup, ops, *sources, group, None, on_progress)
+        ops, precompile = _triton(device)
+        graphs = Graphs() if setup.settings.graphs and setup.has_card_each else None
+        runner = _runner(setup, ops, *sources, group, graphs, on_progress)
+    except torch.OutOfMemoryError as error:
+        raise MachineError(
+            "The GPU ran out of memory while loading; another program may have taken some since the plan was made. "
+            "Run `laguna doctor` to see who holds it, or plan for less with --vram."
+        ) from error
+    try:
+        warm_up(runner, setup.plan, precompile, on_progress)
+    except LagunaError:
+        raise
+    except Exception as error:  # Triton, ptxas and the C compiler each fail in their own way
+        cause = str(error).strip().rpartition("\n")[2]
+        raise MachineError(f"The GPU kernels could not be built: {cause}\nRun `laguna doctor` for the fix.") from error
+    return runner
+
+
+def _triton(device: torch.device) -> tuple[Ops, Callable[[Callable[[], object]], None]]:
+    try:
+        from laguna_kernels.triton_ops import TritonOps
+        from laguna_kernels.triton_ops.tiles import Card
+    except ImportError as error:
+        raise MachineError(f"Triton cannot be imported ({error}). Install it with `pip install triton`.") from error
+    ops = TritonOps(device, torch.bfloat16, Card(devices.capability(device)))
+    return ops, ops.precompile
+
+
+def _sources(
+    setup: Setup, folders: Folders, device: torch.device, group: Group | None
+) -> tuple[TensorSource, TensorSource | None]:
+    def share(source: TensorSource, shape: ModelShape) -> TensorSource:
+        return Share(source, shape, group.rank, group.size) if group else source
+
+    target = open_model(folders.target, setup.shape) if folders.target else RandomSource(setup.shape, device)
+    if target.shape.layers != setup.shape.layers:
+        raise MachineError(
+            f"The experts of {setup.name} are not stored as its config says, so the memory plan must be made again. "
+            "The download is complete: run the same command once more."
+        )
+    if (shape := setup.drafter_shape) is None:
+        return share(target, setup.shape), None
+    drafter = (
+        open_drafter(folders.drafter, shape) if folders.target and folders.drafter else RandomSource(shape, device)
+    )
+    return share(target, setup.shape), share(drafter, shape.body)
+
+
+def _runner(
+    setup: Setup,
+    ops: Ops,
+    target: TensorSource,
+    drafter: TensorSource | None,
+    group: Group | None,
+    graphs: Graphs | None,
+    on_progress: OnProgress,
+) -> Runner:
+    plan, geometry, done = setup.plan, geometry_of(setup.plan, setup.shape, setup.drafter_shape), count()
+    shape, drafter_shape = geometry.shape, geometry.drafter
+    layers = len(shape.layers) + (len(drafter_shape.body.layers) if drafter_shape else 0)
+
+    def on_layer() -> None:
+        on_progress(Progress("load", setup.name, next(done), layers))
+
+    on_layer()
+    scale = Scale(LEVELS[plan.weights], ops.dtype.itemsize, plan.ranks)
+    size = scale.target(shape) + (scale.drafter(drafter_shape) if drafter_shape else 0)
+    builder = Builder(ops, scale.level, size, on_layer, group)
+    model = builder.target(target, shape)
+    dflash = DFlash.build(builder, drafter, drafter_shape) if drafter and drafter_shape else None
+    devices.release_cache()
+    return Runner(model, dflash, Store(ops, geometry, plan.lanes, plan.frames, plan.archive_pages), graphs)

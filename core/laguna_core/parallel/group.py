@@ -1,0 +1,85 @@
+"""The one collective that ranks use: an all-gather. Sums are then made locally, so their order is fixed."""
+
+import os
+import threading
+from datetime import timedelta
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from laguna_core.errors import MachineError, UsageError
+
+# Ranks watch each other's processes, so this ends only a wait for one that is suspended.
+TIMEOUT = timedelta(days=1)
+ABORT_SECONDS = 3
+
+
+class Group(Protocol):
+    rank: int
+    size: int
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """[ranks, ...]: every rank's tensor, in the order of the ranks."""
+        ...
+
+    def abort(self) -> None:
+        """Ends the group without waiting for other ranks. Any thread may call it, more than once."""
+        ...
+
+
+def check_available(nccl: bool) -> None:
+    if not dist.is_available() or not (dist.is_nccl_available() if nccl else dist.is_gloo_available()):
+        raise MachineError(
+            f"--tp needs {'NCCL' if nccl else 'gloo'}, which this build of torch lacks. Install a Linux build of torch."
+        )
+    if nccl and dist.is_initialized():
+        raise UsageError("This process already has a torch.distributed group. Close the engine that uses it first.")
+
+
+class Gloo:
+    """For ranks on the CPU, or on one card. It goes through the host, so it cannot be captured in a graph."""
+
+    def __init__(self, meeting: Path, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        options._timeout, options._threads = TIMEOUT, 1
+        self._group = dist.ProcessGroupGloo(dist.FileStore(str(meeting), size), rank, size, options)  # type: ignore
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        out = torch.empty(self.size, *tensor.shape, dtype=tensor.dtype)
+        self._group.allgather([list(out)], [tensor.cpu().contiguous()]).wait()  # type: ignore
+        return out.to(tensor.device)
+
+    def abort(self) -> None:
+        """A gather fails by itself when another rank's sockets close."""
+
+
+class Nccl:
+    """For one rank on each card. It makes no host sync."""
+
+    def __init__(self, meeting: Path, rank: int, size: int, device: torch.device) -> None:
+        self.rank = rank
+        self.size = size
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")  # raise, where the default kills the process
+        store = dist.FileStore(str(meeting), size)
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=size, timeout=TIMEOUT, device_id=device)
+        self._gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name up to 2.12
+        self._open = threading.Semaphore()
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        out = tensor.new_empty(self.size, *tensor.shape)
+        self._gather(out.view(-1), tensor.reshape(-1))
+        return out
+
+    def abort(self) -> None:
+        """NCCL releases its kernels at once, but returns only when no graph holds one, so it gets a thread."""
+        if self._open.acquire(blocking=False):
+            thread = threading.Thread(target=dist.distributed_c10d._abort_process_group, daemon=True)
+            thread.start()
+            thread.join(ABORT_SECONDS)

@@ -1,0 +1,121 @@
+"""Rank 0's side of the other ranks' processes: starting them, writing to them, and noticing when one ends."""
+
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing import Pipe
+from pathlib import Path
+
+from laguna_core.errors import EngineError, LagunaError
+from laguna_core.parallel.group import Gloo, Group
+
+BLAME_SECONDS = 1.0  # a dead rank's sockets fail just before its exit is reported
+STUCK_SECONDS = 8.0
+
+
+class Ranks:
+    """Ranks 1 and up. Each is in a session of its own, so a terminal's signals reach only rank 0."""
+
+    def __init__(self, size: int) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="laguna-ranks-"))
+        self.group: Group | None = None
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self._channels = []
+        self._size = size
+        self._loss: EngineError | None = None
+        self._lost, self._outside = threading.Event(), threading.Event()
+        self._outside.set()
+        self._ending = threading.Semaphore()  # taken by the first rank to end, or by `stop`
+        code = f"import sys; sys.path[:] = {sys.path!r}; from laguna_core.parallel.entry import main; main()"
+        for rank in range(1, size):
+            ours, theirs = Pipe()
+            with theirs, (self.folder / f"{rank}.log").open("wb") as log:
+                command = [sys.executable, "-c", code, str(rank), str(theirs.fileno()), str(self.folder)]
+                process = subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=log, stderr=log, pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )  # fmt: skip
+            self.processes.append(process)
+            self._channels.append(ours)
+        for rank, process in enumerate(self.processes, 1):
+            threading.Thread(target=self._watch, args=(rank, process), name=f"rank {rank}", daemon=True).start()
+
+    def post(self, message: object) -> None:
+        data = pickle.dumps(message)
+        for channel in self._channels:
+            channel.send_bytes(data)
+
+    def wait(self) -> None:
+        """Until every rank has reached its next stage of starting."""
+        for channel in self._channels:
+            channel.recv_bytes()
+
+    def check(self) -> None:
+        if self._loss is not None:
+            raise self._loss
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Work that all ranks do together. If it is cut short they are out of step for good, so all are stopped."""
+        self.check()
+        self._outside.clear()
+        try:
+            yield
+            self.check()  # an aborted collective leaves garbage and no error
+        except BaseException as error:
+            if isinstance(error, Exception):
+                self._lost.wait(BLAME_SECONDS)
+            loss = self._loss
+            self.stop(error if isinstance(error, LagunaError) else None)
+            if loss is not None and loss is not error and isinstance(error, Exception):
+                raise loss from error
+            raise
+        finally:
+            self._outside.set()
+
+    def stop(self, cause: LagunaError | None = None) -> None:
+        self._ending.acquire(blocking=False)
+        self._loss = self._loss or EngineError(str(cause or "This engine's ranks were stopped. Load the model again."))
+        self._kill()
+        for process, channel in zip(self.processes, self._channels, strict=True):
+            process.wait()
+            channel.close()
+            if process.stdin is not None:
+                process.stdin.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _kill(self) -> None:
+        for process in self.processes:
+            process.kill()
+        if self.group is not None:
+            self.group.abort()
+
+    def _watch(self, rank: int, process: subprocess.Popen[bytes]) -> None:
+        status = process.wait()
+        if not self._ending.acquire(blocking=False):
+            return
+        self._loss = EngineError(f"Rank {rank} of {self._size} {self._ending_of(rank, status)}")
+        self._lost.set()
+        self._kill()
+        # Nothing can interrupt a native call that waits for the dead rank. Only gloo's are sure to fail by themselves.
+        if not isinstance(self.group, Gloo) and not self._outside.wait(STUCK_SECONDS):
+            shutil.rmtree(self.folder, ignore_errors=True)
+            os.write(2, f"Error: {self._loss}\n".encode())
+            os._exit(EngineError.exit_status)
+
+    def _ending_of(self, rank: int, status: int) -> str:
+        with suppress(OSError):
+            return f"failed, so all ranks were stopped. {(self.folder / f'{rank}.error').read_text()}"
+        how = f"was ended by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
+        with suppress(OSError, IndexError):
+            how += (
+                f" after printing {(self.folder / f'{rank}.log').read_text(errors='replace').splitlines()[-1]!r:.300}"
+            )
+        return f"{how}, so all ranks were stopped. Check that memory did not run out, and run `laguna doctor`."

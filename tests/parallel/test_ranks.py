@@ -1,0 +1,109 @@
+"""Real ranks on the CPU: their tokens, and how they end."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+
+from laguna_core.errors import EngineError, UsageError
+from laguna_core.events import Finished
+from laguna_core.kv.file import save_context
+from tests.support.engines import engine_for, random_tokens, request, right_up_to, run_all
+
+PAGED = {"kv_pool": 512, "max_context": 2048, "concurrency": 2}
+LONG, SHORT = random_tokens(1130), random_tokens(50, seed=1)
+
+
+def replies(engine, truth=None):
+    """A paged chat of two turns beside a sampled request, then scripted drafts, then a cancelled request."""
+    context = engine.open_context()
+    first, sampled = run_all(engine, [request(LONG, 30, context), request(SHORT, 12, temperature=1.0, top_k=20)])
+    second = engine.generate(request((*LONG, *first.token_ids, *SHORT[:9]), 8, context))
+    engine.close_context(context)
+    engine.decoder.draft_tokens = 5
+    scripted = engine.generate(request(SHORT, 16, proposer=truth and right_up_to(3, SHORT, truth)))
+    engine.decoder.draft_tokens, number = 0, engine.submit(request(SHORT, 100))
+    engine.step(), engine.step(), engine.cancel(number)
+    (cancelled,) = (event for event in engine.step() if isinstance(event, Finished))
+    return first, sampled, second, scripted, cancelled
+
+
+def recording_logits(engine):
+    """Of the last row of each prefill chunk. Tokens alone could miss a small term that one rank leaves out."""
+    seen, ops = [], engine.runner.ops
+
+    def sample(logits, rows, out):
+        seen.extend([logits.clone()] * rows.bulk)
+        type(ops).sample(ops, logits, rows, out)
+
+    ops.sample = sample
+    return seen
+
+
+@pytest.fixture(scope="module")
+def alone(model):
+    engine = engine_for(**model, draft_tokens=0, **PAGED)
+    logits = recording_logits(engine)
+    return replies(engine), logits
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_ranks_give_the_tokens_of_one_process_and_stop_when_one_dies(model, alone, ranks, tmp_path):
+    (expected, logits), engine = alone, engine_for(**model, tp=ranks, **PAGED)
+    engine.overlaps = ranks == 2  # as on a GPU, where cycles are chained
+    seen = recording_logits(engine)
+    first, _, second, scripted, _ = actual = replies(engine, expected[3].token_ids)
+    assert [reply.token_ids for reply in actual[:4]] == [reply.token_ids for reply in expected[:4]]
+    assert actual[4].finish_reason == "cancelled" and actual[4].token_ids[:2] == expected[4].token_ids[:2]
+    torch.testing.assert_close(seen, logits, atol=1e-3, rtol=0)
+    assert first.stats.paged and first.stats.drafted and second.stats.cached_tokens > 1130 and scripted.stats.accepted
+
+    with pytest.raises(UsageError, match="not in this model's vocabulary"):
+        engine.submit(request([9999]))
+    with pytest.raises(UsageError, match="under --tp"):
+        save_context(engine, engine.open_context(), tmp_path / "kv")
+    assert len(engine.generate(request(SHORT, 6, temperature=2.0, seed=None)).token_ids) == 6  # one seed for all
+
+    engine.submit(request(SHORT, 1000))
+    engine.step()
+    engine.ranks.processes[-1].kill()
+    with pytest.raises(EngineError, match=rf"Rank {ranks - 1} of {ranks} was ended by signal 9.*all ranks were stop"):
+        while engine.busy:
+            engine.step()
+    assert all(process.poll() is not None for process in engine.ranks.processes)
+    assert not engine.ranks.folder.exists()
+    with pytest.raises(EngineError, match="was ended by signal 9"):
+        engine.step()
+
+
+def test_the_executable_gives_the_same_rows_and_its_ranks_die_with_it(model, alone, tmp_path):
+    rows, out = tmp_path / "rows.jsonl", tmp_path / "out.jsonl"
+    prompts = [{"prompt_token_ids": LONG, "max_tokens": 30}, {"prompt_token_ids": SHORT, "max_tokens": 1900}]
+    rows.write_text("".join(json.dumps(row | {"ignore_eos": True, "temperature": 0}) + "\n" for row in prompts))
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (model | PAGED | {"concurrency": 1}).items()]
+    command = [sys.executable, "-m", "laguna_cli", "run", rows, "-o", "-", "--token-ids", "--device=cpu", "--tp=2"]
+    environment = os.environ | {"TMPDIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    with out.open("w") as errors, subprocess.Popen(
+        [*command, *flags], stdout=subprocess.PIPE, stderr=errors, env=environment
+    ) as parent:  # fmt: skip
+        try:
+            line = parent.stdout.readline()
+            assert line, out.read_text()
+            (child,) = psutil.Process(parent.pid).children()
+            assert os.getsid(child.pid) != os.getsid(parent.pid)  # so Ctrl-C does not reach it
+            listening = [each.laddr.ip for each in child.net_connections()]
+        finally:
+            parent.send_signal(signal.SIGKILL)
+    assert json.loads(line)["token_ids"] == list(alone[0][0].token_ids)
+    assert set(listening) == {"127.0.0.1"} and "2 ranks" in out.read_text()
+    for _ in range(100):
+        if not psutil.wait_procs([child], 0.1)[1] or child.status() == psutil.STATUS_ZOMBIE:
+            break
+    else:
+        pytest.fail("the rank outlived its parent")
+    assert not list(tmp_path.glob("laguna-ranks-*"))

@@ -6,10 +6,11 @@ import re
 import secrets
 import signal
 import socket
+import sys
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout, suppress
 from typing import Any
 from unittest.mock import patch
 
@@ -24,6 +25,7 @@ _OBJECT_STORE_BYTES = 256 * 2**20  # only prompts and events pass through it
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it answers SIGTERM with a native stack trace and an abort
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the working folder
 }
 
@@ -44,6 +46,9 @@ def connect(address: str | None, replicas: int, device: str) -> Iterator[int]:
             stack.enter_context(private_ray(replicas, 0 if device == "cpu" else None))
         else:
             stack.enter_context(_joined(address))
+        # These unwind like Ctrl-C, so that Ray is stopped. Under nohup, SIGHUP stays ignored.
+        ending = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
+        stack.enter_context(_handling(ending, lambda number, frame: sys.exit(128 + number)))
         yield _gpus_each(replicas, device, shared=address is not None)
 
 
@@ -159,13 +164,14 @@ def cause(error: BaseException) -> str:
     return (str(error).strip().rpartition("\n")[2] or type(error).__name__).rstrip(".") + "."
 
 
+def _uninterrupted() -> AbstractContextManager[None]:
+    return _handling((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), signal.SIG_IGN)
+
+
 @contextmanager
-def _uninterrupted() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
+def _handling(numbers: Iterable[signal.Signals], handler: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                stack.callback(signal.signal, number, signal.signal(number, handler))
         yield
-        return
-    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)

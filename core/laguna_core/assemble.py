@@ -60,7 +60,7 @@ def assemble(
             "Run `laguna doctor` to see who holds it, or plan for less with --vram."
         ) from error
     try:
-        warm_up(runner, setup.plan, precompile, on_progress)
+        warm_up(runner, setup.plan, setup.settings.draft_tokens, precompile, on_progress)
     except LagunaError:
         raise
     except Exception as error:  # Triton, ptxas and the C compiler each fail in their own way

@@ -30,7 +30,7 @@ class _Cycle:
     jobs: Sequence[Job]
     blocks: Sequence[Block]
     ticket: Ticket
-    began: float | None  # None when a graph was captured, which says nothing about the cost of a cycle
+    began: float | None  # None after a capture or a page turn, which say nothing about the cost of a cycle
 
 
 class Decoder:
@@ -53,10 +53,11 @@ class Decoder:
 
     def start(self, jobs: Sequence[Job]) -> None:
         """Launches a cycle. The jobs must have room for a whole block."""
-        for job in jobs:
-            if job.context.length % PAGE == 0 and self._residency.overflows(job.context.length + 1):
-                self._turn_page(job)
-        self._launch(jobs, self._draft(jobs, [0] * len(jobs)))
+        overflows = self._residency.overflows
+        turning = [job for job in jobs if job.context.length % PAGE == 0 and overflows(job.context.length + 1)]
+        for job in turning:
+            self.turn_page(job)
+        self._launch(jobs, self._draft(jobs, [0] * len(jobs)), timed=not turning)
 
     def chain(self) -> None:
         """Launches the next cycle behind the running one, before its tokens are known, so that the GPU never waits.
@@ -83,13 +84,13 @@ class Decoder:
             self._collect(strayed)
         return jobs
 
-    def _launch(self, jobs: Sequence[Job], blocks: Sequence[Block]) -> None:
+    def _launch(self, jobs: Sequence[Job], blocks: Sequence[Block], timed: bool = True) -> None:
         runner, began, graphs = self._runner, self.clock(), len(self._runner.graphs or ())
         drafting = any(block.drafts for block in blocks) or (self.always_draft and runner.dflash is not None)
         ticket = runner.start(blocks, drafting, feeding=self.draft_tokens != 0 or runner.store.geometry.scored)
         if graphs != len(runner.graphs or ()):
-            self._cycles = deque(replace(cycle, began=None) for cycle in self._cycles)
-        self._cycles.append(_Cycle(jobs, blocks, ticket, began if graphs == len(runner.graphs or ()) else None))
+            self._cycles, timed = deque(replace(cycle, began=None) for cycle in self._cycles), False
+        self._cycles.append(_Cycle(jobs, blocks, ticket, began if timed else None))
 
     def _collect(self, skipped: Sequence[Job]) -> list[Job]:
         """Gives the jobs that did not go where the device expects: they ended, or were made to take another token."""
@@ -159,7 +160,7 @@ class Decoder:
         job.accepted += accepted
         return accepted
 
-    def _turn_page(self, job: Job) -> None:
+    def turn_page(self, job: Job) -> None:
         """Chooses the pages for the next 64 positions, whatever the draft width, so it depends on the tokens alone."""
         context, runner, scored = job.context, self._runner, self._runner.store.geometry.scored
         probe = None
@@ -169,7 +170,7 @@ class Decoder:
             probe = Block(context, job.sampling, job.tokens[-1:], self._most)
         if probe is not None:
             # It leaves the queries of the likely next tokens in the history, beside those of the last committed ones.
-            runner.cycle([probe], drafting=runner.dflash is not None)
+            runner.start([probe], drafting=runner.dflash is not None)  # nobody waits for its tokens
             runner.store.commit(context, (), probe.count)
         self._residency.open(context, context.length + 1)
         if scored:

@@ -12,6 +12,7 @@ from laguna_core.errors import MachineError, UsageError
 from laguna_core.memory import CUDA_CONTEXT, GIB, MIB, Machine
 
 LEAST_CAPABILITY = 80  # bf16 tensor cores
+OUTSIDE_TORCH = 112 * MIB  # the graphs themselves, and half of the plan's margin
 KERNEL_CODE = 160 * MIB  # the part of the CUDA context that is loaded after the free memory is read
 
 
@@ -128,5 +129,5 @@ def activate(device: torch.device, vram: int | None, sharers: int = 1) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         total = memory_of(device)[1]
-        share = 1.0 if vram is None else (usable_vram(vram) // sharers - CUDA_CONTEXT - 64 * MIB) / total
+        share = 1.0 if vram is None else (usable_vram(vram) // sharers - CUDA_CONTEXT - OUTSIDE_TORCH) / total
         torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device)

@@ -1,5 +1,6 @@
 """Runs the model on the device: a prefill chunk, or one draft, verify and sample cycle for several sequences."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -34,6 +35,7 @@ class Runner:
         self.ops = store.ops
         self._stream = None if self.ops.device.type == "cpu" else torch.accelerator.current_stream(self.ops.device)
         self._mailboxes: dict[tuple[int, int], Mailbox] = {}
+        self._recent: dict[tuple[int, int], deque[torch.Event | None]] = {}
         self._carry = torch.zeros(MAX_CONCURRENCY, 2, dtype=torch.int32, device=self.ops.device)
         self._last_chunk: torch.Event | None = None
 
@@ -45,17 +47,20 @@ class Runner:
         return self.finish(self.start(blocks, drafting))
 
     def start(self, blocks: Sequence[Block], drafting: bool, feeding: bool = True) -> Ticket:
-        """Launches a cycle, of at most two unfinished. It writes the blocks' KV, and with `feeding` the drafter's."""
+        """Launches a cycle. It writes the blocks' KV, and with `feeding` the drafter's."""
         key = (self.padded(len(blocks)), self.padded(max(block.count for block in blocks)))
         if key not in self._mailboxes:
             self._mailboxes[key] = Mailbox(*key, self.ops.device)
         mailbox = self._mailboxes[key]
+        recent = self._recent.setdefault(key, deque([None, None], maxlen=2))
+        _await(recent[0])  # the cycle that last used this note
         turn = mailbox.write(blocks)
         if self.graphs is None:
             self.run_cycle(mailbox.board, drafting, feeding)
         else:
             self.graphs.run((key, drafting, feeding), lambda: self.run_cycle(mailbox.board, drafting, feeding))
-        return Ticket(mailbox, turn, len(blocks), self._now())
+        recent.append(self._now())
+        return Ticket(mailbox, turn, len(blocks), recent[1])
 
     def finish(self, ticket: Ticket) -> list[Verdict]:
         """The one host sync of a decode step. Nothing is committed."""

@@ -1,6 +1,7 @@
-"""Compiles and loads every kernel before the first request, so that no reply stalls on a compiler."""
+"""Compiles every kernel and captures every graph before the first request, so that replies neither stall nor grow."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -9,7 +10,7 @@ from laguna_core.events import OnProgress, Progress
 from laguna_core.kv.context import Context
 from laguna_core.memory import Plan
 from laguna_core.runner import Runner
-from laguna_core.settings import Sampling
+from laguna_core.settings import MAX_DRAFT_TOKENS, Sampling
 from laguna_kernels.layout import PAGE
 
 ROW_TILES = (1, 16, 32)  # a row count for each size of tile
@@ -30,19 +31,49 @@ def passes(runner: Runner, context: Context, plan: Plan) -> list[Callable[[], ob
     return [*work, lambda: _page(runner)] if runner.store.geometry.pages_out else work
 
 
+def captures(runner: Runner, context: Context, plan: Plan, draft_tokens: int | None) -> list[Callable[[], object]]:
+    """A cycle of each size that decoding can ask for. The largest come first, and the rest reuse their memory."""
+    scored, has_dflash = runner.store.geometry.scored, runner.dflash is not None
+    widest = runner.padded(1 + (MAX_DRAFT_TOKENS if draft_tokens is None else draft_tokens))
+    sizes = [
+        (sequences, width)
+        for sequences in {runner.padded(count + 1) for count in range(plan.lanes)}
+        for width in {runner.padded(count + 1) for count in range(MAX_DRAFT_TOKENS + 1)}
+        if sequences * width <= plan.step_rows and (width <= widest or (scored and sequences == 1))
+    ]
+
+    def capture(sequences: int, width: int, drafting: bool) -> None:
+        blocks = [Block(context, Sampling(), [0] * width)] * sequences
+        runner.finish(runner.start(blocks, drafting, feeding=draft_tokens != 0 or scored))
+
+    return [
+        partial(capture, sequences, width, drafting)
+        for sequences, width in sorted(sizes, key=lambda size: (-size[0] * size[1], size))
+        for drafting in ((True, False) if has_dflash and width > 1 else (False,))
+    ]
+
+
 def warm_up(
-    runner: Runner, plan: Plan, precompile: Callable[[Callable[[], object]], None], on_progress: OnProgress
+    runner: Runner,
+    plan: Plan,
+    draft_tokens: int | None,
+    precompile: Callable[[Callable[[], object]], None],
+    on_progress: OnProgress,
 ) -> None:
-    context = Context()
+    context, label = Context(), "kernels (slow only the first time)"
     runner.store.seat(context, PAGE, PAGE)
     work = passes(runner, context, plan)
-    on_progress(Progress("compile", "kernels (slow only the first time)", 0, None))
+    on_progress(Progress("compile", label, 0, None))
     precompile(lambda: [each() for each in work])
+    if runner.graphs is not None:
+        work += captures(runner, context, plan, draft_tokens)
     for done, each in enumerate(work, 1):
         each()
         runner.wait()
-        on_progress(Progress("compile", "kernels (slow only the first time)", done, len(work)))
+        on_progress(Progress("compile", label, done, len(work)))
     runner.store.clear(context)
+    # torch keeps this block and cuts prefill's temporaries from it, instead of asking the driver for each new size.
+    torch.empty(plan.parts["workspace"], dtype=torch.uint8, device=runner.ops.device)
 
 
 def _page(runner: Runner) -> None:

@@ -1,6 +1,7 @@
 """Where one pass spends its time, op by op, beside the least time its bytes or its arithmetic could take."""
 
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,7 +29,7 @@ OPS: tuple[str, ...] = (
     "sample",
     "propose",
 )
-OPS += ("begin_cycle", "end_cycle")
+OPS += ("begin_cycle", "end_cycle", "page_mass", "move_pages", "sketch_pages")
 HOST_GAP = 20  # microseconds; a longer pause between kernels is the host's, and the profiler inflates it
 
 
@@ -70,8 +71,10 @@ def measure_ceilings(device: torch.device) -> Ceilings:
     return Ceilings(2 * source.nbytes / copy, 2 * 8192**3 / product)
 
 
-def profile_pass(engine: Engine, run: Callable[[], object], ceilings: Ceilings) -> list[Line]:
-    """`run` must do the same work each time it is called.
+def profile_pass(
+    engine: Engine, run: Callable[[], object], ceilings: Ceilings, reset: Callable[[], object] = lambda: None
+) -> list[Line]:
+    """`run` must do the same work each time it is called, and `reset` comes before the timed call.
 
     Kernels overlap, so each is charged the time from the end of the one before it to its own end.
     """
@@ -100,7 +103,7 @@ def profile_pass(engine: Engine, run: Callable[[], object], ceilings: Ceilings) 
     with watching(engine, {"launch": launch} | {name: partial(op, name) for name in OPS}):
         run()
     other, pending = lines.setdefault("torch ops and copies", Line("torch ops and copies")), launches[::-1]
-    for name, microseconds in _timeline(run):
+    for name, microseconds in _timeline(run, reset, engine.runner.wait):
         if pending and pending[-1][0] == name:
             _, line, index = pending.pop()
             line.kernels += [0.0] * (index + 1 - len(line.kernels))
@@ -113,17 +116,19 @@ def profile_pass(engine: Engine, run: Callable[[], object], ceilings: Ceilings) 
     return sorted(lines.values(), key=lambda line: line.floor_microseconds - line.microseconds)
 
 
-def _timeline(run: Callable[[], object]) -> list[tuple[str, float]]:
-    run()
+def _timeline(run: Callable[[], object], *before: Callable[[], object]) -> list[tuple[str, float]]:
+    for step in (run, *before):
+        step()
+    warnings.filterwarnings("ignore", ".*Profiler clears events")
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         run()
     events = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     events.sort(key=lambda event: event.time_range.end)
-    timeline, before = [], 0.0
+    timeline, last_end = [], 0.0
     for event in events:
         start, end = event.time_range.start, event.time_range.end
-        timeline.append((event.name, end - (before if start - before < HOST_GAP else start)))
-        before = end
+        timeline.append((event.name, end - (last_end if start - last_end < HOST_GAP else start)))
+        last_end = end
     return timeline
 
 
@@ -165,6 +170,10 @@ def _cost(name: str, arguments: tuple[Any, ...]) -> tuple[str, int, int]:
         return f"experts, {routed.down.bits}-bit", costs[0][0] + costs[1][0], costs[0][1] + costs[1][1]
     if name == "attend":
         return "window attention" if isinstance(arguments[1], Ring) else "full attention", *_attention_cost(*arguments)
+    if name == "page_mass":
+        _, sketch, _, entries = arguments
+        size = len(entries) * sum(part[0, 0].nbytes for part in (sketch.means, sketch.sizes, sketch.codes))
+        return name, size, 2 * first.numel() * len(entries) * PAGE
     if name == "add_norm":
         return name, first.nbytes * 2 + (0 if arguments[1] is None else arguments[1].nbytes), 0
     return name, first.nbytes if name in ("store", "route", "sample", "propose") else 0, 0

@@ -16,8 +16,10 @@ from laguna_core.bench.trace import distinct_experts
 from laguna_core.blocks import Block
 from laguna_core.engine import Engine, Request
 from laguna_core.events import Finished, Generated
+from laguna_core.request import Job
 from laguna_core.settings import Sampling
 from laguna_core.text.codec import Prompt
+from laguna_kernels.layout import PAGE
 
 CYCLE_DRAFTS = 7
 
@@ -100,7 +102,8 @@ def measure_context(engine: Engine, context: int, tokens: int, sampling: Samplin
         experts = distinct_experts(engine, replace(wrong, sampling=replace(wrong.sampling, max_tokens=20)))
     if synthetic:
         request = replace(request, proposer=Scripted(truth, vocab, published_acceptance()))
-    fast, steps = timed(engine, request, CYCLE_DRAFTS if synthetic else setup.settings.draft_tokens, always=synthetic)
+    drafts = setup.settings.draft_tokens
+    fast, steps = timed(engine, request, CYCLE_DRAFTS if synthetic and drafts is None else drafts, always=synthetic)
     engine.close_context(kept)
     replies = (eight, sixteen, cycled, fast)
     return ContextResult(
@@ -141,8 +144,10 @@ def measure_batch(engine: Engine, concurrency: int, context: int, sampling: Samp
 
 
 def profile_context(engine: Engine, context: int, ceilings: Ceilings) -> dict[str, list[Line]]:
-    """Profiles a plain step, a cycle and a prefill chunk, none of which commits anything."""
+    """Profiles a plain step, a cycle and a prefill chunk, none of which commits anything; or a page turn."""
     setup, runner, kept = engine.setup, engine.runner, engine.open_context()
+    if setup.plan.kv_pool_tokens < context - PAGE:
+        return _profile_page_turn(engine, context // PAGE * PAGE - PAGE, ceilings)
     context = min(context, setup.plan.kv_pool_tokens - 32)
     tokens, sampling = code_tokens(setup, context + 16), Sampling(max_tokens=1)
     engine.generate(Request(Prompt(tokens[:context]), sampling, context=kept))
@@ -158,3 +163,22 @@ def profile_context(engine: Engine, context: int, ceilings: Ceilings) -> dict[st
     profiles = {f"{name}, context {context:,}": profile_pass(engine, run, ceilings) for name, run in passes.items()}
     engine.close_context(kept)
     return profiles
+
+
+def _profile_page_turn(engine: Engine, context: int, ceilings: Ceilings) -> dict[str, list[Line]]:
+    """Each turn begins with the newest pages resident, so nearly all are recalled: the worst case."""
+    setup, kept = engine.setup, engine.open_context()
+    request = Request(Prompt(code_tokens(setup, context)), Sampling(max_tokens=1), context=kept)
+    engine.generate(request)
+    job = Job(0, request, setup.codec, setup.plan.max_context)
+    engine.runner.store.reserve_entries(kept, context + 1)
+
+    def turn() -> None:
+        engine.decoder.turn_page(job)
+        engine.runner.wait()
+
+    with drafting(engine, None):
+        turn()
+        lines = profile_pass(engine, turn, ceilings, reset=lambda: engine.residency.retreat(kept))
+    engine.close_context(kept)
+    return {f"page turn, context {context:,}": lines}

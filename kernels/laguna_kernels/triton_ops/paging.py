@@ -33,10 +33,10 @@ def _move(
 
 
 @triton.jit
-def _rotate(x: tl.tensor) -> tl.tensor:
-    """Times the orthonormal Hadamard matrix, whose sign at (i, j) is the parity of i & j."""
+def _rotate(x: tl.tensor, dims: tl.tensor) -> tl.tensor:
+    """Times these columns of the orthonormal Hadamard matrix, whose sign at (i, j) is the parity of i & j."""
     DIM: tl.constexpr = x.shape[1]
-    parity = tl.arange(0, DIM)[:, None] & tl.arange(0, DIM)[None, :]
+    parity = tl.arange(0, DIM)[:, None] & dims[None, :]
     parity ^= parity >> 4
     parity ^= parity >> 2
     parity ^= parity >> 1
@@ -52,7 +52,7 @@ def _sketch(
     index, head, layer, heads = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(1)
     frame = tl.load(frames + (layer * heads + head) * tl.num_programs(0) + index).to(tl.int64)
     keys = load_vectors(records + frame * FRAME + (layer * heads + head) * RECORD, 0, DIM)
-    keys = _rotate(keys.to(means.dtype.element_ty))
+    keys = _rotate(keys.to(means.dtype.element_ty), tl.arange(0, DIM))
     mean = tl.sum(keys, 0) / PAGE
     keys -= mean[None, :]
     size = tl.sqrt(tl.sum(keys * keys, 1) / DIM)
@@ -65,11 +65,38 @@ def _sketch(
     tl.store(codes + slot[:, None] * (DIM // 4) + tl.arange(0, DIM // 4)[None, :], packed.to(tl.uint8))
 
 
+@triton.jit
+def _levels(words: tl.tensor, FIELD: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """2 * code - 3 for one two-bit field of every word. In bf16 that is (128 + 2 * code) - 131, two at a time."""
+    if NATIVE:
+        levels = tl.inline_asm_elementwise(
+            "{.reg .b32 w, a, one, b; mov.b32 one, 0x3f803f80; mov.b32 b, 0xc303c303; shf.r.wrap.b32 w, $1, $1, $2;"
+            "lop3.b32 a, w, 0x00060006, 0x43004300, 0xea; fma.rn.bf16x2 $0, a, one, b;}",
+            "=r,r,r,r", [words, tl.full(words.shape, 2 * FIELD - 1, tl.int32)], tl.bfloat16, is_pure=True, pack=2,
+        )  # fmt: skip
+    else:
+        levels = 2 * ((words >> (2 * FIELD)) & 3) - 3
+    return levels
+
+
+@triton.jit
+def _pair(words: tl.tensor, FIRST: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    return tl.join(_levels(words, FIRST, NATIVE), _levels(words, FIRST + 1, NATIVE))
+
+
+@triton.jit
+def _unpack_keys(words: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """[PAGE, words] to [PAGE, 8 * words], field by field. Joins stay within a thread's registers."""
+    low = tl.join(_pair(words, 0, NATIVE), _pair(words, 2, NATIVE))
+    high = tl.join(_pair(words, 4, NATIVE), _pair(words, 6, NATIVE))
+    return tl.reshape(tl.permute(tl.join(low, high), (0, 4, 3, 2, 1)), (PAGE, 8 * words.shape[1]))
+
+
 @triton.jit(do_not_specialize=["rows", "count"], do_not_specialize_on_alignment=["entries"])
 def _mass(
     queries: tl.tensor, entries: tl.tensor, means: tl.tensor, sizes: tl.tensor, codes: tl.tensor, out: tl.tensor,
     rows: int, count: int, LOG2_E: tl.constexpr, KV: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(OVERLAP)
     first, head = tl.program_id(1) * PAGES_AT_ONCE, tl.program_id(2)
@@ -77,17 +104,17 @@ def _mass(
     real, dim, slot = pair < rows * GROUP, tl.arange(0, DIM), tl.arange(0, PAGE)
     vector = (pair // GROUP * KV + head) * GROUP + pair % GROUP
     q = tl.load(queries + vector[:, None] * DIM + dim[None, :], real[:, None], 0.0)
-    q = (_rotate(q) * (DIM**-0.5 * LOG2_E)).to(q.dtype)
+    WORDS: tl.constexpr = DIM // 8
+    dim = dim // WORDS % 4 * (DIM // 4) + dim % WORDS * 2 + dim // (4 * WORDS)  # the order that keys unpack in
+    q = (_rotate(q, dim) * (DIM**-0.5 * LOG2_E)).to(q.dtype)
     page = first + tl.arange(0, PAGES_AT_ONCE)
     items = tl.load(entries + page, page < count, 0) * KV + head
     logs = tl.dot(q, tl.load(means + items[None, :] * DIM + dim[:, None]), input_precision="ieee")
     for index in tl.range(first, tl.minimum(first + PAGES_AT_ONCE, count), num_stages=3):
         keys = (tl.load(entries + index) * KV + head) * PAGE + slot
-        packed = tl.load(codes + keys[:, None] * (DIM // 4) + tl.arange(0, DIM // 4)[None, :]).to(tl.int32)
-        # The code goes into the mantissa of 4.0, which spares an integer-to-float cast.
-        bits = (packed[:, None, :] << (21 - 2 * tl.arange(0, 4))[None, :, None]) & 0x600000 | 0x40800000
-        levels = tl.reshape((bits.to(tl.float32, bitcast=True) - 5.5).to(q.dtype), (PAGE, DIM))
-        scores = tl.dot(q, tl.trans(levels), input_precision="ieee") * tl.load(sizes + keys).to(tl.float32)[None, :]
+        words = tl.load(codes.to(tl.pointer_type(tl.int16)) + keys[:, None] * WORDS + tl.arange(0, WORDS)[None, :])
+        scores = tl.dot(q, tl.trans(_unpack_keys(words, NATIVE).to(q.dtype)), input_precision="ieee")
+        scores *= 0.5 * tl.load(sizes + keys).to(tl.float32)[None, :]
         peak = tl.max(scores, 1)
         log = peak + tl.log2(tl.sum(tl.exp2(scores - peak[:, None]), 1))
         logs += tl.where(page[None, :] == index, log[:, None], 0.0)
@@ -119,6 +146,6 @@ class PagingOps(Launcher):
         self.launch(
             _mass, (cdiv(out.shape[1], QUERIES_AT_ONCE.value), cdiv(count, PAGES_AT_ONCE.value), kv),
             queries.contiguous(), entries, sketch.means[layer], sketch.sizes[layer], sketch.codes[layer], out,
-            rows, count, LOG2_E, kv, heads // kv, dim, overlap=False,
+            rows, count, LOG2_E, kv, heads // kv, dim, self.card.native, overlap=False,
         )  # fmt: skip
         return out

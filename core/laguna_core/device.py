@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import psutil
@@ -102,6 +103,11 @@ def free_on(cards: range) -> list[int]:
         cause = next((line for line in reversed(done.stderr.splitlines()) if "Error" in line), "Python crashed")
         raise MachineError(f"A GPU that --tp needs cannot be opened ({cause}). Run `nvidia-smi` to see who holds it.")
     return [int(size) for size in done.stdout.split()[-len(cards) :]]
+
+
+def current(device: torch.device) -> AbstractContextManager[object]:
+    """Makes a GPU the calling thread's current one for a while."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def synchronize(device: torch.device) -> None:

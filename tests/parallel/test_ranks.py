@@ -52,8 +52,22 @@ def alone(model):
     return replies(engine), logits
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_ranks_give_the_tokens_of_one_process_and_stop_when_one_dies(model, alone, ranks, tmp_path):
+def draw_other_tokens(engine):
+    engine.runner.ops.sample = lambda logits, rows, out: out.fill_(0)
+
+
+def kill_a_rank(engine):
+    engine.ranks.processes[1].kill()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "fault", "message"),
+    [
+        (2, draw_other_tokens, "Rank 1 of 2 failed, so all ranks were stopped. It drew other tokens"),
+        (4, kill_a_rank, "Rank 2 of 4 was ended by signal 9.*all ranks were stopped"),
+    ],
+)
+def test_ranks_give_the_tokens_of_one_process_and_stop_at_a_fault(model, alone, tmp_path, ranks, fault, message):
     (expected, logits), engine = alone, engine_for(**model, tp=ranks, **PAGED)
     engine.overlaps = ranks == 2  # as on a GPU, where cycles are chained
     seen = recording_logits(engine)
@@ -71,13 +85,13 @@ def test_ranks_give_the_tokens_of_one_process_and_stop_when_one_dies(model, alon
 
     engine.submit(request(SHORT, 1000))
     engine.step()
-    engine.ranks.processes[-1].kill()
-    with pytest.raises(EngineError, match=rf"Rank {ranks - 1} of {ranks} was ended by signal 9.*all ranks were stop"):
+    fault(engine)
+    with pytest.raises(EngineError, match=message):
         while engine.busy:
             engine.step()
     assert all(process.poll() is not None for process in engine.ranks.processes)
     assert not engine.ranks.folder.exists()
-    with pytest.raises(EngineError, match="was ended by signal 9"):
+    with pytest.raises(EngineError, match=message):
         engine.step()
 
 

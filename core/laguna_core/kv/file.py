@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from laguna_core.device import current
 from laguna_core.engine import Engine
 from laguna_core.errors import MachineError, UsageError
 from laguna_core.kv.blocks import BlockReader, write_blocks
@@ -68,7 +69,7 @@ def restore_context(engine: Engine, context: Context, path: Path) -> Restored:
     """Replaces what `context` holds. Raises UsageError for a stale or damaged file, of which nothing is then kept."""
     _check_idle(engine)
     try:
-        with path.open("rb") as file, torch.cuda.device_of(engine.runner.store.pool):
+        with path.open("rb") as file, current(engine.runner.ops.device):
             reader = BlockReader(file)
             if (reader.metadata.get("format"), reader.metadata.get("version")) != (FORMAT, VERSION):
                 raise UsageError("The saved KV state comes from another version of laguna.")

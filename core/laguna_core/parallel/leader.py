@@ -25,7 +25,8 @@ from laguna_kernels.ops import Ops
 def lead(setup: Setup, folders: Folders, on_progress: OnProgress, ops: Ops | None) -> "Leader":
     """Starts the other ranks and loads beside them. The ranks divide this process's CPU threads."""
     check_available(setup.has_card_each)
-    threads = max(torch.get_num_threads() // setup.plan.ranks, 1)
+    all_threads = torch.get_num_threads()
+    threads = max(all_threads // setup.plan.ranks, 1)
     try:
         ranks = Ranks(setup.plan.ranks)
     except OSError as error:
@@ -49,7 +50,7 @@ def lead(setup: Setup, folders: Folders, on_progress: OnProgress, ops: Ops | Non
             ) from error
         runner = assemble(setup, folders, report, ops, ranks.group)
         ranks.wait()
-        return Leader(setup, runner, ranks)
+        return Leader(setup, runner, ranks, all_threads)
 
 
 class _Announced:
@@ -68,10 +69,11 @@ class _Announced:
 class Leader(Engine):
     """The other ranks end when it is closed or collected, or when this process ends."""
 
-    def __init__(self, setup: Setup, runner: Runner, ranks: Ranks) -> None:
+    def __init__(self, setup: Setup, runner: Runner, ranks: Ranks, all_threads: int) -> None:
         super().__init__(setup, runner)
         self.ranks = ranks
-        self.close = weakref.finalize(self, _close, runner, ranks)
+        self.close = weakref.finalize(self, _close, runner, ranks, all_threads)
+        self._threads = torch.get_num_threads()
         self._contexts: weakref.WeakKeyDictionary[Context, int] = weakref.WeakKeyDictionary()
         self._context_numbers = count()
         self._last_tokens = digest([])
@@ -107,6 +109,8 @@ class Leader(Engine):
     def step(self) -> list[Event]:
         decoder, lookahead, graphs = self.decoder, self.decoder.lookahead, self.runner.graphs is not None
         knobs = (decoder.draft_tokens, decoder.always_draft, lookahead is not None, self.overlaps, graphs)
+        if torch.get_num_threads() != self._threads:
+            torch.set_num_threads(self._threads)
         with self.ranks.in_step():
             self.ranks.post(Step(self._last_tokens, *knobs))
             decoder.lookahead = lookahead and _Announced(lookahead, self.ranks)
@@ -127,6 +131,7 @@ class Leader(Engine):
         return self._contexts[context]
 
 
-def _close(runner: Runner, ranks: Ranks) -> None:
+def _close(runner: Runner, ranks: Ranks, all_threads: int) -> None:
+    torch.set_num_threads(all_threads)
     runner.graphs = None  # NCCL cannot end while a graph holds its kernels
     ranks.stop()

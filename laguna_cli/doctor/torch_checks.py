@@ -97,7 +97,6 @@ class TorchChecks:
         card = torch.device("cuda", 0 if asked == "auto" else torch.device(asked).index or 0)
         if card.index >= count:
             return Check("gpu", "fail", f"there is no {card}", f"Give --device one of cuda:0 to cuda:{count - 1}.")
-        devices.activate(card, None)
         major, minor = divmod(devices.capability(card), 10)
         free, total = devices.memory_of(card)
         detail = f"{card} is {devices.device_name(card)}, compute capability {major}.{minor}"
@@ -105,6 +104,7 @@ class TorchChecks:
         if major < 8:
             fix = "The kernels need bfloat16, so capability 8.0 (RTX 30 series) or newer. Otherwise use --device cpu."
             return Check("gpu", "fail", detail, fix)
+        devices.activate(card, None)
         torch.ones(8, device=card).sum().item()  # raises if this torch has no code for the card
         self._card = card
         return self._other_cards(detail, count)

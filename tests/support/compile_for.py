@@ -86,7 +86,7 @@ def record(ops, name):
     shape = replace(shape, layers=tuple(shape.layers[index] for index in layers))
     drafter = drafter and replace(drafter, body=replace(drafter.body, layers=drafter.body.layers[:1]), taps=(0, 1))
     plan = plan_memory(Machine(80 * GIB, 80 * GIB), shape, drafter, replace(settings, max_context=4096, concurrency=2))
-    builder = Builder(ops, LEVELS[plan.weights], 0)
+    builder = Builder(ops, replace(LEVELS[plan.weights], host_embedding=False), 0)
     target = builder.target(Shapes(shape, CPU), shape)
     dflash = drafter and DFlash.build(builder, Shapes(drafter, CPU), drafter)
     ops.device = CPU

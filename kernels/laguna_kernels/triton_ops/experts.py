@@ -180,6 +180,6 @@ class ExpertOps(Launcher):
                 _sizes(weight), form(weight), _sizes(shared_weight), form(shared_weight), alike, scan,
                 source.shape[-1], target.shape[-1], choices, power_of_two(choices),
                 tile.outputs, size, tile.stages, gated, bulk, tile.teams, self.card.native,
-                num_warps=tile.warps, overlap=not bulk,
+                num_warps=tile.warps, maxnreg=tile.registers, overlap=not bulk,
             )  # fmt: skip
         return out

@@ -66,6 +66,6 @@ class LinearOps(Launcher):
             _linear, grid,
             x, weight.data, weight.scales, out, rows, weight.inputs, padded, units, units // tile.splits,
             form(weight), tile.outputs, tile.rows, tile.stages, gated, bulk, tile.teams, self.card.native,
-            num_warps=tile.warps, overlap=not bulk,
+            num_warps=tile.warps, maxnreg=tile.registers, overlap=not bulk,
         )  # fmt: skip
         return out if padded == outputs else out[..., :outputs]

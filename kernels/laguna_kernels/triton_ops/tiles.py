@@ -38,7 +38,7 @@ class Tile:
     stages: int
     splits: int = 1  # programs that share a tile's inputs
     teams: int = 1  # warps that share them within a program
-    registers: int | None = None
+    registers: int | None = None  # left to itself, ptxas spills a word or two to fit one more program
 
 
 def _row_tile(rows: int) -> int:
@@ -51,6 +51,10 @@ def _divisor(most: int, *units: int) -> int:
     return gcd(1 << (max(most, 1).bit_length() - 1), *units)
 
 
+def _registers(card: Card) -> int | None:
+    return None if card.large else 168
+
+
 def _units(weight: Weight) -> int:
     return weight.data.shape[-3]
 
@@ -60,14 +64,14 @@ def linear_tile(card: Card, weight: Weight, rows: int, bulk: bool, gated: bool) 
         return Tile(128, 128, 8 if gated else 4, 3) if card.large else Tile(128, 64, 4, 3)
     outputs, programs = (32, 660) if card.native else (128, 4)
     splits = 1 if gated else _divisor(min(programs // -(-weight.outputs // outputs), 8), _units(weight))
-    return Tile(outputs, _row_tile(rows), 2, 4, splits)
+    return Tile(outputs, _row_tile(rows), 2, 4, splits, registers=_registers(card))
 
 
 def expert_tile(card: Card, weight: Weight, shared: Weight, bulk: bool, gated: bool) -> Tile:
     if bulk:
         return Tile(128, 64, 4, 3)
     teams = _divisor(2 if gated else 1, _units(weight), _units(shared))
-    return Tile(128 if not card.native else 32 if gated else 64, 8, 2, 3, 1, teams)
+    return Tile(128 if not card.native else 32 if gated else 64, 8, 2, 3, 1, teams, _registers(card))
 
 
 def step_attention_tile(card: Card, window: int) -> Tile:
@@ -76,7 +80,7 @@ def step_attention_tile(card: Card, window: int) -> Tile:
     return (
         Tile(64, 16, 4, 5, 64, registers=128)
         if card.large
-        else Tile(64, 16, 4, 3, 32 if card.native else 2, registers=128)
+        else Tile(64, 16, 4, 3, 32 if card.native else 2, registers=_registers(card))
     )
 
 

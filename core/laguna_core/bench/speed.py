@@ -99,7 +99,9 @@ def measure_context(engine: Engine, context: int, tokens: int, sampling: Samplin
     (eight, verify_8), (sixteen, verify_16) = (timed(engine, wrong, drafts) for drafts in (7, 15))
     cycled, cycle = timed(engine, wrong, CYCLE_DRAFTS, always=True)
     with drafting(engine, CYCLE_DRAFTS):
-        experts = distinct_experts(engine, replace(wrong, sampling=replace(wrong.sampling, max_tokens=20)))
+        experts = distinct_experts(
+            engine, replace(wrong, sampling=replace(wrong.sampling, max_tokens=20)), 1 + CYCLE_DRAFTS
+        )
     if synthetic:
         request = replace(request, proposer=Scripted(truth, vocab, published_acceptance()))
     drafts = setup.settings.draft_tokens

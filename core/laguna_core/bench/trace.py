@@ -27,16 +27,16 @@ def experts_in(routing: Routing) -> int:
     return len(routing.experts[routing.experts >= 0].unique())
 
 
-def distinct_experts(engine: Engine, request: Request) -> float | None:
-    """How many experts a layer reads for the request's widest blocks. A collapsed router would fake a win."""
-    seen: list[tuple[int, int]] = []
+def distinct_experts(engine: Engine, request: Request, rows: int) -> float | None:
+    """How many experts a layer reads for the request's blocks of `rows`. A collapsed router would fake a win."""
+    seen: list[int] = []
 
     def route(method: Callable[..., Routing], *arguments: Any) -> Routing:
         routing = method(*arguments)
-        if not arguments[-1].bulk:
-            seen.append((arguments[-1].total, experts_in(routing)))
+        if not arguments[-1].bulk and arguments[-1].total == rows:
+            seen.append(experts_in(routing))
         return routing
 
     with watching(engine, {"route": route}):
         engine.generate(request)
-    return mean(count for rows, count in seen if rows == max(seen)[0]) if seen else None
+    return mean(seen) if seen else None

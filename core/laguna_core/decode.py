@@ -101,7 +101,7 @@ class Decoder:
             self._record_cost(cycle.blocks, self._finished_at - max(cycle.began, before))
         for job, block, verdict in zip(cycle.jobs, cycle.blocks, verdicts, strict=True):
             if job in skipped:
-                self._runner.store.commit(job.context, (), MAX_DRAFT_TOKENS)
+                self._runner.store.commit(job.context, (), min(self._room(job) + 1, MAX_DRAFT_TOKENS))
                 continue
             accepted = self._accept(job, verdict)
             if block.count > 1:
@@ -133,10 +133,8 @@ class Decoder:
             drafts, cutoff = widths.choose(offers), CONFIDENCE_CUTOFF
         blocks = []
         for job, after, offer, proposal in zip(jobs, ahead, offers, proposals, strict=True):
-            tokens, own = (
-                [job.tokens[-1], *proposal[: after + min(offer, drafts)]],
-                0 if proposal else min(offer, drafts),
-            )
+            count = min(offer, drafts)
+            tokens, own = [job.tokens[-1], *proposal[: after + count]], 0 if proposal else count
             blocks.append(Block(job.context, job.sampling, tokens, own, cutoff, after))
         return blocks
 

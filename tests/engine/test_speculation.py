@@ -177,6 +177,17 @@ def test_chained_cycles_give_the_plain_tokens_and_the_same_next_turn(tiny, draft
     assert outcomes[0] == outcomes[1] and any(chained)
 
 
+def test_a_wasted_cycle_costs_the_next_page_turn_no_query(tiny):
+    engine, seen = engine_for(tiny, kv_pool=512), []
+    prompt = (*random_tokens(629), engine.setup.codec.think_start)  # the budget ends just before position 640
+    choose = engine.residency.choose_for_reply
+    engine.residency.choose_for_reply = lambda context: (seen.append(context.queries), choose(context))
+    for engine.overlaps in (False, True):
+        reply = engine.generate(request(prompt, 20, engine.open_context(), think_budget=6))
+        assert reply.token_ids[6] == engine.setup.codec.think_end
+    assert seen == [range(598, 630), range(608, 640)] * 2
+
+
 def widths_chosen(control, accepted, per_draft):
     chosen = []
     for _ in range(400):

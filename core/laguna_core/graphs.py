@@ -13,9 +13,6 @@ class Graphs:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
 
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._graphs
-
     def __len__(self) -> int:
         return len(self._graphs)
 

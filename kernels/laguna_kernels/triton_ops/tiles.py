@@ -41,9 +41,9 @@ class Tile:
     registers: int | None = None  # left to itself, ptxas spills a word or two to fit one more program
 
 
-def _row_tile(rows: int) -> int:
+def _row_tile(card: Card, rows: int) -> int:
     # Rows are the columns of the matrix instruction, and a column's sum does not depend on how many there are.
-    return 8 if rows <= 8 else 16 if rows <= 16 else 32
+    return 8 if rows <= 8 else 16 if rows <= 16 or not card.large else 32
 
 
 def _divisor(most: int, *units: int) -> int:
@@ -64,7 +64,7 @@ def linear_tile(card: Card, weight: Weight, rows: int, bulk: bool, gated: bool) 
         return Tile(128, 128, 8 if gated else 4, 3) if card.large else Tile(128, 64, 4, 3)
     outputs, programs = (32, 660) if card.native else (128, 4)
     splits = 1 if gated else _divisor(min(programs // -(-weight.outputs // outputs), 8), _units(weight))
-    return Tile(outputs, _row_tile(rows), 2, 4, splits, registers=_registers(card))
+    return Tile(outputs, _row_tile(card, rows), 2, 4, splits, registers=_registers(card))
 
 
 def expert_tile(card: Card, weight: Weight, shared: Weight, bulk: bool, gated: bool) -> Tile:

@@ -6,8 +6,7 @@ import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
+from typing import Any
 
 from laguna_core.text.codec import Codec
 from laguna_core.text.vocabulary import BYTE_LETTERS
@@ -64,21 +63,35 @@ def _words() -> Iterator[str]:
             yield BYTE_LETTERS[ord(" ")] + "".join(word)
 
 
-def _tokenizer(vocab_size: int) -> Tokenizer:
-    """Text encodes to one token a byte. The ids left over decode to made-up words."""
+def _tokenizer(vocab_size: int) -> dict[str, Any]:
+    """tokenizer.json. Text encodes to one token a byte. The ids left over decode to made-up words."""
     controls = _SPECIAL | _TAGS
     smallest = len(controls) + len(_UTF8_BYTES)
     if vocab_size < smallest:
         raise ValueError(f"A synthetic tokenizer needs at least {smallest} ids; got {vocab_size}.")
     pieces = itertools.chain((BYTE_LETTERS[byte] for byte in _UTF8_BYTES), _words())
     vocab = {controls.get(token) or next(pieces): token for token in range(vocab_size)}
-    tokenizer = Tokenizer(models.BPE(vocab, merges=[]))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.post_processor = processors.TemplateProcessing(single=f"{_EOS} $A", special_tokens=[(_EOS, 2)])
-    tokenizer.add_special_tokens(list(_SPECIAL.values()))
-    tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in _TAGS.values()])
-    return tokenizer
+    matching = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    bos = {"SpecialToken": {"id": _EOS, "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": index}} for index, name in enumerate("AB"))
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": token, "content": controls[token], "special": token in _SPECIAL} | matching
+            for token in sorted(controls)
+        ],
+        "normalizer": None,
+        "pre_tokenizer": byte_level,
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [bos, first],
+            "pair": [first, second],
+            "special_tokens": {_EOS: {"id": _EOS, "ids": [2], "tokens": [_EOS]}},
+        },
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
 
 
 def write_text_files(folder: Path, vocab_size: int) -> None:
@@ -86,7 +99,7 @@ def write_text_files(folder: Path, vocab_size: int) -> None:
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     names = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": _EOS, "eos_token": _EOS}
-    _tokenizer(vocab_size).save(str(folder / "tokenizer.json"), pretty=False)
+    (folder / "tokenizer.json").write_text(json.dumps(_tokenizer(vocab_size), ensure_ascii=False), encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps(names, indent=2), encoding="utf-8")
     (folder / "chat_template.jinja").write_text(_TEMPLATE, encoding="utf-8")
     (folder / "generation_config.json").write_text(json.dumps(_GENERATION, indent=2), encoding="utf-8")

@@ -8,16 +8,19 @@ accepted text contains, and they are removed before the text is encoded.
 import functools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
-from tokenizers import Tokenizer, decoders
+from tokenizers import Tokenizer
 
 from laguna_core.errors import ModelError, UsageError
 
 USER_MARK = "\ud800"
 MODEL_MARK = "\ud801"
 
+# From 1.0 a tokenizer is compiled before use. transformers still holds many installations at 0.x.
+_COMPILES = hasattr(Tokenizer, "compile")
 _TAG = re.compile(r"[<\[\u3008\u2329].+[>\]\u3009\u232a]")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -47,20 +50,26 @@ def unquote(text: str) -> str:
     return text.replace(USER_MARK, "").replace(MODEL_MARK, "")
 
 
+def _build(spec: dict[str, Any]) -> Any:
+    """A tokenizer that neither cuts nor pads."""
+    tokenizer: Any = Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
+    return tokenizer.compile() if _COMPILES else tokenizer
+
+
 class Vocabulary:
     """Text to ids and back."""
 
     def __init__(self, path: Path) -> None:
         try:
-            self._tokenizer = Tokenizer.from_file(str(path))
+            self._source = path.read_text(encoding="utf-8")
+            spec = json.loads(self._source)
+            self._tokenizer = _build(spec)
         except Exception as error:  # tokenizers raises nothing narrower
             raise ModelError(f"Cannot read {path}: {error}. Download the model again.") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self._byte_level = isinstance(self._tokenizer.decoder, decoders.ByteLevel)
-        self._added = self._tokenizer.get_added_tokens_decoder()
+        self._byte_level = (spec.get("decoder") or {}).get("type") == "ByteLevel"
+        self._added = self._tokenizer.added_tokens if _COMPILES else self._tokenizer.get_added_tokens_decoder()
         self._bytes: dict[int, bytes] = {}
-        self.size: int = self._tokenizer.get_vocab_size()
+        self.size: int = max(self._tokenizer.get_vocab().values(), default=-1) + 1  # 1.0's own count has doubles
         # Laguna's <think> and its like are not marked special, yet they steer the model just as much.
         self.controls: dict[str, int] = {
             added.content: token
@@ -73,14 +82,16 @@ class Vocabulary:
         self._control_start = re.compile(f"(?={spellings}).", re.DOTALL)
 
     @functools.cached_property
-    def _blind_tokenizer(self) -> Tokenizer:
-        """A copy that reads every control token as ordinary text."""
-        spec = json.loads(self._tokenizer.to_str())
+    def _encode_blind(self) -> Callable[..., Any]:
+        """Reads every control token as ordinary text."""
+        spec = json.loads(self._source)
         for added in spec["added_tokens"]:
             added["special"] = added["content"] in self.controls
-        tokenizer = Tokenizer.from_str(json.dumps(spec))
+        tokenizer = _build(spec)
+        if _COMPILES:
+            return functools.partial(tokenizer.encode, encode_special_tokens=True)
         tokenizer.encode_special_tokens = True
-        return tokenizer
+        return tokenizer.encode
 
     def quote(self, text: str, mark: str) -> str:
         check_text(text)
@@ -91,8 +102,8 @@ class Vocabulary:
         return [self.controls.get(part, part) for part in self._control.split(rendered) if part]
 
     def encode_text(self, text: str) -> list[int]:
-        tokenizer = self._blind_tokenizer if self._control.search(text) else self._tokenizer
-        return tokenizer.encode(text, add_special_tokens=False).ids
+        encode = self._encode_blind if self._control.search(text) else self._tokenizer.encode
+        return encode(text, add_special_tokens=False).ids
 
     def encode_rendered(self, rendered: str) -> list[int]:
         if USER_MARK not in rendered and MODEL_MARK not in rendered:

@@ -1,5 +1,6 @@
 """The reader gives transformers' weights, and names whatever is wrong with a checkpoint."""
 
+import gc
 import json
 import os
 import shutil
@@ -206,3 +207,17 @@ def test_dflash_fixture_opens(shared):
     assert all(target.tensor(name).dtype == torch.float32 for name in plain_tensors(shape))
     drafter = open_drafter(folder / "drafter", read_drafter(folder / "drafter", shape))
     assert drafter.tensor("layers.1.self_attn.qkv_proj.weight").shape == (512, 128)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_opening_leaves_the_garbage_collector_as_it_was(small_folder, tmp_path, enabled):
+    shape = read_model(small_folder)
+    (gc.enable if enabled else gc.disable)()
+    try:
+        open_model(small_folder, shape)
+        assert gc.isenabled() == enabled
+        with pytest.raises(ModelError, match="has neither"):
+            open_model(tmp_path, shape)
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

@@ -1,5 +1,8 @@
 """Opens a checkpoint, checks every header against its shape, and serves its tensors."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -55,6 +58,19 @@ class Checkpoint:
         return Matrix(stack("weight_packed"), stack("weight_scale"), experts.bits)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """XS has 60,000 tensors. Their entries form no cycles, and searching them for some doubles the time to open it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def open_model(folder: Path, shape: ModelShape) -> Checkpoint:
     """The headers decide each layer's expert width, and a stored head is used even when the config ties it."""
     stored = open_shards(folder)

@@ -89,7 +89,7 @@ def prepare(settings: Settings) -> Setup:
     machine = _measure(device, settings)
     name, notes = _choose_model(settings, machine, why_cpu)
     if name in PINS:
-        _fitting(name, _plan(machine, *_shapes(name, settings), settings))
+        _fitting(name, _plan(machine, *shapes_of(name, settings), settings))
     location, drafter_location = locate(name), _locate_drafter(name, settings)
     folder = fetch_metadata(location)
     shape = read_model(folder)
@@ -115,7 +115,7 @@ def prepare_synthetic(settings: Settings) -> Setup:
     device, why_cpu = choose_device(settings.device)
     machine = _measure(device, settings)
     name, notes = _choose_model(settings, machine, why_cpu)
-    shape, drafter_shape = _shapes(name, settings)
+    shape, drafter_shape = shapes_of(name, settings)
     plan, name = _fitting(name, _plan(machine, shape, drafter_shape, settings)), f"{name} (random weights)"
     return Setup(
         settings, name, name, synthetic_codec(shape.vocab), plan, str(device), _drafter_kind(settings, drafter_shape),
@@ -131,7 +131,7 @@ def plan_only(settings: Settings) -> tuple[str, Plan]:
         device, why_cpu = choose_device(settings.device)
         machine = _measure(device, settings)
     name, _ = _choose_model(settings, machine, why_cpu)
-    return name, _plan(machine, *_shapes(name, settings), settings)
+    return name, _plan(machine, *shapes_of(name, settings), settings)
 
 
 def _measure(device: torch.device, settings: Settings) -> Machine:
@@ -153,7 +153,7 @@ def _choose_model(settings: Settings, machine: Machine, why_cpu: str | None) -> 
         return settings.model, [f"Running on the CPU: {why_cpu}."] if why_cpu else []
     if machine.vram is None:
         reason = f"Laguna XS needs a GPU, and {why_cpu or '--device cpu was given'}."
-    elif (plan := _plan(machine, *_shapes("xs", settings), settings)).fits:
+    elif (plan := _plan(machine, *shapes_of("xs", settings), settings)).fits:
         return "xs", []
     else:
         reason = f"Laguna XS does not fit. {plan.problem}"
@@ -170,7 +170,7 @@ def _locate_drafter(name: str, settings: Settings) -> Location | None:
     return Location(settings.drafter, None, folder.resolve())
 
 
-def _shapes(name: str, settings: Settings) -> tuple[ModelShape, DrafterShape | None]:
+def shapes_of(name: str, settings: Settings) -> tuple[ModelShape, DrafterShape | None]:
     """Needs no network for a pinned model."""
     shape = PINS[name].shape if name in PINS else read_model(fetch_metadata(locate(name)))
     if (drafter := _locate_drafter(name, settings)) is None:

@@ -10,10 +10,7 @@ from typing import TYPE_CHECKING, Any
 from laguna_cli.doctor import files
 from laguna_cli.doctor.check import Check
 from laguna_cli.startup import format_size
-from laguna_core.checkpoint.config import read_drafter, read_model
 from laguna_core.checkpoint.download import fetch_metadata, is_cached, locate
-from laguna_core.checkpoint.pins import PINS
-from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
 from laguna_core.errors import MachineError
 from laguna_core.settings import Settings
 
@@ -66,23 +63,17 @@ class TorchChecks:
     def check_tensors(self) -> Check:
         """Opens the model as loading does, which reads no weights."""
         from laguna_core.checkpoint.reader import open_drafter, open_model
+        from laguna_core.setup import shapes_of
 
         if self._plan is None or not is_cached(target := locate(self._model)):
             return Check(files.NAME, "skip", "the model is not on this machine")
-        shape, drafter_shape = self._shapes()
+        shape, drafter_shape = shapes_of(self._model, self._settings)
         open_model(files.local_folder(target) or fetch_metadata(target), shape)
         if drafter_shape and (drafter := files.drafter_location(self._model, self._settings.drafter)):
             if not is_cached(drafter):
                 return Check(files.NAME, "skip", "the drafter is not on this machine")
             open_drafter(fetch_metadata(drafter), drafter_shape)
         return Check(files.NAME, "ok", f"{self._model} is on this machine, and its headers list every tensor")
-
-    def _shapes(self) -> tuple[ModelShape, DrafterShape | None]:
-        model = self._model
-        shape = PINS[model].shape if model in PINS else read_model(fetch_metadata(locate(model)))
-        if (drafter := files.drafter_location(model, self._settings.drafter)) is None:
-            return shape, None
-        return shape, read_drafter(drafter.folder, shape) if drafter.folder else PINS[model].drafter_shape
 
     def check_gpu(self) -> Check:
         import torch
@@ -188,6 +179,7 @@ class TorchChecks:
 
     def check_speed(self) -> Check:
         from laguna_core.estimate import estimate_speed
+        from laguna_core.setup import shapes_of
 
         if self.speed is None or self.speed["memory_bytes_s"] is None:
             return Check("speed estimate", "skip", "it needs a GPU's measured memory bandwidth")
@@ -195,7 +187,7 @@ class TorchChecks:
             return Check("speed estimate", "skip", "it needs a bfloat16 plan that fits")
         if self._plan.ranks > 1:
             return Check("speed estimate", "skip", "there is none for --tp, whose speed has not been measured")
-        estimate = estimate_speed(*self._shapes(), self._plan, self.speed["memory_bytes_s"])
+        estimate = estimate_speed(*shapes_of(self._model, self._settings), self._plan, self.speed["memory_bytes_s"])
         self.speed["estimate"] = asdict(estimate)
         detail = f"about {estimate.plain_tok_s:,.0f} tok/s in plain decode"
         if estimate.speculative_tok_s is not None:

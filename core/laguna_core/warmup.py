@@ -85,4 +85,4 @@ def _page(runner: Runner) -> None:
         entries = store.integers([0])
         ops.sketch_pages(store.pool, sketch, entries, frames)
         for layer, history in enumerate(store.histories):
-            ops.page_mass(history[0], sketch, layer, entries)
+            ops.top_shares(ops.page_mass(history[0], sketch, layer, entries))

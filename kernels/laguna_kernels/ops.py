@@ -98,3 +98,10 @@ class Ops(Protocol):
     def page_mass(self, queries: Tensor, sketch: Sketch, layer: int, entries: Tensor) -> Tensor:
         """float32 [kv heads, rows * group, pages]: the log of each page's unnormalised attention, by its sketch."""
         ...
+
+    def top_shares(self, mass: Tensor) -> Tensor:
+        """float32 [2, kv heads, pages], from `page_mass`: the log of the largest share that any query gives a page.
+
+        The second half leaves the first page out of the shares, and gives it minus infinity.
+        """
+        ...

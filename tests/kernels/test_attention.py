@@ -145,6 +145,15 @@ def test_sketch_and_mass(ops, shape, dtype):
     assert torch.corrcoef(torch.stack((true.flatten(), actual.flatten())))[0, 1] > 0.9
 
 
+@pytest.mark.parametrize(("pairs", "count"), [(3, 2), (35, 70), (2, 2100)])
+def test_top_shares(ops, pairs, count):
+    mass = 10 * randn(KV, pairs, count).float()
+    mass[0, :, 0] += 200  # a sink that leaves the other pages no share that float32 could hold
+    expected, actual = (each.top_shares(mass) for each in ops)
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+    assert torch.equal(expected[0], mass.log_softmax(2).amax(1)) and expected[1, :, 1:].amax(1).min() > -8
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("bulk", [False, True])
 @pytest.mark.parametrize(("shape", "kind"), CASES)

@@ -29,7 +29,7 @@ OPS: tuple[str, ...] = (
     "sample",
     "propose",
 )
-OPS += ("begin_cycle", "end_cycle", "page_mass", "move_pages", "sketch_pages")
+OPS += ("begin_cycle", "end_cycle", "page_mass", "top_shares", "move_pages", "sketch_pages")
 HOST_GAP = 20  # microseconds; a longer pause between kernels is the host's, and the profiler inflates it
 
 
@@ -176,4 +176,4 @@ def _cost(name: str, arguments: tuple[Any, ...]) -> tuple[str, int, int]:
         return name, size, 2 * first.numel() * len(entries) * PAGE
     if name == "add_norm":
         return name, first.nbytes * 2 + (0 if arguments[1] is None else arguments[1].nbytes), 0
-    return name, first.nbytes if name in ("store", "route", "sample", "propose") else 0, 0
+    return name, first.nbytes if name in ("store", "route", "sample", "propose", "top_shares") else 0, 0

@@ -67,22 +67,21 @@ class Residency:
         The heads that will copy a fact are often not those that find it from the question. So the pages that any
         head of any layer is surest of are *elected*: every head keeps them.
         """
-        own, votes = [], []
-        for layer, (latest, question) in enumerate(zip(self.history(context), self._store.questions, strict=True)):
-            mass = self._mass(context, layer, torch.cat((latest, question[context.lane])))
-            own.append(mass.log_softmax(2).amax(1))
-            votes.append(mass[..., 1:].log_softmax(2).amax((0, 1)))  # the first page is a sink, not a source
-        scores = torch.stack(own)
+        shares = [
+            self._shares(context, layer, torch.cat((latest, question[context.lane])))
+            for layer, (latest, question) in enumerate(zip(self.history(context), self._store.questions, strict=True))
+        ]
+        scores, votes = torch.stack(shares, 1)  # votes leave out the first page, which is a sink and not a source
         scores[..., 2:] = scores[..., 2:].maximum(scores[..., 1:-1] - NEXT_PAGE_DISCOUNT)
 
         sealed = context.length // PAGE
         kept = sealed - context.dropped
         pinned = self._pinned(context, kept)
         count = min((kept - pinned - NEWEST_PAGES) // 3 + 2, MOST_ELECTED)
-        surest = torch.stack(votes).amax(0)
+        surest = votes.amax((0, 1))
         if self._group is not None:  # the heads of other ranks vote too
             surest = self._group.gather(surest).amax(0)
-        candidates = surest[pinned - 1 : -NEWEST_PAGES]
+        candidates = surest[pinned:-NEWEST_PAGES]
         elected = candidates.argsort(descending=True, stable=True)[:count] + pinned
         # A head's own scores are logs of shares, so these outrank them. The surer half bring their next pages.
         scores.index_fill_(-1, elected[: (count + 1) // 2] + 1, 1.0)
@@ -113,17 +112,17 @@ class Residency:
         pages[self._pinned(context, len(pages)) :] += context.dropped
         return pages.expand(*self._geometry.table.shape[:2], -1)
 
-    def _mass(self, context: Context, layer: int, queries: Tensor) -> Tensor:
-        """[kv heads, queries of its group, sealed pages]: the log of each page's attention mass, by the sketch."""
-        archive = self._store.archive
+    def _shares(self, context: Context, layer: int, queries: Tensor) -> Tensor:
+        """`Ops.top_shares` of the sealed pages."""
+        archive, ops = self._store.archive, self._store.ops
         assert archive.sketch is not None
         entries = archive.view.pages[context.lane, : context.length // PAGE]
-        return self._store.ops.page_mass(queries, archive.sketch, layer, entries)
+        return ops.top_shares(ops.page_mass(queries, archive.sketch, layer, entries))
 
     def _score(self, context: Context, layer: int, queries: Tensor) -> Tensor:
         """[kv heads, sealed pages]: the log of the largest share of attention that any query gives a page."""
         *older, latest = (
-            self._mass(context, layer, some).log_softmax(2).amax(1)
+            self._shares(context, layer, some)[0]
             for some in queries.tensor_split(list(range(len(queries) - QUERY_HISTORY, 0, -QUERY_HISTORY))[::-1])
         )
         return latest.maximum(torch.stack(older).amax(0) - OLDER_QUERY_DISCOUNT) if older else latest

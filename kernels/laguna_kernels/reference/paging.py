@@ -58,3 +58,7 @@ class PagingOps:
             keys = (codes.float() - 1.5) * sketch.sizes[layer, tile, ..., None] + sketch.means[layer, tile, :, None]
             mass.append(torch.einsum("hqd,phkd->hqpk", grouped, keys).logsumexp(3))
         return torch.cat(mass, 2)
+
+    def top_shares(self, mass: Tensor) -> Tensor:
+        later = torch.nn.functional.pad(mass[..., 1:].log_softmax(2).amax(1), (1, 0), value=-torch.inf)
+        return torch.stack((mass.log_softmax(2).amax(1), later))

@@ -8,7 +8,7 @@ from torch import Tensor
 from laguna_kernels.layout import Archive, Sketch
 from laguna_kernels.triton_ops.launch import PAGE, Launcher, await_inputs, cdiv
 from laguna_kernels.triton_ops.records import archived_record, load_vectors
-from laguna_kernels.triton_ops.step_attention import LOG2_E
+from laguna_kernels.triton_ops.step_attention import LOG2_E, NO_KEY_YET
 
 PAGES_AT_ONCE, QUERIES_AT_ONCE = tl.constexpr(16), tl.constexpr(64)
 
@@ -122,6 +122,39 @@ def _mass(
     tl.store(where, logs / LOG2_E, real[:, None] & (page < count)[None, :])
 
 
+@triton.jit(do_not_specialize=["count"])
+def _totals(mass: tl.tensor, totals: tl.tensor, count: int, OVERLAP: tl.constexpr) -> None:
+    """The log of one query's whole mass, with the first page and without."""
+    await_inputs(OVERLAP)
+    mass += tl.program_id(0) * count
+    peak, total = tl.full((), NO_KEY_YET, tl.float32), 0.0
+    for first in range(1, count, 2048):
+        page = first + tl.arange(0, 2048)
+        logs = tl.load(mass + page, page < count, float("-inf"))
+        higher = tl.maximum(peak, tl.max(logs))
+        peak, total = higher, total * tl.exp(peak - higher) + tl.sum(tl.exp(logs - higher))
+    sink, later = tl.load(mass), peak + tl.log(total)
+    tl.store(totals + 2 * tl.program_id(0), tl.maximum(sink, later) + tl.log(1 + tl.exp(-tl.abs(sink - later))))
+    tl.store(totals + 2 * tl.program_id(0) + 1, later)
+
+
+@triton.jit(do_not_specialize=["pairs", "count"])
+def _top_shares(
+    mass: tl.tensor, totals: tl.tensor, out: tl.tensor, pairs: int, count: int, OVERLAP: tl.constexpr
+) -> None:
+    await_inputs(OVERLAP)
+    page, head = tl.program_id(0) * 32 + tl.arange(0, 32), tl.program_id(1)
+    whole, later = tl.full((32, 32), float("-inf"), tl.float32), tl.full((32, 32), float("-inf"), tl.float32)
+    for first in range(0, pairs, 32):
+        pair = head * pairs + tl.minimum(first + tl.arange(0, 32), pairs - 1)[:, None]  # a repeat changes no maximum
+        logs = tl.load(mass + pair * count + page[None, :], (page < count)[None, :], 0.0)
+        whole = tl.maximum(whole, logs - tl.load(totals + 2 * pair))
+        later = tl.maximum(later, logs - tl.load(totals + 2 * pair + 1))
+    out += head * count + page
+    tl.store(out, tl.max(whole, 0), page < count)
+    tl.store(out + tl.num_programs(1) * count, tl.where(page > 0, tl.max(later, 0), float("-inf")), page < count)
+
+
 class PagingOps(Launcher):
     def move_pages(
         self, records: Tensor, archive: Archive, lane: int, layer: int, pages: Tensor, frames: Tensor, to_host: bool
@@ -148,4 +181,11 @@ class PagingOps(Launcher):
             queries.contiguous(), entries, sketch.means[layer], sketch.sizes[layer], sketch.codes[layer], out,
             rows, count, LOG2_E, kv, heads // kv, dim, self.card.native, overlap=False,
         )  # fmt: skip
+        return out
+
+    def top_shares(self, mass: Tensor) -> Tensor:
+        kv, pairs, count = mass.shape
+        totals, out = self.empty(kv, pairs, 2, dtype=torch.float32), self.empty(2, kv, count, dtype=torch.float32)
+        self.launch(_totals, (kv * pairs,), mass, totals, count, overlap=False)
+        self.launch(_top_shares, (cdiv(count, 32), kv), mass, totals, out, pairs, count, overlap=False)
         return out

@@ -168,7 +168,7 @@ class Decoder:
             probe = Block(context, job.sampling, job.tokens[-1:], self._most)
         if probe is not None:
             # It leaves the queries of the likely next tokens in the history, beside those of the last committed ones.
-            runner.start([probe], drafting=runner.dflash is not None)  # nobody waits for its tokens
+            runner.start([probe], drafting=runner.dflash is not None, probing=True)
             runner.store.commit(context, (), probe.count)
         self._residency.open(context, context.length + 1)
         if scored:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -46,8 +47,11 @@ class Runner:
     def cycle(self, blocks: Sequence[Block], drafting: bool) -> list[Verdict]:
         return self.finish(self.start(blocks, drafting))
 
-    def start(self, blocks: Sequence[Block], drafting: bool, feeding: bool = True) -> Ticket:
-        """Launches a cycle. It writes the blocks' KV, and with `feeding` the drafter's."""
+    def start(self, blocks: Sequence[Block], drafting: bool, feeding: bool = True, probing: bool = False) -> Ticket:
+        """Launches a cycle. It writes the blocks' KV, and with `feeding` the drafter's.
+
+        With `probing` only the full-attention layers' queries are wanted: it ends at the last such layer.
+        """
         key = (self.padded(len(blocks)), self.padded(max(block.count for block in blocks)))
         if key not in self._mailboxes:
             self._mailboxes[key] = Mailbox(*key, self.ops.device)
@@ -55,10 +59,11 @@ class Runner:
         recent = self._recent.setdefault(key, deque([None, None], maxlen=2))
         _await(recent[0])  # the cycle that last used this note
         turn = mailbox.write(blocks)
+        work = partial(self.run_cycle, mailbox.board, drafting, feeding, probing)
         if self.graphs is None:
-            self.run_cycle(mailbox.board, drafting, feeding)
+            work()
         else:
-            self.graphs.run((key, drafting, feeding), lambda: self.run_cycle(mailbox.board, drafting, feeding))
+            self.graphs.run((key, drafting, feeding, probing), work)
         recent.append(self._now())
         return Ticket(mailbox, turn, len(blocks), recent[1])
 
@@ -67,7 +72,7 @@ class Runner:
         _await(ticket.done)
         return ticket.mailbox.read(ticket.turn, ticket.sequences)
 
-    def run_cycle(self, board: Board, drafting: bool, feeding: bool = True) -> None:
+    def run_cycle(self, board: Board, drafting: bool, feeding: bool = True, probing: bool = False) -> None:
         ops, rows = self.ops, board.rows
         ops.begin_cycle(board, self._carry, self.dflash.shape.mask_token if self.dflash else 0)
         if drafting:
@@ -75,7 +80,11 @@ class Runner:
             ops.propose(
                 self.dflash.logits(self.target, board.masked, rows, self.store.drafter_rings), rows, board.tokens
             )
-        ops.sample(self.target.logits(self._forward(board.tokens, rows, feeding)), rows, board.samples)
+        if probing:
+            caches = self.store.caches[: self.store.geometry.full_layers[-1] + 1]
+            self.target.stack.forward(self.target.embed(board.tokens), rows, caches)
+        else:
+            ops.sample(self.target.logits(self._forward(board.tokens, rows, feeding)), rows, board.samples)
         ops.end_cycle(board, self._carry)
 
     def prefill(self, block: Block, on_queries: LayerHook | None = None) -> tuple[Tensor, Tensor]:

@@ -33,24 +33,27 @@ def passes(runner: Runner, context: Context, plan: Plan) -> list[Callable[[], ob
 
 def captures(runner: Runner, context: Context, plan: Plan, draft_tokens: int | None) -> list[Callable[[], object]]:
     """A cycle of each size that decoding can ask for. The largest come first, and the rest reuse their memory."""
-    scored, has_dflash = runner.store.geometry.scored, runner.dflash is not None
+    scored, dflash = runner.store.geometry.scored, runner.dflash
     widest = runner.padded(1 + (MAX_DRAFT_TOKENS if draft_tokens is None else draft_tokens))
     sizes = [
         (sequences, width)
         for sequences in {runner.padded(count + 1) for count in range(plan.lanes)}
         for width in {runner.padded(count + 1) for count in range(MAX_DRAFT_TOKENS + 1)}
-        if sequences * width <= plan.step_rows and (width <= widest or (scored and sequences == 1))
+        if sequences * width <= plan.step_rows and width <= widest
     ]
 
-    def capture(sequences: int, width: int, drafting: bool) -> None:
+    def capture(sequences: int, width: int, drafting: bool, probing: bool = False) -> None:
         blocks = [Block(context, Sampling(), [0] * width)] * sequences
-        runner.finish(runner.start(blocks, drafting, feeding=draft_tokens != 0 or scored))
+        runner.finish(runner.start(blocks, drafting, draft_tokens != 0 or scored, probing))
 
-    return [
+    cycles: list[Callable[[], object]] = [
         partial(capture, sequences, width, drafting)
         for sequences, width in sorted(sizes, key=lambda size: (-size[0] * size[1], size))
-        for drafting in ((True, False) if has_dflash and width > 1 else (False,))
+        for drafting in ((True, False) if dflash and width > 1 else (False,))
     ]
+    if scored and dflash:
+        cycles.append(partial(capture, 1, min(dflash.shape.block, MAX_DRAFT_TOKENS + 1), True, probing=True))
+    return cycles
 
 
 def warm_up(

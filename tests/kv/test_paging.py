@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from laguna_core.blocks import Block
 from laguna_core.errors import ContextError
 from laguna_core.kv.geometry import QUESTION_QUERIES, pages_for
 from laguna_core.kv.residency import NEWEST_PAGES
@@ -13,6 +14,7 @@ from laguna_kernels.layout import QUERY_HISTORY
 from tests.support.backends import ON_GPU, twins
 from tests.support.engines import engine_for, prompt_logits, random_tokens, request, right_up_to
 from tests.support.stores import assert_tables, resident_pages
+from tests.support.tiny import FULL, SLIDING, tiny_laguna
 
 POOL = 512
 POLICIES = ("scored", "recent", "exact")
@@ -64,6 +66,18 @@ def test_draft_width_changes_neither_tokens_nor_pages(tiny, drafter, policy, dfl
     if dflash and policy == "scored":
         reply, chosen = run(5)
         assert (reply.token_ids, chosen) == (plain.token_ids, pages) and reply.stats.drafted
+
+
+def test_a_probe_ends_early_with_the_queries_of_a_whole_pass(tmp_path):
+    tiny_laguna(tmp_path, quantised=False, layer_types=[FULL, SLIDING, FULL, SLIDING, SLIDING])
+    engine = engine_for(tmp_path, kv_pool=POOL)
+    runner, asked = engine.runner, request(random_tokens(100), 1, engine.open_context())
+    engine.generate(asked)
+    block, seen = Block(asked.context, asked.sampling, random_tokens(16, 1)), []
+    for probing in (True, False):
+        runner.start([block], drafting=False, probing=probing)
+        seen.append([part.clone() for part in (*runner.store.histories, runner.store.caches[-1].records)])
+    assert [torch.equal(*pair) for pair in zip(*seen, strict=True)] == [True, True, False]
 
 
 @pytest.mark.parametrize("policy", ["scored", "recent"])

@@ -57,14 +57,15 @@ class Stack:
         on_queries: LayerHook | None = None,
         on_output: LayerHook | None = None,
     ) -> Tensor:
-        """Final-normed hidden states [rows, hidden]. Writes each layer's keys and values to its cache.
+        """Final-normed hidden states [rows, hidden]. Writes each layer's keys and values to its cache, and ends
+        with the last layer that has one.
 
         `on_queries` runs before a layer attends, and `on_output` sees the residual after a layer.
         """
         ops, eps, angles = self.ops, self.shape.norm_eps, self.angles(rows)
         x = ops.add_norm(residual, None, self.layers[0].input_norm, eps)
         next_norms = [*(layer.input_norm for layer in self.layers[1:]), self.norm]
-        for index, (layer, cache, next_norm) in enumerate(zip(self.layers, caches, next_norms, strict=True)):
+        for index, (layer, cache, next_norm) in enumerate(zip(self.layers, caches, next_norms, strict=False)):
             queries = ops.store(
                 ops.linear(x, layer.projection, rows.bulk), layer.heads, angles[layer.rope], cache, rows
             )

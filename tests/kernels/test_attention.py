@@ -125,7 +125,7 @@ def test_pages_return_bit_for_bit(ops):
 
 @pytest.mark.parametrize(("shape", "dtype"), [("full", torch.int8), ("smol", DTYPE)])
 def test_sketch_and_mass(ops, shape, dtype):
-    heads, count = heads_of(shape), 18
+    heads, count = heads_of(shape), 66
     records, queries = random_records(count, 1, KV, dim=heads.dim, dtype=dtype), randn(12, heads.queries, heads.dim)
     entries = torch.randperm(count + 2)[:count].int().to(DEVICE)
     frames = torch.arange(count, device=DEVICE).int().expand(1, KV, count)
@@ -138,6 +138,8 @@ def test_sketch_and_mass(ops, shape, dtype):
     assert_near(*(sketch.sizes[0, entries] for sketch in sketches))
     expected, actual = (each.page_mass(queries, sketches[0], 0, entries) for each in ops)
     assert_near(actual, expected)
+    assert_near(*(each.page_mass(12 * queries.repeat(3, 1, 1), sketches[0], 0, entries) for each in ops))
+    assert ops[1].page_mass(1000 * queries, sketches[0], 0, entries).isfinite().all()
 
     keys = decode_records(records[:, 0], heads.dim)[:, :, 0].float()
     grouped = queries.float().unflatten(1, (KV, -1)).transpose(0, 1).flatten(1, 2)

@@ -11,10 +11,11 @@ from laguna_kernels.triton_ops.norm import NormOps
 from laguna_kernels.triton_ops.paging import PagingOps
 from laguna_kernels.triton_ops.rope import RopeOps
 from laguna_kernels.triton_ops.sampling import SamplingOps
+from laguna_kernels.triton_ops.scoring import ScoringOps
 from laguna_kernels.triton_ops.step_attention import attend_step
 
 
-class TritonOps(LinearOps, ExpertOps, NormOps, RopeOps, SamplingOps, PagingOps, ChainOps):
+class TritonOps(LinearOps, ExpertOps, NormOps, RopeOps, SamplingOps, PagingOps, ScoringOps, ChainOps):
     def attend(self, queries: Queries, cache: Cache, rows: Rows) -> Tensor:
         if rows.span is None:
             return attend_step(self, queries, cache, rows)

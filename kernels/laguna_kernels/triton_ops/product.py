@@ -39,7 +39,7 @@ def unpack(words: tl.tensor, FIELD: tl.constexpr, BITS: tl.constexpr, NATIVE: tl
 
 
 @triton.jit
-def _scale(scales: tl.tensor, offsets: tl.tensor) -> tl.tensor:
+def load_scale(scales: tl.tensor, offsets: tl.tensor) -> tl.tensor:
     if scales.dtype.element_ty == tl.bfloat16:
         # Two-byte loads cannot be pipelined, so take the word that holds the scale.
         word = tl.load(scales.to(tl.pointer_type(tl.int32)) + (offsets >> 1))
@@ -88,7 +88,7 @@ def product(
                 if field * WORDS % GROUP == 0 or field == 0:
                     group = ((unit + team) * FIELDS + field) * WORDS // GROUP
                     offsets = (strip * (units * FIELDS * WORDS // GROUP) + group) * 32 + within
-                    scale = tl.expand_dims(_scale(scales, offsets), -1)
+                    scale = tl.expand_dims(load_scale(scales, offsets), -1)
                 values = unpack(words, field, BITS, NATIVE).to(dtype)
                 inputs = tl.load(x + field * WORDS, real, 0.0)
                 if BULK:  # a second accumulator would not fit, so scale the weights

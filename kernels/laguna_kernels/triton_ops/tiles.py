@@ -86,3 +86,8 @@ def step_attention_tile(card: Card, window: int) -> Tile:
 
 def chunk_attention_tile(card: Card, window: int) -> Tile:
     return Tile(128, 128, 8, 3) if card.large and not window else Tile(32 if card.native else 64, 64, 4, 3)
+
+
+def scoring_tile(card: Card) -> tuple[Tile, int]:
+    """Pages by queries, and the size of a second tile of queries."""
+    return (Tile(64, 64, 4, 3, registers=168), 32) if card.large else (Tile(64, 32, 4, 3), 16)

@@ -8,34 +8,20 @@ import json
 import os
 import tempfile
 import zlib
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import cycle
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
 
+from laguna_core.ahead import ahead
+
 _IN_FLIGHT = 4  # blocks; reading, writing and zlib all release the GIL
 _LONGEST_HEADER = 16 << 20
 _CHECKSUMS = "checksums"  # the first tensor: the header's, then each block's in the order of the file
-
-_T = TypeVar("_T")
-
-
-def _ahead(jobs: Iterable[Callable[[], _T]]) -> Iterator[_T]:
-    """Each job's result in turn, while the next few run."""
-    with ThreadPoolExecutor(_IN_FLIGHT) as pool:
-        running: deque[Future[_T]] = deque()
-        for job in jobs:
-            running.append(pool.submit(job))
-            if len(running) == _IN_FLIGHT:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
 
 
 def _write_at(descriptor: int, data: memoryview, offset: int) -> int:
@@ -83,8 +69,8 @@ def write_blocks(
     try:
         views = map(_joined, blocks, _buffers(max(sizes.values())))
         pairs = zip(views, starts, strict=True)
-        written = _ahead(partial(_write_at, descriptor, view, 8 + len(header) + start) for view, start in pairs)
-        sums = b"".join(each.to_bytes(8, "little") for each in (zlib.crc32(header), *written))
+        writes = (partial(_write_at, descriptor, view, 8 + len(header) + start) for view, start in pairs)
+        sums = b"".join(each.to_bytes(8, "little") for each in (zlib.crc32(header), *ahead(writes, _IN_FLIGHT)))
         _write_at(descriptor, memoryview(len(header).to_bytes(8, "little") + header + sums), 0)
         os.replace(temporary, path)
     finally:
@@ -127,4 +113,4 @@ class BlockReader:
         """Each block is overwritten once the next is asked for."""
         largest = max(self._spans[name][1] - self._spans[name][0] for name in names)
         buffers = _buffers(largest)
-        return _ahead(partial(self.read, name, next(buffers)) for name in names)
+        return ahead((partial(self.read, name, next(buffers)) for name in names), _IN_FLIGHT)

@@ -1,14 +1,14 @@
 """Turns a source's tensors into layers in the back end's layout, a slice at a time so that the peak stays small."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import torch
 from torch import Tensor
 
+from laguna_core.ahead import ahead
 from laguna_core.checkpoint.shapes import Experts, LayerShape, ModelShape
 from laguna_core.checkpoint.source import TensorSource
 from laguna_core.model.forward import Layer, Moe, Stack, Target
@@ -20,7 +20,7 @@ from laguna_kernels.ops import Ops
 
 ROW_SLICE = 4096
 EXPERT_SLICE = 32
-READERS = 12
+READERS = 8
 ALIGNMENT = 256
 
 ExpertSlices = Iterator[Matrix]
@@ -135,16 +135,11 @@ class Builder:
 
 def _read_experts(source: TensorSource, shape: ModelShape) -> ExpertSlices:
     """Gate, up and down of each slice of each layer, read ahead on several threads."""
-    pending: deque[Future[Matrix]] = deque()
-    with ThreadPoolExecutor(READERS) as pool:
-        for index, layer in enumerate(shape.layers):
-            count = layer.experts.count if layer.experts else 0
-            for first in range(0, count, EXPERT_SLICE):
-                for name in ("gate_proj", "up_proj", "down_proj"):
-                    pending.append(
-                        pool.submit(source.experts, index, name, range(first, min(first + EXPERT_SLICE, count)))
-                    )
-                    if len(pending) > READERS:
-                        yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+    counts = [layer.experts.count if layer.experts else 0 for layer in shape.layers]
+    reads = (
+        partial(source.experts, index, name, range(first, min(first + EXPERT_SLICE, count)))
+        for index, count in enumerate(counts)
+        for first in range(0, count, EXPERT_SLICE)
+        for name in ("gate_proj", "up_proj", "down_proj")
+    )
+    return ahead(reads, READERS)

@@ -3,6 +3,8 @@
 import re
 import subprocess
 import sys
+import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -115,8 +117,24 @@ def synchronize(device: torch.device) -> None:
 
 
 def release_cache() -> None:
-    """Gives torch's idle blocks back to the driver."""
+    """Gives torch's idle blocks back to the driver, those of pinned host memory too."""
     torch.cuda.empty_cache()
+    if torch.cuda.is_initialized():
+        # torch 2.11 has only the private name.
+        (getattr(torch.accelerator, "empty_host_cache", None) or vars(torch._C)["_host_emptyCache"])()
+
+
+def best_seconds(work: Callable[[], object], device: torch.device, calls: int, rounds: int) -> float:
+    """The time of one call on a GPU: the best of several rounds, since an idle card starts at a low clock."""
+    times = []
+    for _ in range(rounds):
+        synchronize(device)
+        began = time.perf_counter()
+        for _ in range(calls):
+            work()
+        synchronize(device)
+        times.append(time.perf_counter() - began)
+    return min(times) / calls
 
 
 def available_ram() -> int:

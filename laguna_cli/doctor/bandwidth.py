@@ -1,11 +1,9 @@
 """Measures a card's memory and its link to the host, with buffers that fit beside other programs."""
 
-import time
-
 import torch
 from torch import Tensor
 
-from laguna_core.device import memory_of, synchronize
+from laguna_core.device import best_seconds, memory_of
 
 MIB = 2**20
 MOST_BUFFER, LEAST_BUFFER = 512 * MIB, 128 * MIB  # two smaller ones would measure the L2 cache
@@ -29,13 +27,4 @@ def link_bandwidth(card: torch.device) -> tuple[float, float]:
 
 
 def _copy_rate(target: Tensor, source: Tensor, card: torch.device) -> float:
-    """The best of several rounds, since an idle card starts at a low clock."""
-    copies, rounds = 20, []
-    for _ in range(8):
-        synchronize(card)
-        began = time.perf_counter()
-        for _ in range(copies):
-            target.copy_(source, non_blocking=True)
-        synchronize(card)
-        rounds.append(time.perf_counter() - began)
-    return copies * source.nbytes / min(rounds)
+    return source.nbytes / best_seconds(lambda: target.copy_(source, non_blocking=True), card, calls=20, rounds=8)

@@ -1,6 +1,5 @@
 """Where one pass spends its time, op by op, beside the least time its bytes or its arithmetic could take."""
 
-import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from laguna_core.bench.trace import experts_in, watching
-from laguna_core.device import synchronize
+from laguna_core.device import best_seconds
 from laguna_core.engine import Engine
 from laguna_core.errors import MachineError
 from laguna_kernels.layout import COUNT, PAGE, SHIFT, START, Cache, Mlp, Queries, Ring, Rows, Weight
@@ -51,23 +50,9 @@ class Line:
 
 def measure_ceilings(device: torch.device) -> Ceilings:
     """A large copy, counting bytes read and written, and a large bf16 product. Call it before loading a model."""
-
-    def seconds(work: Callable[[], object]) -> float:
-        times = []
-        for _ in range(4):
-            synchronize(device)
-            began = time.perf_counter()
-            for _ in range(5):
-                work()
-            synchronize(device)
-            times.append((time.perf_counter() - began) / 5)
-        return min(times)
-
     source, target = torch.randn(2, 8, 8192, 8192, dtype=torch.bfloat16, device=device)
-    copy, product = (
-        seconds(lambda: target.copy_(source)),
-        seconds(lambda: torch.mm(source[0], source[1], out=target[0])),
-    )
+    copy = best_seconds(lambda: target.copy_(source), device, calls=5, rounds=4)
+    product = best_seconds(lambda: torch.mm(source[0], source[1], out=target[0]), device, calls=5, rounds=4)
     return Ceilings(2 * source.nbytes / copy, 2 * 8192**3 / product)
 
 

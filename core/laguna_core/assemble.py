@@ -85,7 +85,8 @@ def _sources(
     def share(source: TensorSource, shape: ModelShape) -> TensorSource:
         return Share(source, shape, group.rank, group.size) if group else source
 
-    target = open_model(folders.target, setup.shape) if folders.target else RandomSource(setup.shape, device)
+    pinned = device.type != "cpu"
+    target = open_model(folders.target, setup.shape, pinned) if folders.target else RandomSource(setup.shape, device)
     if target.shape.layers != setup.shape.layers:
         raise MachineError(
             f"The experts of {setup.name} are not stored as its config says, so the memory plan must be made again. "
@@ -94,7 +95,9 @@ def _sources(
     if (shape := setup.drafter_shape) is None:
         return share(target, setup.shape), None
     drafter = (
-        open_drafter(folders.drafter, shape) if folders.target and folders.drafter else RandomSource(shape, device)
+        open_drafter(folders.drafter, shape, pinned)
+        if folders.target and folders.drafter
+        else RandomSource(shape, device)
     )
     return share(target, setup.shape), share(drafter, shape.body)
 

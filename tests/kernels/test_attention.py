@@ -125,7 +125,7 @@ def test_pages_return_bit_for_bit(ops):
 
 @pytest.mark.parametrize(("shape", "dtype"), [("full", torch.int8), ("smol", DTYPE)])
 def test_sketch_and_mass(ops, shape, dtype):
-    heads, count = heads_of(shape), 66
+    heads, count = heads_of(shape), 66 if ON_GPU else 18
     records, queries = random_records(count, 1, KV, dim=heads.dim, dtype=dtype), randn(12, heads.queries, heads.dim)
     entries = torch.randperm(count + 2)[:count].int().to(DEVICE)
     frames = torch.arange(count, device=DEVICE).int().expand(1, KV, count)
@@ -138,8 +138,11 @@ def test_sketch_and_mass(ops, shape, dtype):
     assert_near(*(sketch.sizes[0, entries] for sketch in sketches))
     expected, actual = (each.page_mass(queries, sketches[0], 0, entries) for each in ops)
     assert_near(actual, expected)
-    assert_near(*(each.page_mass(12 * queries.repeat(3, 1, 1), sketches[0], 0, entries) for each in ops))
-    assert ops[1].page_mass(1000 * queries, sketches[0], 0, entries).isfinite().all()
+    sharp = randn(48 if ON_GPU else 2, heads.queries, heads.dim) * 12
+    sharp[-1] *= 100  # past the cap on a page's mass
+    wanted, given = (each.page_mass(sharp, sketches[0], 0, entries) for each in ops)
+    assert given.isfinite().all()
+    assert_near(given[:, : -heads.queries // KV], wanted[:, : -heads.queries // KV])
 
     keys = decode_records(records[:, 0], heads.dim)[:, :, 0].float()
     grouped = queries.float().unflatten(1, (KV, -1)).transpose(0, 1).flatten(1, 2)

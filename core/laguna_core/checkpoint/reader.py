@@ -4,6 +4,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -33,12 +34,13 @@ _IGNORED = (".self_attn.k_scale", ".self_attn.v_scale", ".self_attn.rotary_emb.i
 class Checkpoint:
     """A `TensorSource` over open files. Every call reads into new host memory, which the caller owns."""
 
-    def __init__(self, stored: dict[str, Stored], shape: ModelShape) -> None:
+    def __init__(self, stored: dict[str, Stored], shape: ModelShape, pinned: bool) -> None:
         self._stored = stored
+        self._read = partial(read_stacked, pinned=pinned)
         self.shape = shape  # of a drafter, its body
 
     def tensor(self, name: str) -> Tensor:
-        return read_stacked([self._stored[EMBEDDING if name == HEAD and self.shape.tied else name]])[0]
+        return self._read([self._stored[EMBEDDING if name == HEAD and self.shape.tied else name]])[0]
 
     def experts(self, layer: int, projection: str, which: range) -> Matrix:
         experts = self.shape.layers[layer].experts
@@ -47,11 +49,11 @@ class Checkpoint:
             whole = self._stored[_fused(layer, "down_proj" if projection == "down_proj" else "gate_up_proj")]
             shape = expert_parts(self.shape.hidden, experts, projection)["weight"].shape
             first = experts.width if projection == "up_proj" else 0
-            return Matrix(read_stacked([whole.rows(expert * whole.shape[1] + first, shape) for expert in which]))
+            return Matrix(self._read([whole.rows(expert * whole.shape[1] + first, shape) for expert in which]))
         modules = [expert_module(layer, expert, projection) for expert in which]
 
         def stack(part: str) -> Tensor:
-            return read_stacked([self._stored[f"{module}.{part}"] for module in modules])
+            return self._read([self._stored[f"{module}.{part}"] for module in modules])
 
         if not experts.group:
             return Matrix(stack("weight"))
@@ -71,7 +73,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def open_model(folder: Path, shape: ModelShape) -> Checkpoint:
+def open_model(folder: Path, shape: ModelShape, pinned: bool = False) -> Checkpoint:
     """The headers decide each layer's expert width, and a stored head is used even when the config ties it."""
     stored = open_shards(folder)
     layers = tuple(
@@ -82,13 +84,13 @@ def open_model(folder: Path, shape: ModelShape) -> Checkpoint:
     )
     shape = replace(shape, layers=layers, tied=shape.tied and HEAD not in stored)
     _check(folder, stored, _expected(shape, stored))
-    return Checkpoint(stored, shape)
+    return Checkpoint(stored, shape, pinned)
 
 
-def open_drafter(folder: Path, drafter_shape: DrafterShape) -> Checkpoint:
+def open_drafter(folder: Path, drafter_shape: DrafterShape, pinned: bool = False) -> Checkpoint:
     stored = open_shards(folder)
     _check(folder, stored, drafter_tensors(drafter_shape))
-    return Checkpoint(stored, drafter_shape.body)
+    return Checkpoint(stored, drafter_shape.body, pinned)
 
 
 def _fused(layer: int, name: str) -> str:

@@ -20,9 +20,11 @@ from torch import Tensor
 from laguna_core.checkpoint.index import weight_map
 from laguna_core.checkpoint.tensors import INDEX_FILE, SINGLE_FILE
 from laguna_core.errors import ModelError
+from laguna_core.pinned import host_bytes
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I32": torch.int32}
 _MAX_HEADER = 100_000_000  # safetensors' own limit
+_MOST_PINNED = 128 << 20  # larger tensors are too few to repay the pinning
 
 
 class _Shard:
@@ -62,16 +64,21 @@ class Stored(NamedTuple):
         return self._replace(offset=self.offset + start * self.shape[-1] * DTYPES[self.dtype].itemsize, shape=shape)
 
 
-def read_stacked(parts: Sequence[Stored]) -> Tensor:
-    """Tensors of one shape, as [parts, ...]."""
+def read_stacked(parts: Sequence[Stored], pinned: bool = False) -> Tensor:
+    """Tensors of one shape, as [parts, ...].
+
+    torch hands out pinned memory again once it is free. That saves a page fault for every page, and a second copy
+    on the way to a GPU.
+    """
     if any(part.dtype != parts[0].dtype for part in parts):
         return torch.cat([read_stacked([part]) for part in parts])
-    stacked = torch.empty((len(parts), *parts[0].shape), dtype=DTYPES[parts[0].dtype], device="cpu")
-    buffer = stacked.view(-1).view(torch.uint8).numpy().data
-    size = math.prod(parts[0].shape) * stacked.element_size()
+    dtype = DTYPES[parts[0].dtype]
+    size = math.prod(parts[0].shape) * dtype.itemsize
+    memory = host_bytes(len(parts) * size, pinned and len(parts) * size <= _MOST_PINNED)
+    buffer = memory.numpy().data
     for index, part in enumerate(parts):
         part.shard.fill(buffer[index * size : (index + 1) * size], part.offset)
-    return stacked
+    return memory.view(dtype).view(len(parts), *parts[0].shape)
 
 
 def open_shards(folder: Path) -> dict[str, Stored]:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from laguna_core.kv.context import Context
 from laguna_core.kv.geometry import Geometry
-from laguna_core.kv.pinned import PinnedBuffers
+from laguna_core.pinned import PinnedBuffers
 from laguna_kernels.layout import PAGE, Archive, Sketch
 from laguna_kernels.ops import Ops
 

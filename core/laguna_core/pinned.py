@@ -1,6 +1,7 @@
-"""Host buffers that the GPU can reach, pinned one ahead of need."""
+"""Host buffers that the GPU can reach."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,12 +9,21 @@ from torch import Tensor
 from laguna_core.errors import MachineError
 
 
+def host_bytes(size: int, pinned: bool) -> Tensor:
+    try:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+    except RuntimeError as error:
+        raise MachineError(
+            "The host would not give or pin more memory. Close other programs, or lower --max-context."
+        ) from error
+
+
 class PinnedBuffers:
-    """Pinning takes about 0.7 s a GiB. On another thread, the GPU goes on working meanwhile."""
+    """Pinned one ahead of need, on another thread: it takes about 0.7 s a GiB, and the GPU works meanwhile."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        self._size = size
         self._pins = device.type == "cuda"
+        self._allocate = partial(host_bytes, size, self._pins)
         self._worker = ThreadPoolExecutor(1, "laguna-pin")
         self._next: Future[Tensor] | None = None
 
@@ -28,11 +38,3 @@ class PinnedBuffers:
         buffer = self._allocate() if ready is None else ready.result()
         self.expect()
         return buffer
-
-    def _allocate(self) -> Tensor:
-        try:
-            return torch.empty(self._size, dtype=torch.uint8, pin_memory=self._pins)
-        except RuntimeError as error:
-            raise MachineError(
-                "The host would not pin more memory for the context. Close other programs, or lower --max-context."
-            ) from error

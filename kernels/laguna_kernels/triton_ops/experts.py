@@ -95,7 +95,7 @@ def _experts(
     ALIKE: tl.constexpr, SCAN: tl.constexpr,
     X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, CHOICES: tl.constexpr, PADDED_CHOICES: tl.constexpr,
     OUTPUTS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, GATED: tl.constexpr, BULK: tl.constexpr,
-    TEAMS: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
+    NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, job = tl.program_id(0), tl.program_id(1) - tl.cdiv(rows, ROWS)
     shared = job < 0
@@ -117,14 +117,14 @@ def _experts(
     units = tl.where(shared, SHARED_SIZES[1], SIZES[1])
     if ALIKE:  # two copies of one loop would each get their own shared memory
         data, scales = tl.where(shared, shared_data, data), tl.where(shared, shared_scales, scales)
-        total = product(x, real, data, scales, tile, 0, units, units, FORM, OUTPUTS, TEAMS, STAGES, NATIVE, BULK)
+        total = product(x, real, data, scales, tile, 0, units, units, FORM, OUTPUTS, STAGES, NATIVE, BULK)
     elif shared:
         total = product(
             x, real, shared_data, shared_scales, tile, 0, SHARED_SIZES[1], SHARED_SIZES[1],
-            SHARED_FORM, OUTPUTS, TEAMS, STAGES, NATIVE, BULK,
+            SHARED_FORM, OUTPUTS, STAGES, NATIVE, BULK,
         )  # fmt: skip
     else:
-        total = product(x, real, data, scales, tile, 0, SIZES[1], SIZES[1], FORM, OUTPUTS, TEAMS, STAGES, NATIVE, BULK)
+        total = product(x, real, data, scales, tile, 0, SIZES[1], SIZES[1], FORM, OUTPUTS, STAGES, NATIVE, BULK)
     if not GATED:
         total *= share[None, :]
     finish(total, out + pair * OUT_STRIDE, real, tile, OUT_STRIDE, GATED)
@@ -156,7 +156,7 @@ class ExpertOps(Launcher):
     def experts(self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, bulk: bool) -> Tensor:
         choices, rows = routing.experts.shape
         jobs, groups, scan = choices * rows, None, max(power_of_two(rows), 8)
-        size = tiles.expert_tile(self.card, routed.gate_up, shared.gate_up, bulk, gated=True).rows
+        size = tiles.expert_tile(self.card, bulk, gated=True).rows
         if bulk or rows > UNGROUPED_ROWS:
             count = routed.down.data.shape[0]
             jobs = min(jobs, jobs // size + count)
@@ -171,7 +171,7 @@ class ExpertOps(Launcher):
             (x, hidden, routed.gate_up, shared.gate_up, True),
             (hidden, out, routed.down, shared.down, False),
         ):
-            tile = tiles.expert_tile(self.card, weight, shared_weight, bulk, gated)
+            tile = tiles.expert_tile(self.card, bulk, gated)
             alike = form(weight) == form(shared_weight) and _scales(weight).dtype == _scales(shared_weight).dtype
             self.launch(
                 _experts, (cdiv(max(weight.outputs, shared_weight.outputs), tile.outputs), cdiv(rows, size) + jobs),
@@ -179,7 +179,7 @@ class ExpertOps(Launcher):
                 weight.data, _scales(weight), shared_weight.data, _scales(shared_weight), rows,
                 _sizes(weight), form(weight), _sizes(shared_weight), form(shared_weight), alike, scan,
                 source.shape[-1], target.shape[-1], choices, power_of_two(choices),
-                tile.outputs, size, tile.stages, gated, bulk, tile.teams, self.card.native,
+                tile.outputs, size, tile.stages, gated, bulk, self.card.native,
                 num_warps=tile.warps, maxnreg=tile.registers, overlap=not bulk,
             )  # fmt: skip
         return out

@@ -19,7 +19,7 @@ def _linear(
     x: tl.tensor, data: tl.tensor, scales: tl.tensor, out: tl.tensor,
     rows: int, inputs: int, outputs: int, units: int, count: int,
     FORM: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, GATED: tl.constexpr,
-    BULK: tl.constexpr, TEAMS: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
+    BULK: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     # Programs that run together share a weight tile and a few row tiles, which keeps both in L2.
     tile, split = tl.program_id(1), tl.program_id(2)
@@ -32,9 +32,8 @@ def _linear(
     row = row_tile * ROWS + tl.arange(0, ROWS)
     real = row < rows
     total = product(
-        x + row * inputs, real, data, scales, tile, split * count, count, units,
-        FORM, OUTPUTS, TEAMS, STAGES, NATIVE, BULK,
-    )  # fmt: skip
+        x + row * inputs, real, data, scales, tile, split * count, count, units, FORM, OUTPUTS, STAGES, NATIVE, BULK
+    )
     finish(total, out + (split * rows + row) * outputs, real, tile, outputs, GATED)
 
 
@@ -65,7 +64,7 @@ class LinearOps(Launcher):
         self.launch(
             _linear, grid,
             x, weight.data, weight.scales, out, rows, weight.inputs, padded, units, units // tile.splits,
-            form(weight), tile.outputs, tile.rows, tile.stages, gated, bulk, tile.teams, self.card.native,
+            form(weight), tile.outputs, tile.rows, tile.stages, gated, bulk, self.card.native,
             num_warps=tile.warps, maxnreg=tile.registers, overlap=not bulk,
         )  # fmt: skip
         return out if padded == outputs else out[..., :outputs]

@@ -53,14 +53,9 @@ def load_scale(scales: tl.tensor, offsets: tl.tensor) -> tl.tensor:
 def product(
     x_rows: tl.tensor, real: tl.tensor, data: tl.tensor, scales: tl.tensor,
     tile: tl.tensor, first: tl.tensor, count: tl.tensor, units: tl.tensor,
-    FORM: tl.constexpr, OUTPUTS: tl.constexpr, TEAMS: tl.constexpr, STAGES: tl.constexpr,
-    NATIVE: tl.constexpr, BULK: tl.constexpr,
+    FORM: tl.constexpr, OUTPUTS: tl.constexpr, STAGES: tl.constexpr, NATIVE: tl.constexpr, BULK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """float32 [OUTPUTS, rows], over `count` of the weight's `units` of inputs from `first`.
-
-    With few rows a product waits on one warp's chain of instructions, not on memory. So each of `TEAMS` warps takes
-    every TEAMS-th unit, as one matrix of a batched dot, and their sums are added at the end.
-    """
+    """float32 [OUTPUTS, rows], over `count` of the weight's `units` of inputs from `first`."""
     BITS: tl.constexpr = FORM[0]
     GROUP: tl.constexpr = FORM[1]
     WORDS: tl.constexpr = FORM[2]
@@ -70,15 +65,8 @@ def product(
     strip, within, real = output // 32, output % 32, real[None, :]
     data += ((strip * units + first) * (32 * WORDS) + within * WORDS)[:, None] + word[None, :]
     x = x_rows[None, :] + (first * (FIELDS * WORDS) + word)[:, None]
-    if TEAMS > 1:
-        team = tl.arange(0, TEAMS)[:, None]
-        data, x = data[None] + team[:, None] * (32 * WORDS), x[None] + team[:, None] * (FIELDS * WORDS)
-        strip, within, real = strip[None], within[None], real[None]
-        total = tl.zeros((TEAMS, OUTPUTS, x_rows.shape[0]), tl.float32)
-    else:
-        team = 0
-        total = tl.zeros((OUTPUTS, x_rows.shape[0]), tl.float32)
-    for unit in tl.range(first, first + count, TEAMS, num_stages=STAGES):
+    total = tl.zeros((OUTPUTS, x_rows.shape[0]), tl.float32)
+    for unit in tl.range(first, first + count, num_stages=STAGES):
         words = tl.load(data)
         if BITS == 16:
             total = tl.dot(words, tl.load(x, real, 0.0), total, input_precision="ieee")
@@ -86,9 +74,9 @@ def product(
             term = tl.zeros_like(total)
             for field in tl.static_range(FIELDS):
                 if field * WORDS % GROUP == 0 or field == 0:
-                    group = ((unit + team) * FIELDS + field) * WORDS // GROUP
+                    group = (unit * FIELDS + field) * WORDS // GROUP
                     offsets = (strip * (units * FIELDS * WORDS // GROUP) + group) * 32 + within
-                    scale = tl.expand_dims(load_scale(scales, offsets), -1)
+                    scale = load_scale(scales, offsets)[:, None]
                 values = unpack(words, field, BITS, NATIVE).to(dtype)
                 inputs = tl.load(x + field * WORDS, real, 0.0)
                 if BULK:  # a second accumulator would not fit, so scale the weights
@@ -98,10 +86,8 @@ def product(
                     if (field + 1) * WORDS % GROUP == 0 or field == FIELDS - 1:
                         total = tl.fma(term, scale, total)
                         term = tl.zeros_like(total)
-        data += TEAMS * 32 * WORDS
-        x += TEAMS * FIELDS * WORDS
-    if TEAMS > 1:
-        total = tl.sum(total, 0)
+        data += 32 * WORDS
+        x += FIELDS * WORDS
     return total
 
 

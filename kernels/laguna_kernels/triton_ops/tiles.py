@@ -37,7 +37,6 @@ class Tile:
     warps: int
     stages: int
     splits: int = 1  # programs that share a tile's inputs
-    teams: int = 1  # warps that share them within a program
     registers: int | None = None  # left to itself, ptxas spills a word or two to fit one more program
 
 
@@ -46,32 +45,27 @@ def _row_tile(card: Card, rows: int) -> int:
     return 8 if rows <= 8 else 16 if rows <= 16 or not card.large else 32
 
 
-def _divisor(most: int, *units: int) -> int:
-    """The largest power of two, up to `most`, that divides every count of units."""
-    return gcd(1 << (max(most, 1).bit_length() - 1), *units)
+def _divisor(most: int, units: int) -> int:
+    """The largest power of two, up to `most`, that divides the count of units."""
+    return gcd(1 << (max(most, 1).bit_length() - 1), units)
 
 
 def _registers(card: Card) -> int | None:
     return None if card.large else 168
 
 
-def _units(weight: Weight) -> int:
-    return weight.data.shape[-3]
-
-
 def linear_tile(card: Card, weight: Weight, rows: int, bulk: bool, gated: bool) -> Tile:
     if bulk:
         return Tile(128, 128, 8 if gated else 4, 3) if card.large else Tile(128, 64, 4, 3)
     outputs, programs = (32, 660) if card.native else (128, 4)
-    splits = 1 if gated else _divisor(min(programs // -(-weight.outputs // outputs), 8), _units(weight))
+    splits = 1 if gated else _divisor(min(programs // -(-weight.outputs // outputs), 8), weight.data.shape[-3])
     return Tile(outputs, _row_tile(card, rows), 2, 4, splits, registers=_registers(card))
 
 
-def expert_tile(card: Card, weight: Weight, shared: Weight, bulk: bool, gated: bool) -> Tile:
+def expert_tile(card: Card, bulk: bool, gated: bool) -> Tile:
     if bulk:
         return Tile(128, 64, 4, 3)
-    teams = _divisor(2 if gated else 1, _units(weight), _units(shared))
-    return Tile(128 if not card.native else 32 if gated else 64, 8, 2, 3, 1, teams, _registers(card))
+    return Tile(64 if card.native else 128, 8, 2, 4 if gated else 3, registers=_registers(card))
 
 
 def step_attention_tile(card: Card, window: int) -> Tile:

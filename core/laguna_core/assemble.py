@@ -85,8 +85,7 @@ def _sources(
     def share(source: TensorSource, shape: ModelShape) -> TensorSource:
         return Share(source, shape, group.rank, group.size) if group else source
 
-    pinned = device.type != "cpu"
-    target = open_model(folders.target, setup.shape, pinned) if folders.target else RandomSource(setup.shape, device)
+    target = open_model(folders.target, setup.shape, device) if folders.target else RandomSource(setup.shape, device)
     if target.shape.layers != setup.shape.layers:
         raise MachineError(
             f"The experts of {setup.name} are not stored as its config says, so the memory plan must be made again. "
@@ -95,7 +94,7 @@ def _sources(
     if (shape := setup.drafter_shape) is None:
         return share(target, setup.shape), None
     drafter = (
-        open_drafter(folders.drafter, shape, pinned)
+        open_drafter(folders.drafter, shape, device)
         if folders.target and folders.drafter
         else RandomSource(shape, device)
     )

@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+import torch
 from torch import Tensor
 
 from laguna_core.checkpoint.quantisation import GROUPS
 from laguna_core.checkpoint.shapes import DrafterShape, Experts, ModelShape
-from laguna_core.checkpoint.shards import Stored, open_shards, read_stacked
+from laguna_core.checkpoint.shards import CPU, Stored, open_shards, read_stacked
 from laguna_core.checkpoint.tensors import (
     EMBEDDING,
     HEAD,
@@ -34,9 +35,9 @@ _IGNORED = (".self_attn.k_scale", ".self_attn.v_scale", ".self_attn.rotary_emb.i
 class Checkpoint:
     """A `TensorSource` over open files. Every call reads into new host memory, which the caller owns."""
 
-    def __init__(self, stored: dict[str, Stored], shape: ModelShape, pinned: bool) -> None:
+    def __init__(self, stored: dict[str, Stored], shape: ModelShape, bound_for: torch.device) -> None:
         self._stored = stored
-        self._read = partial(read_stacked, pinned=pinned)
+        self._read = partial(read_stacked, bound_for=bound_for)
         self.shape = shape  # of a drafter, its body
 
     def tensor(self, name: str) -> Tensor:
@@ -73,7 +74,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def open_model(folder: Path, shape: ModelShape, pinned: bool = False) -> Checkpoint:
+def open_model(folder: Path, shape: ModelShape, bound_for: torch.device = CPU) -> Checkpoint:
     """The headers decide each layer's expert width, and a stored head is used even when the config ties it."""
     stored = open_shards(folder)
     layers = tuple(
@@ -84,13 +85,13 @@ def open_model(folder: Path, shape: ModelShape, pinned: bool = False) -> Checkpo
     )
     shape = replace(shape, layers=layers, tied=shape.tied and HEAD not in stored)
     _check(folder, stored, _expected(shape, stored))
-    return Checkpoint(stored, shape, pinned)
+    return Checkpoint(stored, shape, bound_for)
 
 
-def open_drafter(folder: Path, drafter_shape: DrafterShape, pinned: bool = False) -> Checkpoint:
+def open_drafter(folder: Path, drafter_shape: DrafterShape, bound_for: torch.device = CPU) -> Checkpoint:
     stored = open_shards(folder)
     _check(folder, stored, drafter_tensors(drafter_shape))
-    return Checkpoint(stored, drafter_shape.body, pinned)
+    return Checkpoint(stored, drafter_shape.body, bound_for)
 
 
 def _fused(layer: int, name: str) -> str:

@@ -22,6 +22,7 @@ from laguna_core.checkpoint.tensors import INDEX_FILE, SINGLE_FILE
 from laguna_core.errors import ModelError
 from laguna_core.pinned import host_bytes
 
+CPU = torch.device("cpu")
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I32": torch.int32}
 _MAX_HEADER = 100_000_000  # safetensors' own limit
 _MOST_PINNED = 128 << 20  # larger tensors are too few to repay the pinning
@@ -64,17 +65,17 @@ class Stored(NamedTuple):
         return self._replace(offset=self.offset + start * self.shape[-1] * DTYPES[self.dtype].itemsize, shape=shape)
 
 
-def read_stacked(parts: Sequence[Stored], pinned: bool = False) -> Tensor:
-    """Tensors of one shape, as [parts, ...].
+def read_stacked(parts: Sequence[Stored], bound_for: torch.device = CPU) -> Tensor:
+    """Tensors of one shape, as [parts, ...] on the host.
 
-    torch hands out pinned memory again once it is free. That saves a page fault for every page, and a second copy
-    on the way to a GPU.
+    On the way to a GPU they are pinned. torch hands out such memory again once it is free, which saves a page fault
+    for every page, and a second copy.
     """
     if any(part.dtype != parts[0].dtype for part in parts):
         return torch.cat([read_stacked([part]) for part in parts])
     dtype = DTYPES[parts[0].dtype]
     size = math.prod(parts[0].shape) * dtype.itemsize
-    memory = host_bytes(len(parts) * size, pinned and len(parts) * size <= _MOST_PINNED)
+    memory = host_bytes(len(parts) * size, bound_for if len(parts) * size <= _MOST_PINNED else CPU)
     buffer = memory.numpy().data
     for index, part in enumerate(parts):
         part.shard.fill(buffer[index * size : (index + 1) * size], part.offset)

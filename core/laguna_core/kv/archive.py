@@ -5,7 +5,7 @@ from torch import Tensor
 
 from laguna_core.kv.context import Context
 from laguna_core.kv.geometry import Geometry
-from laguna_core.pinned import PinnedBuffers
+from laguna_core.pinned import PinnedBuffers, registered_bytes
 from laguna_kernels.layout import PAGE, Archive, Sketch
 from laguna_kernels.ops import Ops
 
@@ -16,7 +16,8 @@ class HostArchive:
         self._geometry = geometry
         pages = torch.zeros(lanes, geometry.max_pages if entries else 0, dtype=torch.int32, device=ops.device)
         self.view = Archive(pages, torch.zeros(entries, dtype=torch.int64, device=ops.device))
-        self._slabs = PinnedBuffers(min(geometry.slab_pages, entries) * geometry.frame_bytes, ops.device)
+        slab_bytes = min(geometry.slab_pages, entries) * geometry.frame_bytes
+        self._slabs = PinnedBuffers(slab_bytes, ops.device, registered_bytes)
         self.sketch: Sketch | None = None
         if geometry.scored:
             layers, heads, _ = geometry.frame.shape

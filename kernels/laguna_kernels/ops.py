@@ -57,7 +57,10 @@ class Ops(Protocol):
         ...
 
     def store(self, parts: Tensor, heads: Heads, angles: Tensor, cache: Cache, rows: Rows) -> Queries:
-        """QK norm and RoPE on a fused projection; writes its keys and values to the cache."""
+        """QK norm and RoPE on a fused projection; writes its keys and values to the cache.
+
+        It may read `angles` while the op just ahead still runs, so they must come from an earlier one.
+        """
         ...
 
     def attend(self, queries: Queries, cache: Cache, rows: Rows) -> Tensor:

@@ -45,9 +45,15 @@ def projection(heads, rows, terms=1):
     return randn(terms, rows, size, dtype=torch.float32)
 
 
+def store(ops, parts, heads, cache, rows):
+    angles = ops.angles(1e4 ** -torch.linspace(0, 1, heads.rotated // 2, device=DEVICE), 1.3, rows)
+    if ON_GPU:
+        torch.cuda.synchronize()  # in a model, the projection comes between the angles and the store
+    return ops.store(parts, heads, angles, cache, rows)
+
+
 def attention(ops, parts, heads, cache, rows):
-    frequencies = 1e4 ** -torch.linspace(0, 1, heads.rotated // 2, device=DEVICE)
-    return ops.attend(ops.store(parts, heads, ops.angles(frequencies, 1.3, rows), cache, rows), cache, rows)
+    return ops.attend(store(ops, parts, heads, cache, rows), cache, rows)
 
 
 def check_twins(ops, shape, kind, rows, real):
@@ -84,7 +90,7 @@ def test_keys_and_values_alone(ops):
     parts, pair, rows = projection(heads, 4), caches("ring", heads), rows_of(4, (1, 62, 3, 0))
     before = pair[0].records.clone()
     for each, cache in zip(ops, pair, strict=True):
-        each.store(parts, heads, each.angles(torch.ones(64, device=DEVICE), 1.0, rows), cache, rows)
+        store(each, parts, heads, cache, rows)
     assert_near(pair[1].records, pair[0].records)
     assert not torch.equal(pair[1].records, before)
 

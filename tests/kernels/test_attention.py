@@ -129,6 +129,7 @@ def test_pages_return_bit_for_bit(ops):
         assert torch.equal(records, before)
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp2")
 @pytest.mark.parametrize(("shape", "dtype"), [("full", torch.int8), ("smol", DTYPE)])
 def test_sketch_and_mass(ops, shape, dtype):
     heads, count = heads_of(shape), 66 if ON_GPU else 18

@@ -14,12 +14,18 @@ class UsageError(LagunaError):
 
 
 class ContextError(UsageError):
-    """A prompt leaves no room for a reply."""
+    """A prompt leaves no room for a reply. Unless `exact`, counting stopped early, and it has more than `tokens`."""
 
-    def __init__(self, tokens: int, limit: int, fix: str) -> None:
-        super().__init__(f"The prompt has {tokens:,} tokens and the context limit is {limit:,}. {fix}")
+    def __init__(self, tokens: int, limit: int, fix: str, exact: bool = True) -> None:
+        count = f"{tokens:,}" if exact else f"more than {tokens:,}"
+        super().__init__(f"The prompt has {count} tokens and the context limit is {limit:,}. {fix}")
         self.tokens = tokens
         self.limit = limit
+        self.exact = exact
+
+    def with_fix(self, fix: str) -> "ContextError":
+        """The same finding with other advice."""
+        return ContextError(self.tokens, self.limit, fix, self.exact)
 
 
 class ModelError(LagunaError):

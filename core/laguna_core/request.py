@@ -21,7 +21,7 @@ from laguna_kernels.layout import PAGE
 class Request:
     prompt: Prompt
     sampling: Sampling = Sampling()
-    tools: Sequence[dict[str, Any]] | None = None
+    tools: Sequence[dict[str, Any]] | None = None  # None takes the prompt's
     context: Context | None = None  # from `Engine.open_context`; keeps the KV for the next request
     proposer: Proposer | None = None  # its drafts replace the drafter's
 
@@ -44,9 +44,8 @@ class Job:
         self.share_at = 0  # where the prefill pauses to offer its prefix to other requests
         self.cached = self.prefilled = self.passes = self.drafted = self.accepted = 0
         self.admitted_at = self.first_token_at = self.last_token_at = self.prefill_seconds = 0.0
-        self._parser = ReplyParser(
-            codec, request.prompt.token_ids, sampling, request.tools, request.prompt.reply_tokens
-        )
+        tools = request.prompt.tools if request.tools is None else request.tools
+        self._parser = ReplyParser(codec, request.prompt.token_ids, sampling, tools, request.prompt.reply_tokens)
         self._loops = LoopWatch() if sampling.stop_loops else None
         self._think_end = codec.think_end
         self._reported = self.prompt_length

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from laguna_core.errors import ModelError, UsageError
 from laguna_core.settings import Sampling
 from laguna_core.text.codec import Codec
-from laguna_core.text.reply import ReplyParser
+from laguna_core.text.reply import ReplyParser, continuation
 from laguna_core.text.synthetic import synthetic_codec
 
 CONTROLS = {2, 9, 12, 18, 19, 23, 24, 25, 26}
@@ -299,3 +299,11 @@ def test_smollm2_equals_transformers():
 
     every = random.Random(0).sample(range(codec.vocab_size), codec.vocab_size)
     assert codec.decode(every) == tokenizer.backend_tokenizer.decode(every, skip_special_tokens=False)
+
+
+def test_a_prompt_carries_its_tools(codec):
+    prompt = codec.prompt([user("x")], tools=[TOOLS[0]["function"]])
+    assert prompt.tools == tuple(TOOLS)
+    assert len({prompt, codec.prompt([user("x")], tools=TOOLS)}) == 1
+    assert continuation(codec, prompt, "so", "why").tools == prompt.tools
+    assert codec.prompt([user("x")]).tools == ()

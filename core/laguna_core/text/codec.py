@@ -5,7 +5,7 @@ import itertools
 import json
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ class Prompt:
     token_ids: tuple[int, ...]
     system_tokens: int = 0  # the leading tokens, up to where the first user message's text begins
     reply_tokens: int = 0  # the trailing tokens, if they are the start of a reply that is to go on
+    tools: tuple[dict[str, Any], ...] = field(default=(), hash=False)  # the tools that the prompt declares
 
 
 class Codec:
@@ -94,6 +95,7 @@ class Codec:
         turns, functions = normalise_messages(messages), normalise_tools(tools) if tools else None
         template = self._template_for(turns, functions, think)
         think = self.think_default if think is None else think
+        declared = tuple(functions or ())
         try:
             turns = [self._quote(turn, MODEL_MARK if turn["role"] == "assistant" else USER_MARK) for turn in turns]
             functions = self._quote(functions, USER_MARK)
@@ -106,7 +108,7 @@ class Codec:
         probe = template.render([*system, {"role": "user", "content": _PROBE}], functions, think)
         head = self._encode_head(probe.partition(_PROBE)[0])
         shared = next((i for i, pair in enumerate(zip(head, ids, strict=False)) if pair[0] != pair[1]), len(head))
-        return Prompt(tuple(ids), min(shared, len(ids)))
+        return Prompt(tuple(ids), min(shared, len(ids)), tools=declared)
 
     def _template_for(self, turns: list[dict[str, Any]], functions: object, think: bool | None) -> Template:
         """The template, if it can render everything that was asked for."""

@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from laguna_core.events import ToolCall
@@ -175,12 +176,12 @@ def continuation(codec: Codec, prompt: Prompt, text: str, reasoning: str | None,
         parser = ReplyParser(codec, after, Sampling(), begun=len(after) - len(ids))
         parser.flush()
         if not parser.stopped and (parser.text, parser.reasoning) == (text, reasoning):
-            return Prompt(tuple(after), prompt.system_tokens, len(after) - len(ids))
+            return replace(prompt, token_ids=tuple(after), reply_tokens=len(after) - len(ids))
     reply = []
     if _opens_reasoning(codec, ids) and codec.think_end is not None:
         reply = codec.encode(reasoning or "") + [codec.think_end] * bool(text)
     reply += codec.encode(text)
-    return Prompt((*ids, *reply), prompt.system_tokens, len(reply))
+    return replace(prompt, token_ids=(*ids, *reply), reply_tokens=len(reply))
 
 
 def _opens_reasoning(codec: Codec, prompt_ids: Sequence[int]) -> bool:

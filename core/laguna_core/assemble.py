@@ -7,24 +7,24 @@ from pathlib import Path
 
 import torch
 
-from laguna_core import device as devices
 from laguna_core.checkpoint.reader import open_drafter, open_model
 from laguna_core.checkpoint.shapes import ModelShape
 from laguna_core.checkpoint.source import TensorSource
 from laguna_core.checkpoint.synthetic import RandomSource
 from laguna_core.errors import LagunaError, MachineError
 from laguna_core.events import OnProgress, Progress
-from laguna_core.graphs import Graphs
-from laguna_core.kv.store import Store
-from laguna_core.memory import geometry_of
-from laguna_core.model.levels import LEVELS, Scale
+from laguna_core.kv.storage import Store
+from laguna_core.model.share import Share
 from laguna_core.model.weights import Builder
-from laguna_core.parallel.group import Group
-from laguna_core.parallel.source import Share
-from laguna_core.runner import Runner
-from laguna_core.setup import Setup
+from laguna_core.plan.levels import LEVELS, Scale
+from laguna_core.plan.memory import geometry_of
+from laguna_core.plan.setup import Setup
+from laguna_core.platform import device as devices
+from laguna_core.platform.graphs import Graphs
+from laguna_core.platform.group import Group
+from laguna_core.runner.runner import Runner
+from laguna_core.runner.warmup import warm_up
 from laguna_core.speculate.dflash import DFlash
-from laguna_core.warmup import warm_up
 from laguna_kernels.ops import Ops
 from laguna_kernels.reference import ReferenceOps
 

@@ -5,7 +5,7 @@ from laguna_core.checkpoint.download import fetch_weights
 from laguna_core.engine import Engine
 from laguna_core.events import OnProgress, no_progress
 from laguna_core.parallel.leader import lead
-from laguna_core.setup import Setup, plan_only, prepare, prepare_synthetic
+from laguna_core.plan.setup import Setup, plan_only, prepare, prepare_synthetic
 from laguna_kernels.ops import Ops
 
 __all__ = ["Setup", "load", "plan_only", "prepare", "prepare_synthetic"]

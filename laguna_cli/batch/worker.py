@@ -41,8 +41,8 @@ class Worker:
         return socket.gethostname(), os.getpid()
 
     def prepare(self, settings: Settings) -> Prepared:
-        from laguna_core.device import available_ram
         from laguna_core.load import prepare
+        from laguna_core.platform.device import available_ram
 
         setup = self._setup = prepare(settings)
         values = {field.name: getattr(setup, field.name) for field in fields(setup) if field.name != "codec"}

@@ -12,8 +12,8 @@ from laguna_cli.startup import announce, start
 from laguna_cli.terminal import printable, stderr_console
 from laguna_core.bench.haystack import KINDS, Haystack
 from laguna_core.bench.recall import LEAST_CONTEXT, OWN, Outcome, Trial, measure, plan_trials, prompt_length
-from laguna_core.device import release_cache
 from laguna_core.load import prepare
+from laguna_core.platform.device import release_cache
 from laguna_core.settings import Settings
 
 GPU_CONTEXT = 32768

@@ -15,9 +15,9 @@ from laguna_cli.startup import announce, start
 from laguna_cli.terminal import printable, stderr_console, stdout_console
 from laguna_core.bench.profile import Line, measure_ceilings
 from laguna_core.bench.speed import ContextResult, first_tokens_ms, measure_batch, measure_context, profile_context
-from laguna_core.device import choose_device, device_name, release_cache
 from laguna_core.errors import EngineError, UsageError
 from laguna_core.load import Setup, prepare, prepare_synthetic
+from laguna_core.platform.device import choose_device, device_name, release_cache
 from laguna_core.settings import Sampling, Settings
 
 GPU_CONTEXTS = tuple(1024 * size for size in (1, 4, 8, 16, 32, 128, 256))

@@ -141,7 +141,7 @@ class Session:
 
     def reusable_tokens(self) -> int:
         """How much of the transcript the KV context holds."""
-        from laguna_core.kv.prefixes import common_length
+        from laguna_core.kv.prefix_cache import common_length
 
         if not self.transcript.turns:
             return 0

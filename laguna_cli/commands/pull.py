@@ -42,6 +42,6 @@ def _default_model() -> str:
 
 
 def _has_nvidia_gpu() -> bool:
-    from laguna_core.device import card_count, toolkit_version
+    from laguna_core.platform.device import card_count, toolkit_version
 
     return toolkit_version() is not None and card_count() > 0

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from laguna_core.device import best_seconds, memory_of
+from laguna_core.platform.device import best_seconds, memory_of
 
 MIB = 2**20
 MOST_BUFFER, LEAST_BUFFER = 512 * MIB, 128 * MIB  # two smaller ones would measure the L2 cache

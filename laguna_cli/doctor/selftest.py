@@ -28,9 +28,9 @@ def add_self_test(findings: Findings, settings: Settings) -> Findings:
 def _run(settings: Settings, tested: dict[str, str]) -> list[Check]:
     import torch
 
-    from laguna_core.device import device_name
+    from laguna_core.bench.selftest import TESTS, with_small_pool
     from laguna_core.load import prepare
-    from laguna_core.selftest import TESTS, with_small_pool
+    from laguna_core.platform.device import device_name
 
     try:
         usual = prepare(settings)

@@ -15,7 +15,7 @@ from laguna_core.errors import MachineError
 from laguna_core.settings import Settings
 
 if TYPE_CHECKING:
-    from laguna_core.memory import Plan
+    from laguna_core.plan.memory import Plan
 
 REINSTALL = (
     "Reinstall torch: `pip install --force-reinstall torch`, or the build that pytorch.org names for your driver."
@@ -41,7 +41,7 @@ class TorchChecks:
     def check_torch(self) -> Check:
         import torch
 
-        from laguna_core.device import toolkit_version
+        from laguna_core.platform.device import toolkit_version
 
         detail = f"{torch.__version__}, built for {f'CUDA {toolkit_version()}' if toolkit_version() else 'no CUDA'}"
         if [int(part) for part in re.findall(r"\d+", torch.__version__)[:2]] < [2, 11]:
@@ -63,7 +63,7 @@ class TorchChecks:
     def check_tensors(self) -> Check:
         """Opens the model as loading does, which reads no weights."""
         from laguna_core.checkpoint.reader import open_drafter, open_model
-        from laguna_core.setup import shapes_of
+        from laguna_core.plan.setup import shapes_of
 
         if self._plan is None or not is_cached(target := locate(self._model)):
             return Check(files.NAME, "skip", "the model is not on this machine")
@@ -78,7 +78,7 @@ class TorchChecks:
     def check_gpu(self) -> Check:
         import torch
 
-        from laguna_core import device as devices
+        from laguna_core.platform import device as devices
 
         asked = self._settings.device
         if asked == "cpu":
@@ -101,8 +101,8 @@ class TorchChecks:
         return self._other_cards(detail, count)
 
     def _other_cards(self, detail: str, count: int) -> Check:
-        from laguna_core import device as devices
-        from laguna_core.parallel.group import check_available
+        from laguna_core.platform import device as devices
+        from laguna_core.platform.group import check_available
 
         ranks = self._settings.tp
         if ranks == 1 or devices.shares_card(self._settings.device, ranks):
@@ -178,8 +178,8 @@ class TorchChecks:
         return Check("bandwidth", "ok", f"measured: memory {memory / 1e9:,.0f} GB/s; {link}")
 
     def check_speed(self) -> Check:
-        from laguna_core.estimate import estimate_speed
-        from laguna_core.setup import shapes_of
+        from laguna_core.plan.estimate import estimate_speed
+        from laguna_core.plan.setup import shapes_of
 
         if self.speed is None or self.speed["memory_bytes_s"] is None:
             return Check("speed estimate", "skip", "it needs a GPU's measured memory bandwidth")

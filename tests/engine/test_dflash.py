@@ -6,7 +6,7 @@ import numpy
 import pytest
 import torch
 
-from laguna_core.blocks import Block, Mailbox
+from laguna_core.runner.batch import Block, Mailbox
 from laguna_core.text.synthetic import write_text_files
 from tests.support.engines import engine_for, random_tokens, request, right_up_to
 

@@ -8,7 +8,7 @@ import torch
 
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.load import load, prepare_synthetic
-from laguna_core.memory import GIB, Machine, plan_memory
+from laguna_core.plan.memory import GIB, Machine, plan_memory
 from laguna_core.settings import Settings
 from tests.support.engines import engine_for, prompt_logits, random_tokens, request, right_up_to, run_all
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from laguna_core.loops import CHECK_EVERY, LoopWatch
+from laguna_core.engine.loops import CHECK_EVERY, LoopWatch
 
 
 def stop_position(tokens):

@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
-from laguna_core.blocks import Block, Mailbox
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.synthetic import write_drafter
+from laguna_core.runner.batch import Block, Mailbox
 from laguna_kernels.layout import START
 from tests.support.engines import engine_for, prompt_logits, random_tokens, request, right_up_to
 from tests.support.tiny import CONFIG, FULL, SLIDING, _random, tiny_laguna

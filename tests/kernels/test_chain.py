@@ -2,8 +2,8 @@
 
 import torch
 
-from laguna_core.blocks import Block, Mailbox, Verdict
 from laguna_core.kv.context import Context
+from laguna_core.runner.batch import Block, Mailbox, Verdict
 from laguna_core.settings import Sampling
 from laguna_kernels.layout import COUNT, START
 from tests.support.backends import DEVICE

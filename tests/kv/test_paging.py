@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from laguna_core.blocks import Block
 from laguna_core.errors import ContextError
-from laguna_core.kv.geometry import QUESTION_QUERIES, pages_for
-from laguna_core.kv.residency import NEWEST_PAGES
+from laguna_core.kv.layout import QUESTION_QUERIES, pages_for
+from laguna_core.kv.paging.policy import NEWEST_PAGES
+from laguna_core.runner.batch import Block
 from laguna_core.text.codec import Prompt
 from laguna_kernels.layout import QUERY_HISTORY
 from tests.support.backends import ON_GPU, twins

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from laguna_core import pinned
 from laguna_core.errors import MachineError
+from laguna_core.platform import pinned
 from tests.support.backends import DEVICE, ON_GPU
 
 

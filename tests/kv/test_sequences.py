@@ -8,7 +8,7 @@ import pytest
 
 from laguna_core.events import Finished, Generated
 from laguna_core.load import load, prepare
-from laguna_core.memory import geometry_of
+from laguna_core.plan.memory import geometry_of
 from laguna_core.settings import Settings
 from tests.support.engines import random_tokens, request, right_up_to, run_all
 from tests.support.stores import assert_owned

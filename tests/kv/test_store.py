@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from laguna_core.checkpoint.config import parse_model
+from laguna_core.engine.prefill import Chunks
 from laguna_core.kv.context import Context
-from laguna_core.kv.geometry import Geometry, pages_for
-from laguna_core.kv.prefixes import Prefixes
-from laguna_core.kv.residency import Residency
+from laguna_core.kv.layout import Geometry, pages_for
+from laguna_core.kv.paging.policy import Residency
+from laguna_core.kv.prefix_cache import Prefixes
 from laguna_core.kv.rewind import mark, rewind
-from laguna_core.kv.store import Store
-from laguna_core.prefill import Chunks
+from laguna_core.kv.storage import Store
 from laguna_kernels.layout import PAGE, split_records
 from laguna_kernels.reference import ReferenceOps
 from tests.support.stores import assert_owned, assert_tables, resident_pages

@@ -7,10 +7,10 @@ import torch
 
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.synthetic import RandomSource
-from laguna_core.kv.store import Store
-from laguna_core.memory import GIB, Machine, geometry_of, plan_memory
-from laguna_core.model.levels import LEVELS, Scale
+from laguna_core.kv.storage import Store
 from laguna_core.model.weights import Builder
+from laguna_core.plan.levels import LEVELS, Scale
+from laguna_core.plan.memory import GIB, Machine, geometry_of, plan_memory
 from laguna_core.settings import Settings
 from laguna_core.speculate.dflash import DFlash
 from laguna_kernels.reference import ReferenceOps

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from laguna_core import setup
 from laguna_core.checkpoint.pins import PINS
-from laguna_core.device import usable_vram
 from laguna_core.errors import MachineError
-from laguna_core.memory import GIB, MIB, Machine, geometry_of, plan_memory
+from laguna_core.plan import setup
+from laguna_core.plan.memory import GIB, MIB, Machine, geometry_of, plan_memory
+from laguna_core.platform.device import usable_vram
 from laguna_core.settings import KV_POLICIES, WEIGHT_LEVELS, Settings
 
 SEEDED = settings(max_examples=60, derandomize=True, deadline=None)

@@ -9,15 +9,15 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from laguna_core import device as devices
 from laguna_core.assemble import Folders, assemble
 from laguna_core.bench.proposers import Scattered
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.engine import Engine
 from laguna_core.events import no_progress
-from laguna_core.graphs import Graphs
 from laguna_core.load import load, prepare_synthetic
-from laguna_core.parallel.group import Gloo, Nccl
+from laguna_core.platform import device as devices
+from laguna_core.platform.graphs import Graphs
+from laguna_core.platform.group import Gloo, Nccl
 from laguna_core.settings import Settings
 from laguna_kernels.layout import COUNT, START
 from tests.support.backends import ON_GPU, twins

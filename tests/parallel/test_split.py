@@ -5,13 +5,13 @@ import torch
 from click.testing import CliRunner
 
 from laguna_cli.main import main
-from laguna_core import device as devices
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.synthetic import RandomSource
 from laguna_core.errors import MachineError, UsageError
 from laguna_core.load import plan_only, prepare, prepare_synthetic
-from laguna_core.memory import GIB, MIB, Machine, plan_memory
-from laguna_core.parallel.source import Share
+from laguna_core.model.share import Share
+from laguna_core.plan.memory import GIB, MIB, Machine, plan_memory
+from laguna_core.platform import device as devices
 from laguna_core.settings import Settings
 
 S = PINS["s"]

@@ -6,10 +6,10 @@ import torch
 
 from laguna_core.bench.proposers import Scripted
 from laguna_core.engine import Request
+from laguna_core.engine.prefill import prefill_chunk
+from laguna_core.engine.request import Job
 from laguna_core.events import Finished
 from laguna_core.load import load, prepare
-from laguna_core.prefill import prefill_chunk
-from laguna_core.request import Job
 from laguna_core.settings import Sampling, Settings
 from laguna_core.text.codec import Prompt
 

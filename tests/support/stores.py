@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from laguna_core.kv.geometry import pages_for
+from laguna_core.kv.layout import pages_for
 
 
 def assert_owned(store, contexts):

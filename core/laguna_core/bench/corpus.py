@@ -8,7 +8,7 @@ from itertools import cycle
 from pathlib import Path
 
 from laguna_core.errors import MachineError
-from laguna_core.setup import Setup
+from laguna_core.plan.setup import Setup
 
 
 def code_tokens(setup: Setup, count: int, seed: int = 0) -> tuple[int, ...]:

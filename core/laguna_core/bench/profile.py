@@ -10,9 +10,9 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from laguna_core.bench.trace import experts_in, watching
-from laguna_core.device import best_seconds
 from laguna_core.engine import Engine
 from laguna_core.errors import MachineError
+from laguna_core.platform.device import best_seconds
 from laguna_kernels.layout import COUNT, PAGE, SHIFT, START, Cache, Mlp, Queries, Ring, Rows, Weight
 
 OPS: tuple[str, ...] = (

@@ -13,10 +13,10 @@ from laguna_core.bench.corpus import code_tokens
 from laguna_core.bench.profile import Ceilings, Line, profile_pass
 from laguna_core.bench.proposers import Scattered, Scripted, published_acceptance
 from laguna_core.bench.trace import distinct_experts
-from laguna_core.blocks import Block
 from laguna_core.engine import Engine, Request
+from laguna_core.engine.request import Job
 from laguna_core.events import Finished, Generated
-from laguna_core.request import Job
+from laguna_core.runner.batch import Block
 from laguna_core.settings import Sampling
 from laguna_core.text.codec import Prompt
 from laguna_kernels.layout import PAGE

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from laguna_core.bench.perplexity import Perplexity
 from laguna_core.bench.proposers import Scripted
-from laguna_core.blocks import Block, Verdict
 from laguna_core.engine import Engine, Request
+from laguna_core.engine.prefill import Chunks
 from laguna_core.kv.rewind import mark, rewind
 from laguna_core.model.forward import LayerHook
-from laguna_core.prefill import Chunks
-from laguna_core.runner import Ticket
+from laguna_core.runner.batch import Block, Verdict
+from laguna_core.runner.runner import Ticket
 from laguna_core.settings import MAX_DRAFT_TOKENS, Sampling
 from laguna_core.text.codec import Prompt
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from laguna_core.checkpoint.index import weight_map
 from laguna_core.checkpoint.tensors import INDEX_FILE, SINGLE_FILE
 from laguna_core.errors import ModelError
-from laguna_core.pinned import host_bytes
+from laguna_core.platform.pinned import host_bytes
 
 CPU = torch.device("cpu")
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I32": torch.int32}

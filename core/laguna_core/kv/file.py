@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from laguna_core.device import current
 from laguna_core.engine import Engine
 from laguna_core.errors import MachineError, UsageError
-from laguna_core.kv.blocks import BlockReader, write_blocks
+from laguna_core.kv.block_file import BlockReader, write_blocks
 from laguna_core.kv.context import Context, Mark
-from laguna_core.kv.geometry import pages_for
-from laguna_core.kv.store import COPY_FRAMES, Store
-from laguna_core.setup import Setup
+from laguna_core.kv.layout import pages_for
+from laguna_core.kv.storage import COPY_FRAMES, Store
+from laguna_core.plan.setup import Setup
+from laguna_core.platform.device import current
 from laguna_kernels.layout import PAGE
 
 FORMAT = "laguna-kv"

@@ -1,9 +1,9 @@
 """Taking a context back to an earlier position without prefilling it again."""
 
 from laguna_core.kv.context import Context, Mark
-from laguna_core.kv.geometry import ring_pages
-from laguna_core.kv.residency import Residency
-from laguna_core.kv.store import Store
+from laguna_core.kv.layout import ring_pages
+from laguna_core.kv.paging.policy import Residency
+from laguna_core.kv.storage import Store
 from laguna_core.settings import MAX_DRAFT_TOKENS
 from laguna_kernels.layout import PAGE
 

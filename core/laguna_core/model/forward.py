@@ -8,7 +8,7 @@ from torch import Tensor
 
 from laguna_core.checkpoint.shapes import Experts, ModelShape, Rope
 from laguna_core.model.rope import attention_factor, frequencies
-from laguna_core.parallel.group import Group
+from laguna_core.platform.group import Group
 from laguna_kernels.layout import Cache, Heads, Mlp, Routing, Rows, Weight
 from laguna_kernels.ops import Ops
 

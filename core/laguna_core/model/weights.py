@@ -8,12 +8,12 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from laguna_core.ahead import ahead
 from laguna_core.checkpoint.shapes import Experts, LayerShape, ModelShape
 from laguna_core.checkpoint.source import TensorSource
 from laguna_core.model.forward import Layer, Moe, Stack, Target
-from laguna_core.model.levels import Level
-from laguna_core.parallel.group import Group
+from laguna_core.plan.levels import Level
+from laguna_core.platform.ahead import ahead
+from laguna_core.platform.group import Group
 from laguna_kernels.layout import Heads, Mlp, Weight
 from laguna_kernels.matrix import Matrix, quantise
 from laguna_kernels.ops import Ops

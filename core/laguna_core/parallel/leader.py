@@ -13,11 +13,11 @@ from laguna_core.assemble import Folders, assemble, claim_device
 from laguna_core.engine import Context, Engine, Request
 from laguna_core.errors import MachineError
 from laguna_core.events import Event, OnProgress, Progress
-from laguna_core.parallel.group import check_available
 from laguna_core.parallel.orders import Cancel, CloseContext, OpenContext, Start, Step, Submit, digest, join
 from laguna_core.parallel.ranks import Ranks
-from laguna_core.runner import Runner
-from laguna_core.setup import Setup
+from laguna_core.plan.setup import Setup
+from laguna_core.platform.group import check_available
+from laguna_core.runner.runner import Runner
 from laguna_core.speculate.ngram import Proposer
 from laguna_kernels.ops import Ops
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from laguna_core.assemble import Folders
+from laguna_core.engine.request import Request
 from laguna_core.events import Event, Generated
-from laguna_core.parallel.group import Gloo, Group, Nccl
-from laguna_core.request import Request
-from laguna_core.setup import Setup
+from laguna_core.plan.setup import Setup
+from laguna_core.platform.group import Gloo, Group, Nccl
 from laguna_kernels.ops import Ops
 
 

@@ -14,7 +14,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 
 from laguna_core.errors import EngineError, LagunaError
-from laguna_core.parallel.group import Gloo, Group
+from laguna_core.platform.group import Gloo, Group
 
 BLAME_SECONDS = 1.0  # a dead rank's sockets fail just before its exit is reported
 STUCK_SECONDS = 8.0

@@ -8,10 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from laguna_core.blocks import Block, Mailbox, Verdict
-from laguna_core.graphs import Graphs
-from laguna_core.kv.store import Store
+from laguna_core.kv.storage import Store
 from laguna_core.model.forward import LayerHook, Target
+from laguna_core.platform.graphs import Graphs
+from laguna_core.runner.batch import Block, Mailbox, Verdict
 from laguna_core.settings import MAX_CONCURRENCY
 from laguna_core.speculate.dflash import DFlash
 from laguna_kernels.layout import COUNT, PAGE, START, Board, Rows, Span

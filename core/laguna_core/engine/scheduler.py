@@ -6,13 +6,13 @@ from collections import deque
 from itertools import islice
 from operator import attrgetter
 
+from laguna_core.engine.prefill import Chunks
+from laguna_core.engine.request import Job
 from laguna_core.kv.context import Context
-from laguna_core.kv.geometry import pages_for
-from laguna_core.kv.prefixes import Prefixes, common_length
+from laguna_core.kv.layout import pages_for
+from laguna_core.kv.prefix_cache import Prefixes, common_length
 from laguna_core.kv.rewind import rewind
-from laguna_core.kv.store import Store
-from laguna_core.prefill import Chunks
-from laguna_core.request import Job
+from laguna_core.kv.storage import Store
 from laguna_core.settings import MAX_DRAFT_TOKENS
 
 HEADROOM = 256  # positions of reply that a request must have room for to start

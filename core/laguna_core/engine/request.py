@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from laguna_core.engine.loops import LoopWatch
 from laguna_core.events import Finished, FinishReason, Generated, Stats
 from laguna_core.kv.context import Context
-from laguna_core.loops import LoopWatch
 from laguna_core.settings import Sampling
 from laguna_core.speculate.ngram import Proposer
 from laguna_core.text.codec import Codec, Prompt

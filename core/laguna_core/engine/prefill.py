@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from laguna_core.blocks import Block
+from laguna_core.engine.request import Job
 from laguna_core.kv.context import Context
-from laguna_core.kv.residency import Residency
+from laguna_core.kv.paging.policy import Residency
 from laguna_core.model.forward import LayerHook
-from laguna_core.request import Job
-from laguna_core.runner import Runner
+from laguna_core.runner.batch import Block
+from laguna_core.runner.runner import Runner
 from laguna_kernels.layout import PAGE, QUERY_HISTORY
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from laguna_core.kv.context import Context
-from laguna_core.kv.geometry import QUESTION_QUERIES, pages_for
-from laguna_core.kv.store import Store
-from laguna_core.parallel.group import Group
+from laguna_core.kv.layout import QUESTION_QUERIES, pages_for
+from laguna_core.kv.storage import Store
+from laguna_core.platform.group import Group
 from laguna_kernels.layout import PAGE, QUERY_HISTORY
 
 NEWEST_PAGES = 1  # sealed pages that always stay, beside the open one

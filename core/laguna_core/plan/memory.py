@@ -8,11 +8,11 @@ from math import prod
 import torch
 
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
-from laguna_core.kv.geometry import Geometry, pages_for
-from laguna_core.kv.prefixes import MAX_PREFIXES
+from laguna_core.kv.layout import Geometry, pages_for
+from laguna_core.kv.prefix_cache import MAX_PREFIXES
 from laguna_core.kv.rewind import MAX_MARKS
-from laguna_core.model.levels import LEVELS, Scale
-from laguna_core.parallel.split import drafter_share, model_share, sizes_for
+from laguna_core.plan.levels import LEVELS, Scale
+from laguna_core.plan.split import drafter_share, model_share, sizes_for
 from laguna_core.settings import MIN_KV_POOL, WEIGHT_LEVELS, Settings
 from laguna_kernels.layout import PAGE
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from laguna_core.bench.proposers import PUBLISHED_TOKENS_PER_PASS
 from laguna_core.checkpoint.shapes import DrafterShape, LayerShape, ModelShape
-from laguna_core.kv.geometry import pages_for
-from laguna_core.memory import Plan, geometry_of
-from laguna_core.model.levels import LEVELS, Scale
+from laguna_core.kv.layout import pages_for
+from laguna_core.plan.levels import LEVELS, Scale
+from laguna_core.plan.memory import Plan, geometry_of
 
 LAYER_FIXED_MS = 1.1 / 40  # per-kernel cost that no bandwidth removes: 1.1 ms for XS's 40 layers on an H200
 CYCLE_EXPERT_SPREAD = 39 / 8  # a cycle's 8 rows touch about 39 of XS's experts in a layer, where one row touches 8

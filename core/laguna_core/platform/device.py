@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from laguna_core.errors import MachineError, UsageError
-from laguna_core.memory import CUDA_CONTEXT, GIB, MIB, Machine
+from laguna_core.plan.memory import CUDA_CONTEXT, GIB, MIB, Machine
 
 LEAST_CAPABILITY = 80  # bf16 tensor cores
 OUTSIDE_TORCH = 112 * MIB  # the graphs themselves, and half of the plan's margin

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from laguna_core.blocks import Block, Verdict
+from laguna_core.engine.request import Job
 from laguna_core.errors import EngineError
-from laguna_core.kv.residency import Residency
-from laguna_core.request import Job
-from laguna_core.runner import Runner, Ticket
+from laguna_core.kv.paging.policy import Residency
+from laguna_core.runner.batch import Block, Verdict
+from laguna_core.runner.runner import Runner, Ticket
 from laguna_core.settings import MAX_DRAFT_TOKENS
 from laguna_core.speculate.ngram import Proposer
 from laguna_core.speculate.width import CONFIDENCE_CUTOFF, WidthControl

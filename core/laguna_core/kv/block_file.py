@@ -17,7 +17,7 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from laguna_core.ahead import ahead
+from laguna_core.platform.ahead import ahead
 
 _IN_FLIGHT = 4  # blocks; reading, writing and zlib all release the GIL
 _LONGEST_HEADER = 16 << 20

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from heapq import nsmallest
 
-from laguna_core.kv.geometry import Geometry
+from laguna_core.kv.layout import Geometry
 
 
 class Space:

@@ -11,10 +11,10 @@ from laguna_core.checkpoint.download import Location, fetch_metadata, identity, 
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.reader import open_model
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
-from laguna_core.device import available_ram, check_cards, choose_device, measure, shares_card, usable_vram
 from laguna_core.errors import ContextError, MachineError, UsageError
-from laguna_core.memory import Machine, Plan, plan_memory
-from laguna_core.parallel.split import check_size
+from laguna_core.plan.memory import Machine, Plan, plan_memory
+from laguna_core.plan.split import check_size
+from laguna_core.platform.device import available_ram, check_cards, choose_device, measure, shares_card, usable_vram
 from laguna_core.settings import Settings
 from laguna_core.text.codec import Codec
 from laguna_core.text.synthetic import synthetic_codec

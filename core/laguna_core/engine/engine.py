@@ -6,17 +6,17 @@ from itertools import count
 
 import torch
 
-from laguna_core.decode import Decoder, checked
+from laguna_core.engine.decode import Decoder, checked
+from laguna_core.engine.prefill import Chunks, prefill_chunk
+from laguna_core.engine.request import Job, Request
+from laguna_core.engine.scheduler import Scheduler
 from laguna_core.errors import EngineError, LagunaError, UsageError
 from laguna_core.events import Event, Finished, Prefilled
 from laguna_core.kv.context import Context
-from laguna_core.kv.residency import Residency
+from laguna_core.kv.paging.policy import Residency
 from laguna_core.kv.rewind import mark, settle
-from laguna_core.prefill import Chunks, prefill_chunk
-from laguna_core.request import Job, Request
-from laguna_core.runner import Runner
-from laguna_core.scheduler import Scheduler
-from laguna_core.setup import Setup
+from laguna_core.plan.setup import Setup
+from laguna_core.runner.runner import Runner
 from laguna_core.speculate.ngram import ALONE, COPYING, NgramLookup
 
 __all__ = ["Context", "Engine", "Request"]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from laguna_core.kv.context import Context
-from laguna_core.kv.store import Store
+from laguna_core.kv.storage import Store
 
 MAX_PREFIXES = 4
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from laguna_core.kv.context import Context
-from laguna_core.kv.geometry import Geometry
-from laguna_core.pinned import PinnedBuffers, registered_bytes
+from laguna_core.kv.layout import Geometry
+from laguna_core.platform.pinned import PinnedBuffers, registered_bytes
 from laguna_kernels.layout import PAGE, Archive, Sketch
 from laguna_kernels.ops import Ops
 

@@ -9,9 +9,9 @@ from laguna_core.bench.proposers import Scripted, published_acceptance
 from laguna_core.bench.speed import CYCLE_DRAFTS, drafting
 from laguna_core.engine import Context, Engine, Request
 from laguna_core.events import Finished
-from laguna_core.kv.prefixes import common_length
+from laguna_core.kv.prefix_cache import common_length
+from laguna_core.plan.setup import Setup, prepare
 from laguna_core.settings import Sampling
-from laguna_core.setup import Setup, prepare
 from laguna_core.text.codec import Prompt
 from laguna_kernels.layout import PAGE
 

@@ -5,11 +5,11 @@ from functools import partial
 
 import torch
 
-from laguna_core.blocks import Block, Mailbox
 from laguna_core.events import OnProgress, Progress
 from laguna_core.kv.context import Context
-from laguna_core.memory import Plan
-from laguna_core.runner import Runner
+from laguna_core.plan.memory import Plan
+from laguna_core.runner.batch import Block, Mailbox
+from laguna_core.runner.runner import Runner
 from laguna_core.settings import MAX_DRAFT_TOKENS, Sampling
 from laguna_kernels.layout import PAGE
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from laguna_core.kv.archive import HostArchive
+from laguna_core.kv.allocator import Space
 from laguna_core.kv.context import Context, Snapshot
-from laguna_core.kv.geometry import Geometry, Part, pages_for
-from laguna_core.kv.space import Space
-from laguna_core.pinned import PinnedBuffers
+from laguna_core.kv.layout import Geometry, Part, pages_for
+from laguna_core.kv.paging.host import HostArchive
+from laguna_core.platform.pinned import PinnedBuffers
 from laguna_kernels.layout import Cache, Pool, Ring
 from laguna_kernels.ops import Ops
 

@@ -1,0 +1,1 @@
+"""KVFlash: a context that is longer than its pages on the device."""

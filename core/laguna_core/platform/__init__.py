@@ -1,0 +1,1 @@
+"""Every call that only one kind of device has."""

@@ -1,0 +1,1 @@
+"""Batch in, result out: everything that is launched on the device."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-FinishReason = Literal["stop", "length", "tool_calls", "loop", "cancelled"]
+FinishReason = Literal["stop", "length", "tool_calls", "loop", "cancelled", "error"]
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,7 @@ class Finished:
     tool_calls: tuple[ToolCall, ...]
     finish_reason: FinishReason
     stats: Stats
+    error: str | None = None  # the cause and the fix, when the reason is "error"
 
 
 Event = Prefilled | Generated | Finished

@@ -44,7 +44,7 @@ class Engine:
         self._numbers = count()
         self._open: dict[int, Job] = {}
         self._cancelled: list[Job] = []
-        self._fault: LagunaError | None = None
+        self.fault: LagunaError | None = None
 
     @property
     def busy(self) -> bool:
@@ -80,18 +80,18 @@ class Engine:
 
     def step(self) -> list[Event]:
         """Runs one decode cycle for all running requests, and one prefill chunk."""
-        if self._fault is not None:
-            raise self._fault
+        if self.fault is not None:
+            raise self.fault
         try:
             with self._on_device():
                 return self._step()
         except LagunaError as error:
-            self._fault = error
+            self.fault = error
             raise
         except RuntimeError as error:  # how torch reports a device that failed or ran out of memory
             cause = str(error).strip().partition("\n")[0]
-            self._fault = EngineError(f"The engine failed: {cause}\nRun `laguna doctor` to check the machine.")
-            raise self._fault from error
+            self.fault = EngineError(f"The engine failed: {cause}\nRun `laguna doctor` to check the machine.")
+            raise self.fault from error
 
     def generate(self, request: Request) -> Finished:
         """Runs one request to its end, on an engine that has no others."""

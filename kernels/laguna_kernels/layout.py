@@ -9,17 +9,17 @@ PAGE = 64  # positions in a page
 QUERY_HISTORY = 32  # latest positions whose queries are kept to score pages
 
 # Columns of `Rows.control`. TEMPERATURE to CUTOFF hold float32 bits.
-LANE, START, COUNT, SHIFT, DRAFTING, TOP_K, SEED_LOW, SEED_HIGH, TEMPERATURE, TOP_P, MIN_P, CUTOFF, CHAINED = range(13)
+SLOT, START, COUNT, SHIFT, DRAFTING, TOP_K, SEED_LOW, SEED_HIGH, TEMPERATURE, TOP_P, MIN_P, CUTOFF, CHAINED = range(13)
 FIELDS = 16
 BLOCK = 16  # the most rows of one sequence in a cycle
-NOTE = FIELDS + 2 * BLOCK  # control, tokens and samples
+MESSAGE = FIELDS + 2 * BLOCK  # control, tokens and samples
 
 
 @dataclass(frozen=True)
-class Span:
+class Chunk:
     """A prefill chunk's control values, known on the host."""
 
-    lane: int
+    slot: int
     start: int
     shift: int = 0
 
@@ -29,32 +29,32 @@ class Rows:
     """The rows of one forward pass: `width` for each sequence, of which the first COUNT are real.
 
     Row i of a sequence is at position START + i. SHIFT is the number of earlier positions that are not in the pool.
-    A prefill chunk is one sequence with a `span`; it takes the large tiles however short it is.
+    A prefill chunk is one sequence with a `chunk`; it takes the large tiles however short it is.
     """
 
     control: Tensor  # int32 [sequences, FIELDS]
     width: int
-    span: Span | None = None
+    chunk: Chunk | None = None
 
     @property
     def total(self) -> int:
         return self.control.shape[0] * self.width
 
     @property
-    def bulk(self) -> bool:
-        return self.span is not None
+    def prefill(self) -> bool:
+        return self.chunk is not None
 
 
 @dataclass(frozen=True)
-class Board:
-    """A cycle's fixed buffers. Cycles use the two notes in turn, so the host can write one while the other runs."""
+class CycleBuffers:
+    """A cycle's fixed buffers. Cycles use the two messages in turn, so the host can write one while the other runs."""
 
     rows: Rows
     tokens: Tensor  # int32 [rows], like the next two: each block's anchor and drafts
     masked: Tensor  # the anchor and mask tokens, for the drafter
     samples: Tensor
-    notes: Tensor  # int32 [sequences, 2, NOTE], in pinned host memory
-    turns: Tensor  # int32 [sequences]: the note of the next cycle
+    messages: Tensor  # int32 [sequences, 2, MESSAGE], in pinned host memory
+    turns: Tensor  # int32 [sequences]: the message of the next cycle
 
 
 @dataclass(frozen=True)
@@ -126,17 +126,17 @@ def split_records(records: Tensor, dim: int) -> tuple[Tensor, Tensor | None]:
 
 
 @dataclass(frozen=True)
-class Archive:
+class HostPages:
     """Sealed pages in host memory. Kernels reach them by address, so that it can grow under a captured graph."""
 
-    pages: Tensor  # int32 [lanes, pages]: the archive entry of each page of a sequence
-    addresses: Tensor  # int64 [entries]
-    entries: dict[int, Tensor] = field(default_factory=dict)  # each [full layers, kv heads, record], on the host
+    table: Tensor  # int32 [slots, logical pages]: the host page that holds each page of a sequence
+    addresses: Tensor  # int64 [host pages]
+    records: dict[int, Tensor] = field(default_factory=dict)  # each [full layers, kv heads, record], on the host
 
 
 @dataclass(frozen=True)
 class Sketch:
-    """Two bits for each dimension of every archived key, by archive entry: [full layers, entries, kv heads, ...].
+    """Two bits for each dimension of every key of every host page: [full layers, host pages, kv heads, ...].
 
     Keys are rotated by a Hadamard matrix. A key is about mean + size * (code - 1.5).
     """
@@ -147,26 +147,26 @@ class Sketch:
 
 
 @dataclass(frozen=True)
-class Ring:
-    """A windowed layer's cache. Page p of a lane is `records[lane, p % pages]`."""
+class WindowCache:
+    """A windowed layer's cache. Page p of a slot is `records[slot, p % pages]`."""
 
-    records: Tensor  # [lanes, pages, kv heads, record]
+    records: Tensor  # [slots, pages, kv heads, record]
     window: int
 
 
 @dataclass(frozen=True)
-class Pool:
+class PagedCache:
     """A full-attention layer's cache.
 
-    Resident pages are listed in order, so a paged sequence looks like a shorter one: its newest page p is
-    `records[table[lane, head, p - SHIFT / PAGE], head]`.
+    Resident pages are listed in order, so a paged sequence looks like a shorter one: its newest logical page p is
+    `records[table[slot, head, p - SHIFT / PAGE], head]`.
     """
 
-    records: Tensor  # [frames, kv heads, record]
-    table: Tensor  # int32 [lanes, kv heads, pages]
+    records: Tensor  # [physical pages, kv heads, record]
+    table: Tensor  # int32 [slots, kv heads, pages]
     layer: int  # among the full layers
-    history: Tensor | None = None  # [lanes, QUERY_HISTORY, heads, dim]: queries, by position
-    streamed: Archive | None = None  # when set, attention also reads the first SHIFT positions from here
+    history: Tensor | None = None  # [slots, QUERY_HISTORY, heads, dim]: queries, by position
+    streamed: HostPages | None = None  # when set, attention also reads the first SHIFT positions from here
 
 
-Cache = Ring | Pool
+Cache = WindowCache | PagedCache

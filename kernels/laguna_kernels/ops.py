@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from laguna_kernels.layout import Archive, Board, Cache, Heads, Mlp, Queries, Routing, Rows, Sketch, Weight
+from laguna_kernels.layout import Cache, CycleBuffers, Heads, HostPages, Mlp, Queries, Routing, Rows, Sketch, Weight
 from laguna_kernels.matrix import Matrix
 
 
@@ -36,11 +36,11 @@ class Ops(Protocol):
         """Adds `parts` to the residual in place, and returns its RMSNorm."""
         ...
 
-    def linear(self, x: Tensor, weight: Weight, bulk: bool, precise: bool = False) -> Tensor:
-        """x @ weight.T as parts. They are float32 unless `bulk` and not `precise`."""
+    def linear(self, x: Tensor, weight: Weight, prefill: bool, precise: bool = False) -> Tensor:
+        """x @ weight.T as parts. They are float32 unless `prefill` and not `precise`."""
         ...
 
-    def mlp(self, x: Tensor, mlp: Mlp, bulk: bool) -> Tensor:
+    def mlp(self, x: Tensor, mlp: Mlp, prefill: bool) -> Tensor:
         """A SwiGLU MLP, as parts."""
         ...
 
@@ -48,7 +48,7 @@ class Ops(Protocol):
         """The top experts by sigmoid plus bias, from the router's parts. Ties go to the lower index."""
         ...
 
-    def experts(self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, bulk: bool) -> Tensor:
+    def experts(self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, prefill: bool) -> Tensor:
         """The weighted routed experts plus the shared one, as parts."""
         ...
 
@@ -76,29 +76,29 @@ class Ops(Protocol):
         to where the running product of their probabilities falls under CUTOFF."""
         ...
 
-    def begin_cycle(self, board: Board, carry: Tensor, mask_token: int) -> None:
-        """Fills the board from its notes. A CHAINED sequence moves on by its `carry`, and takes its anchor from it."""
+    def begin_cycle(self, buffers: CycleBuffers, carry: Tensor, mask_token: int) -> None:
+        """Reads the messages. A CHAINED sequence moves on by its `carry`, and takes its anchor from it."""
         ...
 
-    def end_cycle(self, board: Board, carry: Tensor) -> None:
-        """Writes COUNT, tokens and samples to the notes, and to `carry` [sequences, 2] the number of rows up to the
+    def end_cycle(self, buffers: CycleBuffers, carry: Tensor) -> None:
+        """Writes COUNT, tokens and samples to the messages, and to `carry` [sequences, 2] the number of rows up to the
         first rejected draft and the sample there."""
         ...
 
     def move_pages(
-        self, records: Tensor, archive: Archive, lane: int, layer: int, pages: Tensor, frames: Tensor, to_host: bool
+        self, records: Tensor, host: HostPages, slot: int, layer: int, logical: Tensor, physical: Tensor, to_host: bool
     ) -> None:
-        """Copies between `records` [frames, layers, kv heads, record] and the archive, bit for bit.
+        """Copies between `records` [pages, layers, kv heads, record] and host memory, bit for bit.
 
-        `pages` and `frames` are int32 [layers from `layer`, kv heads, n]; page -1 is skipped.
+        The `logical` and `physical` pages are int32 [layers from `layer`, kv heads, n]; page -1 is skipped.
         """
         ...
 
-    def sketch_pages(self, records: Tensor, sketch: Sketch, entries: Tensor, frames: Tensor) -> None:
-        """Sketches the keys in `frames` [layers, kv heads, n] into `entries` [n]."""
+    def sketch_pages(self, records: Tensor, sketch: Sketch, host_pages: Tensor, physical: Tensor) -> None:
+        """Sketches the keys in the `physical` pages [layers, kv heads, n] into `host_pages` [n]."""
         ...
 
-    def page_mass(self, queries: Tensor, sketch: Sketch, layer: int, entries: Tensor) -> Tensor:
+    def page_mass(self, queries: Tensor, sketch: Sketch, layer: int, host_pages: Tensor) -> Tensor:
         """float32 [kv heads, rows * group, pages]: the log of each page's unnormalised attention, by its sketch."""
         ...
 

@@ -3,7 +3,17 @@
 import pytest
 import torch
 
-from laguna_kernels.layout import PAGE, QUERY_HISTORY, Archive, Heads, Pool, Ring, Sketch, record_length, split_records
+from laguna_kernels.layout import (
+    PAGE,
+    QUERY_HISTORY,
+    Heads,
+    HostPages,
+    PagedCache,
+    Sketch,
+    WindowCache,
+    record_length,
+    split_records,
+)
 from laguna_kernels.reference.attention import decode_records
 from tests.support.backends import DEVICE, DTYPE, ON_GPU, TOLERANCE, assert_near, randn, rows_of
 
@@ -30,14 +40,14 @@ def random_records(*shape, dim, dtype):
 
 
 def caches(kind, heads, pages=16):
-    """Two equal caches of two lanes."""
+    """Two equal caches of two slots."""
     if kind == "ring":
         records = random_records(2, (WINDOW + 15) // PAGE + 1, KV, dim=heads.dim, dtype=DTYPE)
-        return [Ring(records.clone(), WINDOW) for _ in range(2)]
+        return [WindowCache(records.clone(), WINDOW) for _ in range(2)]
     records = random_records(2 * pages, 2, KV, dim=heads.dim, dtype=torch.int8 if kind == "int8" else DTYPE)
     table = torch.rand(KV, 2 * pages, device=DEVICE).argsort(1).view(KV, 2, pages).transpose(0, 1).int().contiguous()
     history = randn(2, QUERY_HISTORY, heads.queries, heads.dim)
-    return [Pool(records.clone()[:, 1], table, 1, history.clone()) for _ in range(2)]
+    return [PagedCache(records.clone()[:, 1], table, 1, history.clone()) for _ in range(2)]
 
 
 def projection(heads, rows, terms=1):
@@ -58,7 +68,7 @@ def attention(ops, parts, heads, cache, rows):
 
 def check_twins(ops, shape, kind, rows, real):
     heads = heads_of(shape)
-    parts, pair = projection(heads, rows.total, 1 if rows.bulk else 2), caches(kind, heads)
+    parts, pair = projection(heads, rows.total, 1 if rows.prefill else 2), caches(kind, heads)
     expected, actual = (attention(each, parts, heads, cache, rows) for each, cache in zip(ops, pair, strict=True))
     tolerance = max(TOLERANCE, 2e-3) if kind == "int8" else TOLERANCE  # a rounding tie moves a code by one
     assert_near(actual[real], expected[real], tolerance)
@@ -77,11 +87,11 @@ def test_step(ops, shape, kind):
 def test_chunk(ops, shape, kind, monkeypatch):
     monkeypatch.setattr("laguna_kernels.triton_ops.chunk_attention.SEGMENT", 128)
     count = 700 if ON_GPU else 140 if shape == "xs" else 45
-    check_twins(ops, shape, kind, rows_of(count, (1, 170, count, PAGE), bulk=True), slice(None))
+    check_twins(ops, shape, kind, rows_of(count, (1, 170, count, PAGE), prefill=True), slice(None))
 
 
 def test_first_chunk_of_a_window(ops):
-    check_twins(ops, "xs", "ring", rows_of(9, (0, 0, 9, 0), bulk=True), slice(None))
+    check_twins(ops, "xs", "ring", rows_of(9, (0, 0, 9, 0), prefill=True), slice(None))
 
 
 def test_keys_and_values_alone(ops):
@@ -95,36 +105,38 @@ def test_keys_and_values_alone(ops):
     assert not torch.equal(pair[1].records, before)
 
 
-def archive_for(records, count):
-    entries = torch.zeros(count, *records.shape[1:], dtype=records.dtype, pin_memory=ON_GPU)
-    addresses = torch.tensor([entry.data_ptr() for entry in entries], device=DEVICE)
+def host_pages_for(records, count):
+    host_pages = torch.zeros(count, *records.shape[1:], dtype=records.dtype, pin_memory=ON_GPU)
+    addresses = torch.tensor([entry.data_ptr() for entry in host_pages], device=DEVICE)
     pages = torch.stack([torch.randperm(count) for _ in range(2)]).int().to(DEVICE)
-    return Archive(pages, addresses, dict(enumerate(entries)))
+    return HostPages(pages, addresses, dict(enumerate(host_pages)))
 
 
-@pytest.mark.parametrize("bulk", [False, True])
+@pytest.mark.parametrize("prefill", [False, True])
 @pytest.mark.parametrize("kind", ["int8", "plain"])
-def test_streaming_from_the_archive_equals_a_full_cache(ops, kind, bulk):
+def test_streaming_from_the_host_equals_a_full_cache(ops, kind, prefill):
     heads = heads_of("full")
     parts = projection(heads, 3)
     for each, whole in zip(ops, caches(kind, heads), strict=True):
-        expected = attention(each, parts, heads, whole, rows_of(3, (1, 300, 3, 0), bulk=bulk))
+        expected = attention(each, parts, heads, whole, rows_of(3, (1, 300, 3, 0), prefill=prefill))
         records = torch.stack((whole.records * 0, whole.records), 1)
-        archive = archive_for(records, 3)
-        pages, frames = torch.arange(3, device=DEVICE).int().expand(1, KV, 3), whole.table[1, None, :, :3]
-        each.move_pages(records, archive, 1, 1, pages, frames, to_host=True)
-        paged = Pool(records[:, 1], whole.table[..., 3:].contiguous(), 1, whole.history, archive)
-        assert torch.equal(attention(each, parts, heads, paged, rows_of(3, (1, 300, 3, 3 * PAGE), bulk=bulk)), expected)
+        host = host_pages_for(records, 3)
+        pages, physical = torch.arange(3, device=DEVICE).int().expand(1, KV, 3), whole.table[1, None, :, :3]
+        each.move_pages(records, host, 1, 1, pages, physical, to_host=True)
+        paged = PagedCache(records[:, 1], whole.table[..., 3:].contiguous(), 1, whole.history, host)
+        assert torch.equal(
+            attention(each, parts, heads, paged, rows_of(3, (1, 300, 3, 3 * PAGE), prefill=prefill)), expected
+        )
 
 
 def test_pages_return_bit_for_bit(ops):
     for each in ops:
         records = random_records(5, 3, KV, dim=64, dtype=torch.int8)
-        before, archive = records.clone(), archive_for(records, 4)
+        before, host = records.clone(), host_pages_for(records, 4)
         pages = torch.tensor([2, -1, 0], device=DEVICE).int().expand(2, KV, 3)
-        frames = torch.tensor([0, 1, 2], device=DEVICE).int().expand(2, KV, 3)
-        each.move_pages(records, archive, 1, 1, pages, frames, to_host=True)
-        each.move_pages(records, archive, 1, 1, pages, frames + 2, to_host=False)
+        physical = torch.tensor([0, 1, 2], device=DEVICE).int().expand(2, KV, 3)
+        each.move_pages(records, host, 1, 1, pages, physical, to_host=True)
+        each.move_pages(records, host, 1, 1, pages, physical + 2, to_host=False)
         before[[2, 4], 1:] = before[[0, 2], 1:]
         assert torch.equal(records, before)
 
@@ -134,20 +146,20 @@ def test_pages_return_bit_for_bit(ops):
 def test_sketch_and_mass(ops, shape, dtype):
     heads, count = heads_of(shape), 66 if ON_GPU else 18
     records, queries = random_records(count, 1, KV, dim=heads.dim, dtype=dtype), randn(12, heads.queries, heads.dim)
-    entries = torch.randperm(count + 2)[:count].int().to(DEVICE)
-    frames = torch.arange(count, device=DEVICE).int().expand(1, KV, count)
+    host_pages = torch.randperm(count + 2)[:count].int().to(DEVICE)
+    physical = torch.arange(count, device=DEVICE).int().expand(1, KV, count)
     codes = torch.zeros(1, count + 2, KV, PAGE, heads.dim // 4, dtype=torch.uint8, device=DEVICE)
     sketches = [Sketch(randn(1, count + 2, KV, heads.dim), randn(1, count + 2, KV, PAGE), codes.clone()) for _ in ops]
     for each, sketch in zip(ops, sketches, strict=True):
-        each.sketch_pages(records, sketch, entries, frames)
+        each.sketch_pages(records, sketch, host_pages, physical)
     assert (sketches[0].codes != sketches[1].codes).float().mean() < (0.03 if ON_GPU else 1e-3)
-    assert_near(*(sketch.means[0, entries] for sketch in sketches))
-    assert_near(*(sketch.sizes[0, entries] for sketch in sketches))
-    expected, actual = (each.page_mass(queries, sketches[0], 0, entries) for each in ops)
+    assert_near(*(sketch.means[0, host_pages] for sketch in sketches))
+    assert_near(*(sketch.sizes[0, host_pages] for sketch in sketches))
+    expected, actual = (each.page_mass(queries, sketches[0], 0, host_pages) for each in ops)
     assert_near(actual, expected)
     sharp = randn(48 if ON_GPU else 2, heads.queries, heads.dim) * 12
     sharp[-1] *= 100  # past the cap on a page's mass
-    wanted, given = (each.page_mass(sharp, sketches[0], 0, entries) for each in ops)
+    wanted, given = (each.page_mass(sharp, sketches[0], 0, host_pages) for each in ops)
     assert given.isfinite().all()
     assert_near(given[:, : -heads.queries // KV], wanted[:, : -heads.queries // KV])
 
@@ -167,14 +179,14 @@ def test_top_shares(ops, pairs, count):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("bulk", [False, True])
+@pytest.mark.parametrize("prefill", [False, True])
 @pytest.mark.parametrize(("shape", "kind"), CASES)
-def test_a_row_has_the_same_bits_wherever_its_block_starts(ops, shape, kind, bulk):
-    heads, count = heads_of(shape), 300 if bulk else 16
-    parts, pair, start = projection(heads, count), caches(kind, heads, 64), 2300 if bulk else 2296
-    whole = attention(ops[1], parts, heads, pair[0], rows_of(count, (1, start, count, 0), bulk=bulk))
+def test_a_row_has_the_same_bits_wherever_its_block_starts(ops, shape, kind, prefill):
+    heads, count = heads_of(shape), 300 if prefill else 16
+    parts, pair, start = projection(heads, count), caches(kind, heads, 64), 2300 if prefill else 2296
+    whole = attention(ops[1], parts, heads, pair[0], rows_of(count, (1, start, count, 0), prefill=prefill))
     for first, last in zip((0, 1, 6), (1, 6, count), strict=True):
-        rows = rows_of(last - first, (1, start + first, last - first, 0), bulk=bulk)
+        rows = rows_of(last - first, (1, start + first, last - first, 0), prefill=prefill)
         assert torch.equal(
             attention(ops[1], parts[:, first:last].contiguous(), heads, pair[1], rows), whole[first:last]
         )
@@ -184,9 +196,9 @@ def test_a_row_has_the_same_bits_wherever_its_block_starts(ops, shape, kind, bul
 def test_offsets_past_two_to_the_31(ops):
     heads = heads_of("full")
     near = caches("int8", heads)[0]
-    frames = 2**31 // near.records[0].numel() + 1
-    records = torch.zeros(frames + len(near.records), *near.records.shape[1:], dtype=torch.int8, device=DEVICE)
-    records[frames:] = near.records
+    physical = 2**31 // near.records[0].numel() + 1
+    records = torch.zeros(physical + len(near.records), *near.records.shape[1:], dtype=torch.int8, device=DEVICE)
+    records[physical:] = near.records
     parts, rows = projection(heads, 2), rows_of(2, (1, 300, 2, 0))
-    far = attention(ops[1], parts, heads, Pool(records, near.table + frames, 1, near.history), rows)
+    far = attention(ops[1], parts, heads, PagedCache(records, near.table + physical, 1, near.history), rows)
     assert torch.equal(far, attention(ops[1], parts, heads, near, rows))

@@ -24,13 +24,13 @@ def mlps(ops, *stack, hidden, width, bits=16, group=0):
     return [Mlp(each.pack_gated(gate, up), each.pack(down)) for each in ops]
 
 
-@pytest.mark.parametrize("bulk", [False, True])
+@pytest.mark.parametrize("prefill", [False, True])
 @pytest.mark.parametrize(("bits", "group"), FORMS)
-def test_linear(ops, bits, group, bulk):
-    weights, x = matrix(200, 512, bits=bits, group=group), randn(70 if bulk else 5, 512)
-    expected, actual = (each.linear(x, each.pack(weights), bulk).float().sum(0) for each in ops)
+def test_linear(ops, bits, group, prefill):
+    weights, x = matrix(200, 512, bits=bits, group=group), randn(70 if prefill else 5, 512)
+    expected, actual = (each.linear(x, each.pack(weights), prefill).float().sum(0) for each in ops)
     assert_near(actual, expected)
-    assert_near(ops[1].linear(x, ops[1].pack(weights).first(64), bulk).float().sum(0), expected[:, :64])
+    assert_near(ops[1].linear(x, ops[1].pack(weights).first(64), prefill).float().sum(0), expected[:, :64])
 
 
 def test_linear_keeps_float32_scales(ops):
@@ -40,11 +40,11 @@ def test_linear_keeps_float32_scales(ops):
     assert_near(actual, expected)
 
 
-@pytest.mark.parametrize("bulk", [False, True])
+@pytest.mark.parametrize("prefill", [False, True])
 @pytest.mark.parametrize(("hidden", "bits", "group"), [(576, 16, 0), (576, 8, 64), (256, 4, 128)])
-def test_mlp(ops, hidden, bits, group, bulk):
+def test_mlp(ops, hidden, bits, group, prefill):
     x, layers = randn(19, hidden), mlps(ops, hidden=hidden, width=128, bits=bits, group=group)
-    expected, actual = (each.mlp(x, mlp, bulk).float().sum(0) for each, mlp in zip(ops, layers, strict=True))
+    expected, actual = (each.mlp(x, mlp, prefill).float().sum(0) for each, mlp in zip(ops, layers, strict=True))
     assert_near(actual, expected)
 
 
@@ -88,32 +88,33 @@ def routing_for(rows, count, per_token):
     return Routing(experts, torch.rand(per_token, rows, device=DEVICE))
 
 
-@pytest.mark.parametrize(("rows", "bulk"), [(5, False), (14, False), (21, False), (90, True)])
+@pytest.mark.parametrize(("rows", "prefill"), [(5, False), (14, False), (21, False), (90, True)])
 @pytest.mark.parametrize(("bits", "group"), FORMS)
-def test_experts(ops, bits, group, rows, bulk):
+def test_experts(ops, bits, group, rows, prefill):
     routed = mlps(ops, 4, hidden=128, width=128, bits=bits, group=group)
     shared = mlps(ops, hidden=128, width=64, bits=8, group=64) if bits == 4 else mlps(ops, hidden=128, width=128)
     x, routing = randn(rows, 128), routing_for(rows, 4, 3)
     routing.experts[:, -1] = -1
     expected, actual = (
-        each.experts(x, routing, *layer, bulk).float().sum(0) for each, *layer in zip(ops, routed, shared, strict=True)
+        each.experts(x, routing, *layer, prefill).float().sum(0)
+        for each, *layer in zip(ops, routed, shared, strict=True)
     )
     assert_near(actual[:-1], expected[:-1])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("bulk", [False, True])
+@pytest.mark.parametrize("prefill", [False, True])
 @pytest.mark.parametrize(
     ("hidden", "width", "bits", "group"),
     [(2048, 512, 4, 128), (2048, 512, 8, 128), (3072, 1024, 4, 32), (3072, 1024, 16, 0)],
 )
-def test_a_row_has_the_same_bits_in_any_company(ops, hidden, width, bits, group, bulk):
+def test_a_row_has_the_same_bits_in_any_company(ops, hidden, width, bits, group, prefill):
     routed = mlps(ops, 32, hidden=hidden, width=width, bits=bits, group=group)
     shared = mlps(ops, hidden=hidden, width=width, bits=8 if group else 16, group=128)
     x, routing, fast = randn(64, hidden), routing_for(64, 32, 8), ops[1]
-    whole, dense = fast.experts(x, routing, routed[1], shared[1], bulk), fast.mlp(x, shared[1], bulk)
-    assert_near(whole.float().sum(0), ops[0].experts(x, routing, routed[0], shared[0], bulk)[0])
+    whole, dense = fast.experts(x, routing, routed[1], shared[1], prefill), fast.mlp(x, shared[1], prefill)
+    assert_near(whole.float().sum(0), ops[0].experts(x, routing, routed[0], shared[0], prefill)[0])
     for rows in (slice(3, 4), slice(3, 11), slice(20, 36)):
         few = Routing(routing.experts[:, rows].contiguous(), routing.weights[:, rows].contiguous())
-        assert torch.equal(fast.experts(x[rows], few, routed[1], shared[1], bulk), whole[:, rows])
-        assert torch.equal(fast.mlp(x[rows], shared[1], bulk), dense[:, rows])
+        assert torch.equal(fast.experts(x[rows], few, routed[1], shared[1], prefill), whole[:, rows])
+        assert torch.equal(fast.mlp(x[rows], shared[1], prefill), dense[:, rows])

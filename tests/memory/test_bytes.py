@@ -38,7 +38,7 @@ def test_the_store(bits, policy):
     assert size(store.archive.sketch) == plan.parts["sketch"]
     assert store.archive.host_bytes == 0
     store.archive.allocate(list(range(plan.archive_pages)))
-    pinned = sum(entry.nbytes for entry in store.archive.view.entries.values())
+    pinned = sum(entry.nbytes for entry in store.archive.view.records.values())
     assert pinned <= store.archive.host_bytes == plan.host_parts["paged KV"] < 1.1 * pinned + (64 << 20)
 
 

@@ -38,7 +38,7 @@ def recording_logits(engine):
     seen, ops = [], engine.runner.ops
 
     def sample(logits, rows, out):
-        seen.extend([logits.clone()] * rows.bulk)
+        seen.extend([logits.clone()] * rows.prefill)
         type(ops).sample(ops, logits, rows, out)
 
     ops.sample = sample

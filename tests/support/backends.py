@@ -3,7 +3,7 @@
 import torch
 
 from laguna_kernels import layout
-from laguna_kernels.layout import Rows, Span
+from laguna_kernels.layout import Chunk, Rows
 from laguna_kernels.reference import ReferenceOps
 
 ON_GPU = torch.cuda.is_available()
@@ -24,12 +24,12 @@ def randn(*shape, dtype=DTYPE):
     return torch.randn(shape, device=DEVICE).to(dtype)
 
 
-def rows_of(width, *sequences, bulk=False):
-    """Each sequence is (lane, start, count, shift)."""
+def rows_of(width, *sequences, prefill=False):
+    """Each sequence is (slot, start, count, shift)."""
     control = torch.zeros(len(sequences), layout.FIELDS, dtype=torch.int32)
     control[:, :4] = torch.tensor(sequences)
-    lane, start, _, shift = sequences[0]
-    return Rows(control.to(DEVICE), width, Span(lane, start, shift) if bulk else None)
+    slot, start, _, shift = sequences[0]
+    return Rows(control.to(DEVICE), width, Chunk(slot, start, shift) if prefill else None)
 
 
 def assert_near(actual, expected, tolerance=TOLERANCE):

@@ -77,7 +77,7 @@ class Recorder(TritonOps):
 
     def launch(self, *arguments, **options):
         compiled = super().launch(*arguments, **options)
-        self.kernels.setdefault(compiled.hash, (compiled, self.bulk))
+        self.kernels.setdefault(compiled.hash, (compiled, self.prefill))
 
 
 def record(ops, name):
@@ -94,7 +94,7 @@ def record(ops, name):
         target, dflash, Store(ops, geometry_of(plan, shape, drafter), plan.lanes, plan.frames, plan.archive_pages), None
     )
     for index, work in enumerate(warmup.passes(runner, Context(lane=0), plan)):
-        ops.bulk = index >= len(warmup.ROW_TILES)
+        ops.prefill = index >= len(warmup.ROW_TILES)
         work()
     ops.device = torch.device("meta")
 
@@ -112,6 +112,11 @@ if __name__ == "__main__":
     recorder = Recorder(Card(int(sys.argv[1])))
     for model in sys.argv[2:]:
         record(recorder, model)
-    for compiled, bulk in recorder.kernels.values():
-        line = {"kernel": compiled.name, "decode": not bulk, "shared": compiled.metadata.shared, **resources(compiled)}
+    for compiled, prefill in recorder.kernels.values():
+        line = {
+            "kernel": compiled.name,
+            "decode": not prefill,
+            "shared": compiled.metadata.shared,
+            **resources(compiled),
+        }
         print(json.dumps(line | {"hash": compiled.hash[:8]}))

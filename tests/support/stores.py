@@ -28,7 +28,7 @@ def assert_tables(store, context):
     if context.length:
         newest = pages_for(context.length) - 1
         assert (held[..., newest - context.dropped] == newest).all()
-    assert store.archive.view.pages[context.lane, : len(context.entries)].tolist() == context.entries
+    assert store.archive.view.table[context.lane, : len(context.entries)].tolist() == context.entries
 
 
 def resident_pages(store, context):

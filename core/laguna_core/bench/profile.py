@@ -13,7 +13,7 @@ from laguna_core.bench.trace import experts_in, watching
 from laguna_core.engine import Engine
 from laguna_core.errors import MachineError
 from laguna_core.platform.device import best_seconds
-from laguna_kernels.layout import COUNT, PAGE, SHIFT, START, Cache, Mlp, Queries, Ring, Rows, Weight
+from laguna_kernels.layout import COUNT, PAGE, SHIFT, START, Cache, Mlp, Queries, Rows, Weight, WindowCache
 
 OPS: tuple[str, ...] = (
     "embed",
@@ -133,7 +133,7 @@ def _attention_cost(queries: Queries, cache: Cache, rows: Rows) -> tuple[int, in
     for control in rows.control.tolist():
         before, count = control[START] - control[SHIFT], control[COUNT]
         seen = torch.arange(before, before + count) + 1
-        if isinstance(cache, Ring):
+        if isinstance(cache, WindowCache):
             seen, before = (seen + control[SHIFT]).clamp(max=cache.window), min(control[START], cache.window)
         pairs, size = pairs + int(seen.sum()), size + (before + count) * bool(count)
     page = cache.records.shape[-2] * cache.records.shape[-1] * cache.records.element_size()
@@ -154,7 +154,9 @@ def _cost(name: str, arguments: tuple[Any, ...]) -> tuple[str, int, int]:
         costs = _mlp_cost(routed, experts_in(routing), routing.experts.numel()), _mlp_cost(shared, 1, len(first))
         return f"experts, {routed.down.bits}-bit", costs[0][0] + costs[1][0], costs[0][1] + costs[1][1]
     if name == "attend":
-        return "window attention" if isinstance(arguments[1], Ring) else "full attention", *_attention_cost(*arguments)
+        return "window attention" if isinstance(arguments[1], WindowCache) else "full attention", *_attention_cost(
+            *arguments
+        )
     if name == "page_mass":
         _, sketch, _, entries = arguments
         size = len(entries) * sum(part[0, 0].nbytes for part in (sketch.means, sketch.sizes, sketch.codes))

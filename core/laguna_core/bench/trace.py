@@ -33,7 +33,7 @@ def distinct_experts(engine: Engine, request: Request, rows: int) -> float | Non
 
     def route(method: Callable[..., Routing], *arguments: Any) -> Routing:
         routing = method(*arguments)
-        if not arguments[-1].bulk and arguments[-1].total == rows:
+        if not arguments[-1].prefill and arguments[-1].total == rows:
             seen.append(experts_in(routing))
         return routing
 

@@ -144,7 +144,7 @@ def _slots(store: Store, context: Context, pages: range) -> tuple[Tensor, Tensor
 
 def _gather(store: Store, context: Context, pages: range) -> list[Tensor]:
     archived = range(pages.start, min(pages.stop, context.archived))
-    parts = [store.archive.view.entries[context.entries[page]] for page in archived]
+    parts = [store.archive.view.records[context.entries[page]] for page in archived]
     if rest := pages[len(archived) :]:
         parts.append(store.pool[_slots(store, context, rest)])
     return parts

@@ -10,7 +10,7 @@ from laguna_core.kv.context import Context, Snapshot
 from laguna_core.kv.layout import Geometry, Part, pages_for
 from laguna_core.kv.paging.host import HostArchive
 from laguna_core.platform.pinned import PinnedBuffers
-from laguna_kernels.layout import Cache, Pool, Ring
+from laguna_kernels.layout import Cache, PagedCache, WindowCache
 from laguna_kernels.ops import Ops
 
 COPY_FRAMES = 16  # at a time, which bounds the temporary of a gather
@@ -33,7 +33,7 @@ class Store:
         self.lanes = memory[: lanes * geometry.lane_bytes].view(lanes, -1)
 
         views = self.split_lanes(self.lanes)
-        rings = [Ring(view, window) for view, (window, _) in zip(views, geometry.windows, strict=False)]
+        rings = [WindowCache(view, window) for view, (window, _) in zip(views, geometry.windows, strict=False)]
         queries, (self.tables, self.held) = views[len(rings) : -2], views[-2:]
         self.histories, self.questions = queries[: len(queries) // 2], queries[len(queries) // 2 :]
         streamed = self.archive.view if geometry.pages_out and geometry.policy == "exact" else None
@@ -44,7 +44,7 @@ class Store:
             else:
                 full = geometry.full_layers.index(index)
                 history = self.histories[full] if self.histories else None
-                self.caches.append(Pool(self.pool[:, full], self.tables[:, full], full, history, streamed))
+                self.caches.append(PagedCache(self.pool[:, full], self.tables[:, full], full, history, streamed))
         self.drafter_rings = rings
 
     def split_lanes(self, lanes: Tensor) -> list[Tensor]:

@@ -67,13 +67,15 @@ class Stack:
         next_norms = [*(layer.input_norm for layer in self.layers[1:]), self.norm]
         for index, (layer, cache, next_norm) in enumerate(zip(self.layers, caches, next_norms, strict=False)):
             queries = ops.store(
-                ops.linear(x, layer.projection, rows.bulk), layer.heads, angles[layer.rope], cache, rows
+                ops.linear(x, layer.projection, rows.prefill), layer.heads, angles[layer.rope], cache, rows
             )
             if on_queries is not None:
                 on_queries(index, queries.values)
             x = ops.attend(queries, cache, rows)
             del queries  # a chunk's activations are large, and the experts need the room
-            x = ops.add_norm(residual, self._across_ranks(ops.linear(x, layer.output, rows.bulk)), layer.mlp_norm, eps)
+            x = ops.add_norm(
+                residual, self._across_ranks(ops.linear(x, layer.output, rows.prefill)), layer.mlp_norm, eps
+            )
             x = ops.add_norm(residual, self._across_ranks(self._feed_forward(layer, x, rows)), next_norm, eps)
             if on_output is not None:
                 on_output(index, residual)
@@ -82,13 +84,13 @@ class Stack:
     def _feed_forward(self, layer: Layer, x: Tensor, rows: Rows) -> Tensor:
         ops, moe = self.ops, layer.moe
         if moe is None:
-            return ops.mlp(x, layer.mlp, rows.bulk)
-        logits = ops.linear(x, moe.router, rows.bulk, precise=True)
+            return ops.mlp(x, layer.mlp, rows.prefill)
+        logits = ops.linear(x, moe.router, rows.prefill, precise=True)
         routing = ops.route(logits, moe.bias, moe.shape.per_token, moe.shape.scale, rows)
         if self.group is not None:
             local = routing.experts - self.group.rank * moe.shape.count
             routing = Routing(local.masked_fill_(local >= moe.shape.count, -1).clamp_(min=-1), routing.weights, True)
-        return ops.experts(x, routing, moe.routed, layer.mlp, rows.bulk)
+        return ops.experts(x, routing, moe.routed, layer.mlp, rows.prefill)
 
     def _across_ranks(self, parts: Tensor) -> Tensor:
         """Each rank's sum becomes one part, so that all ranks add the same terms in the same order."""
@@ -112,5 +114,5 @@ class Target:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [rows, vocabulary]."""
-        parts = self.stack.ops.linear(hidden, self.head, bulk=False)
+        parts = self.stack.ops.linear(hidden, self.head, prefill=False)
         return parts[0] if len(parts) == 1 else sum(parts[1:], parts[0])

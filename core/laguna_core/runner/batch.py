@@ -8,7 +8,7 @@ import torch
 
 from laguna_core.kv.context import Context
 from laguna_core.settings import Sampling
-from laguna_kernels.layout import BLOCK, COUNT, FIELDS, NOTE, Board, Rows
+from laguna_kernels.layout import BLOCK, COUNT, FIELDS, MESSAGE, CycleBuffers, Rows
 
 _CONTROL = struct.Struct("<6iQ4fi12x")  # the columns of `Rows.control`
 LEAST_TEMPERATURE = 1e-20  # lower ones would overflow float32, and pick the same token
@@ -56,9 +56,11 @@ class Mailbox:
         def zeros(*shape: int) -> torch.Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
-        notes = torch.zeros(sequences, 2, NOTE, dtype=torch.int32, pin_memory=device.type == "cuda")
+        notes = torch.zeros(sequences, 2, MESSAGE, dtype=torch.int32, pin_memory=device.type == "cuda")
         tokens, masked, samples = (zeros(sequences * width) for _ in range(3))
-        self.board = Board(Rows(zeros(sequences, FIELDS), width), tokens, masked, samples, notes, zeros(sequences))
+        self.board = CycleBuffers(
+            Rows(zeros(sequences, FIELDS), width), tokens, masked, samples, notes, zeros(sequences)
+        )
         self._notes = notes.numpy()
         self._turn = 1
 

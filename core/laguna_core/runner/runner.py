@@ -14,7 +14,7 @@ from laguna_core.platform.graphs import Graphs
 from laguna_core.runner.batch import Block, Mailbox, Verdict
 from laguna_core.settings import MAX_CONCURRENCY
 from laguna_core.speculate.dflash import DFlash
-from laguna_kernels.layout import COUNT, PAGE, START, Board, Rows, Span
+from laguna_kernels.layout import COUNT, PAGE, START, Chunk, CycleBuffers, Rows
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Runner:
         _await(ticket.done)
         return ticket.mailbox.read(ticket.turn, ticket.sequences)
 
-    def run_cycle(self, board: Board, drafting: bool, feeding: bool = True, probing: bool = False) -> None:
+    def run_cycle(self, board: CycleBuffers, drafting: bool, feeding: bool = True, probing: bool = False) -> None:
         ops, rows = self.ops, board.rows
         ops.begin_cycle(board, self._carry, self.dflash.shape.mask_token if self.dflash else 0)
         if drafting:
@@ -95,7 +95,7 @@ class Runner:
         context, integers = block.context, self.store.integers
         assert context.lane is not None
         control = integers(memoryview(block.control()).cast("i").tolist())[None]
-        rows, sample = Rows(control, block.count, Span(context.lane, context.length, context.shift)), integers([0])
+        rows, sample = Rows(control, block.count, Chunk(context.lane, context.length, context.shift)), integers([0])
         hidden = self._forward(integers(block.tokens), rows, True, on_queries)
         self.ops.sample(self.target.logits(hidden[-1:]), _last(rows, 1), sample)
         before, self._last_chunk = self._last_chunk, self._now()
@@ -118,7 +118,7 @@ class Runner:
         if self.dflash is None or not feeding:
             return stack.forward(residual, rows, self.store.caches, on_queries)
         # The drafter's rings keep only the end of a chunk.
-        tapped = _last(rows, max(ring.records.shape[1] for ring in rings) * PAGE) if rows.bulk else rows
+        tapped = _last(rows, max(ring.records.shape[1] for ring in rings) * PAGE) if rows.prefill else rows
         taps, on_output = self.dflash.tap(tapped.total)
         hidden = stack.forward(residual, rows, self.store.caches, on_queries, on_output)
         self.dflash.extend(taps, tapped, rings)
@@ -132,9 +132,9 @@ def _await(event: torch.Event | None) -> None:
 
 def _last(rows: Rows, count: int) -> Rows:
     """The last rows of a chunk."""
-    assert rows.span is not None
+    assert rows.chunk is not None
     skipped = max(rows.width - count, 0)
     control = rows.control.clone()
     control[:, START] += skipped
     control[:, COUNT] -= skipped
-    return Rows(control, rows.width - skipped, replace(rows.span, start=rows.span.start + skipped))
+    return Rows(control, rows.width - skipped, replace(rows.chunk, start=rows.chunk.start + skipped))

@@ -10,7 +10,7 @@ from laguna_core.checkpoint.shapes import DrafterShape
 from laguna_core.checkpoint.source import TensorSource
 from laguna_core.model.forward import LayerHook, Stack, Target
 from laguna_core.model.weights import Builder
-from laguna_kernels.layout import Ring, Rows, Weight
+from laguna_kernels.layout import Rows, Weight, WindowCache
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,16 @@ class DFlash:
 
         return taps.flatten(1), on_output
 
-    def extend(self, taps: Tensor, rows: Rows, rings: Sequence[Ring]) -> None:
+    def extend(self, taps: Tensor, rows: Rows, rings: Sequence[WindowCache]) -> None:
         """Writes context keys and values for every row. Those of rejected rows are overwritten before they are read."""
         ops, body, angles = self.stack.ops, self.shape.body, self.stack.angles(rows)
         zeros = torch.zeros(len(taps), body.hidden, device=ops.device)
-        context = ops.add_norm(zeros, ops.linear(taps, self.fc, rows.bulk), self.context_norm, body.norm_eps).float()
+        context = ops.add_norm(zeros, ops.linear(taps, self.fc, rows.prefill), self.context_norm, body.norm_eps).float()
         for layer, ring in zip(self.stack.layers, rings, strict=True):
             x = ops.add_norm(context, None, layer.input_norm, body.norm_eps)
-            parts = ops.linear(x, layer.projection.first(2 * body.kv_heads * body.head_dim), rows.bulk)
+            parts = ops.linear(x, layer.projection.first(2 * body.kv_heads * body.head_dim), rows.prefill)
             ops.store(parts, replace(layer.heads, queries=0), angles[layer.rope], ring, rows)
 
-    def logits(self, target: Target, block: Tensor, rows: Rows, rings: Sequence[Ring]) -> Tensor:
+    def logits(self, target: Target, block: Tensor, rows: Rows, rings: Sequence[WindowCache]) -> Tensor:
         """Row i of [anchor, mask, ...] proposes its own position. The block is causal, so it can be cut short."""
         return target.logits(self.stack.forward(target.embed(block), rows, rings))

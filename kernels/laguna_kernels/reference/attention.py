@@ -11,10 +11,10 @@ from laguna_kernels.layout import (
     START,
     Cache,
     Heads,
-    Pool,
+    PagedCache,
     Queries,
-    Ring,
     Rows,
+    WindowCache,
     split_records,
     window_start,
 )
@@ -36,36 +36,36 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat((low * cos - high * sin, high * cos + low * sin, x[..., 2 * half :]), -1)
 
 
-def _read_ring(ring: Ring, lane: int, first: int, end: int, dim: int) -> Tensor:
+def _read_window(cache: WindowCache, slot: int, first: int, end: int, dim: int) -> Tensor:
     """[kv heads, 2, end - first, dim]."""
-    positions = torch.arange(first, max(end, first), device=ring.records.device)
-    values, _ = split_records(ring.records[lane], dim)
+    positions = torch.arange(first, max(end, first), device=cache.records.device)
+    values, _ = split_records(cache.records[slot], dim)
     return values[positions // PAGE % len(values), :, :, positions % PAGE].permute(1, 2, 0, 3)
 
 
-def _read_pool(pool: Pool, lane: int, shift: int, end: int, dim: int) -> Tensor:
+def _read_paged(cache: PagedCache, slot: int, shift: int, end: int, dim: int) -> Tensor:
     """[kv heads, 2, keys, dim]: every key that is visible before `end`."""
-    frames = pool.table[lane, :, : -(-(end - shift) // PAGE)]
-    records = pool.records[frames, torch.arange(len(frames), device=frames.device)[:, None]]
-    if pool.streamed is not None and shift:
-        entries = pool.streamed.pages[lane, : shift // PAGE].tolist()
-        archived = torch.stack([pool.streamed.entries[entry][pool.layer] for entry in entries], 1)
-        records, shift = torch.cat((archived.to(records.device), records), 1), 0
+    physical = cache.table[slot, :, : -(-(end - shift) // PAGE)]
+    records = cache.records[physical, torch.arange(len(physical), device=physical.device)[:, None]]
+    if cache.streamed is not None and shift:
+        host_pages = cache.streamed.table[slot, : shift // PAGE].tolist()
+        on_host = torch.stack([cache.streamed.records[page][cache.layer] for page in host_pages], 1)
+        records, shift = torch.cat((on_host.to(records.device), records), 1), 0
     keys, values = decode_records(records, dim).unbind(2)
     return torch.stack((keys, values), 1).flatten(2, 3)[:, :, : end - shift]
 
 
-def _write(cache: Cache, lane: int, positions: Tensor, shift: int, kv: Tensor) -> None:
+def _write(cache: Cache, slot: int, positions: Tensor, shift: int, kv: Tensor) -> None:
     """Writes kv [positions, 2, kv heads, dim]."""
     kv = kv.transpose(1, 2)
-    if isinstance(cache, Ring):
-        values, _ = split_records(cache.records[lane], kv.shape[-1])
+    if isinstance(cache, WindowCache):
+        values, _ = split_records(cache.records[slot], kv.shape[-1])
         kept = slice(-len(values) * PAGE, None)
         values[positions[kept] // PAGE % len(values), :, :, positions[kept] % PAGE] = kv[kept].to(values.dtype)
         return
     values, scales = split_records(cache.records, kv.shape[-1])
-    frames = cache.table[lane][:, (positions - shift) // PAGE].T
-    where = (frames, torch.arange(kv.shape[1], device=kv.device), slice(None), positions[:, None] % PAGE)
+    physical = cache.table[slot][:, (positions - shift) // PAGE].T
+    where = (physical, torch.arange(kv.shape[1], device=kv.device), slice(None), positions[:, None] % PAGE)
     if scales is not None:
         step = kv.abs().amax(-1).clamp_min(1e-20) / 127
         scales[where] = step
@@ -112,30 +112,33 @@ class AttentionOps:
         kv = torch.stack((_rotate(keys, angles), values), 1)
 
         window = None
-        if rows.span is not None and isinstance(cache, Ring) and heads.queries:
-            start = rows.span.start
-            earlier = _read_ring(cache, rows.span.lane, window_start(start, cache.window), start, heads.dim)
+        if rows.chunk is not None and isinstance(cache, WindowCache) and heads.queries:
+            start = rows.chunk.start
+            earlier = _read_window(cache, rows.chunk.slot, window_start(start, cache.window), start, heads.dim)
             window = torch.cat((earlier, kv.permute(2, 1, 0, 3).to(self.dtype)), 2)
-        for sequence, (lane, start, count, shift) in enumerate(rows.control[:, : SHIFT + 1].tolist()):
+        for sequence, (slot, start, count, shift) in enumerate(rows.control[:, : SHIFT + 1].tolist()):
             real = slice(sequence * rows.width, sequence * rows.width + count)
             positions = torch.arange(start, start + count, device=self.device)
-            _write(cache, lane, positions, shift, kv[real])
-            if isinstance(cache, Pool) and cache.history is not None:
-                cache.history[lane, positions[-QUERY_HISTORY:] % QUERY_HISTORY] = queries[real][-QUERY_HISTORY:]
+            _write(cache, slot, positions, shift, kv[real])
+            if isinstance(cache, PagedCache) and cache.history is not None:
+                cache.history[slot, positions[-QUERY_HISTORY:] % QUERY_HISTORY] = queries[real][-QUERY_HISTORY:]
         return Queries(queries, gates, window)
 
     def attend(self, queries: Queries, cache: Cache, rows: Rows) -> Tensor:
         out = torch.zeros_like(queries.values)
         dim = out.shape[-1]
-        for sequence, (lane, start, count, shift) in enumerate(rows.control[:, : SHIFT + 1].tolist()):
+        for sequence, (slot, start, count, shift) in enumerate(rows.control[:, : SHIFT + 1].tolist()):
             if not count:
                 continue
-            if isinstance(cache, Pool):
-                kv, window = _read_pool(cache, lane, shift, start + count, dim).to(self.dtype), None
+            if isinstance(cache, PagedCache):
+                kv, window = _read_paged(cache, slot, shift, start + count, dim).to(self.dtype), None
             elif queries.window is not None:
                 kv, window = queries.window, cache.window
             else:
-                kv, window = _read_ring(cache, lane, max(start - cache.window + 1, 0), start + count, dim), cache.window
+                kv, window = (
+                    _read_window(cache, slot, max(start - cache.window + 1, 0), start + count, dim),
+                    cache.window,
+                )
             real = slice(sequence * rows.width, sequence * rows.width + count)
             out[real] = _attend(queries.values[real], kv, window)
         return (out * queries.gates[..., None]).to(self.dtype).flatten(1)

@@ -39,12 +39,12 @@ class DenseOps:
         normed = rms_norm(residual, weight, eps).to(self.dtype)
         return normed if out is None else out.copy_(normed)
 
-    def linear(self, x: Tensor, weight: Weight, bulk: bool, precise: bool = False) -> Tensor:
+    def linear(self, x: Tensor, weight: Weight, prefill: bool, precise: bool = False) -> Tensor:
         if precise:
             return functional.linear(x.float(), self._dense(weight).float())[None]
-        return functional.linear(x, self._dense(weight))[None].to(self.dtype if bulk else torch.float32)
+        return functional.linear(x, self._dense(weight))[None].to(self.dtype if prefill else torch.float32)
 
-    def mlp(self, x: Tensor, mlp: Mlp, bulk: bool) -> Tensor:
+    def mlp(self, x: Tensor, mlp: Mlp, prefill: bool) -> Tensor:
         return self._swiglu(x, mlp)[None]
 
     def route(self, logits: Tensor, bias: Tensor, per_token: int, scale: float, rows: Rows) -> Routing:
@@ -55,7 +55,7 @@ class DenseOps:
         experts = torch.where(real.view(-1, 1), experts, -1)
         return Routing(experts.T.int().contiguous(), (weights / weights.sum(1, keepdim=True) * scale).T.contiguous())
 
-    def experts(self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, bulk: bool) -> Tensor:
+    def experts(self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, prefill: bool) -> Tensor:
         out = self._swiglu(x, shared).float()
         for expert in routing.experts.unique().tolist():
             if expert >= 0:

@@ -17,6 +17,6 @@ from laguna_kernels.triton_ops.step_attention import attend_step
 
 class TritonOps(LinearOps, ExpertOps, NormOps, RopeOps, SamplingOps, PagingOps, ScoringOps, ChainOps):
     def attend(self, queries: Queries, cache: Cache, rows: Rows) -> Tensor:
-        if rows.span is None:
+        if rows.chunk is None:
             return attend_step(self, queries, cache, rows)
-        return attend_chunk(self, queries, cache, rows.span)
+        return attend_chunk(self, queries, cache, rows.chunk)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from laguna_kernels.layout import PAGE, Cache, Queries, Ring, Span, window_start
+from laguna_kernels.layout import PAGE, Cache, Chunk, Queries, WindowCache, window_start
 from laguna_kernels.triton_ops import tiles
 from laguna_kernels.triton_ops.launch import Launcher, await_inputs, cdiv
 from laguna_kernels.triton_ops.records import stage
@@ -25,11 +25,11 @@ def _take_keys(
     KEYS: tl.constexpr, WINDOW: tl.constexpr, MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     DIM: tl.constexpr = q.shape[1]
-    slot = tl.arange(0, KEYS)
-    offsets = slot[:, None] * DIM + tl.arange(0, DIM)[None, :]
+    key = tl.arange(0, KEYS)
+    offsets = key[:, None] * DIM + tl.arange(0, DIM)[None, :]
     for first in range(begin, end, KEYS):
         if MASKED:
-            staged = (first + slot < limit)[:, None]
+            staged = (first + key < limit)[:, None]
             k, v = (
                 tl.load(keys + first * DIM + offsets, staged, 0.0),
                 tl.load(values + first * DIM + offsets, staged, 0.0),
@@ -38,7 +38,7 @@ def _take_keys(
             k, v = tl.load(keys + first * DIM + offsets), tl.load(values + first * DIM + offsets)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if MASKED:
-            age = positions[:, None] - (first + slot)[None, :]
+            age = positions[:, None] - (first + key)[None, :]
             visible = age >= 0
             if WINDOW > 0:
                 visible &= age < WINDOW
@@ -96,13 +96,13 @@ def _attend_chunk(
     tl.store(out + vector[:, None] * DIM + dim, gated.to(out.dtype.element_ty), real[:, None])
 
 
-def attend_chunk(ops: Launcher, queries: Queries, cache: Cache, span: Span) -> Tensor:
+def attend_chunk(ops: Launcher, queries: Queries, cache: Cache, chunk: Chunk) -> Tensor:
     rows, heads, dim = queries.values.shape
-    kv, end = cache.records.shape[-2], span.start + rows
-    if isinstance(cache, Ring):
-        window, segments = cache.window, range(window_start(span.start, cache.window), end, end)
+    kv, end = cache.records.shape[-2], chunk.start + rows
+    if isinstance(cache, WindowCache):
+        window, segments = cache.window, range(window_start(chunk.start, cache.window), end, end)
     else:
-        window, segments = 0, range(span.shift if cache.streamed is None else 0, end, SEGMENT)
+        window, segments = 0, range(chunk.shift if cache.streamed is None else 0, end, SEGMENT)
     tile = tiles.chunk_attention_tile(ops.card, window)
     out, totals, state = ops.empty(rows, heads * dim), None, None
     if not window:
@@ -114,10 +114,10 @@ def attend_chunk(ops: Launcher, queries: Queries, cache: Cache, span: Span) -> T
         staged = queries.window
         if staged is None:
             pages = range(first // PAGE, cdiv(last, PAGE))
-            staged = stage(ops, cache, span.lane, pages, span.shift // PAGE, len(pages) * PAGE, dim)
+            staged = stage(ops, cache, chunk.slot, pages, chunk.shift // PAGE, len(pages) * PAGE, dim)
         ops.launch(
             _attend_chunk, (cdiv(rows * heads // kv, tile.rows), kv), queries.values, queries.gates, staged, out,
-            totals, state, rows, span.start - first, last - first, staged.shape[2], int(first > segments.start),
+            totals, state, rows, chunk.start - first, last - first, staged.shape[2], int(first > segments.start),
             int(last < end), dim**-0.5 * LOG2_E, kv, heads // kv, dim, window, tile.rows, tile.outputs,
             num_warps=tile.warps, num_stages=tile.stages, overlap=False,
         )  # fmt: skip

@@ -48,16 +48,16 @@ def _group(
 ) -> None:
     """Lists one expert's pairs in whole tiles. `groups` starts as -1, and its first word counts the tiles."""
     await_inputs(OVERLAP)
-    expert, lane = tl.program_id(0), tl.arange(0, SCAN)
+    expert, index = tl.program_id(0), tl.arange(0, SCAN)
     found = tl.zeros((SCAN,), tl.int32)
     for start in range(0, pairs, SCAN):
-        found += (tl.load(experts + start + lane, start + lane < pairs, -1) == expert).to(tl.int32)
+        found += (tl.load(experts + start + index, start + index < pairs, -1) == expert).to(tl.int32)
     # The order of tiles, and of pairs within them, changes no result.
     first = tl.atomic_add(groups, tl.cdiv(tl.sum(found), ROWS)) + 1
     place = (first + 1) * ROWS + tl.cumsum(found, 0) - found
     for start in range(0, pairs, SCAN):
-        mine = tl.load(experts + start + lane, start + lane < pairs, -1) == expert
-        tl.store(groups + place, start + lane, mine)
+        mine = tl.load(experts + start + index, start + index < pairs, -1) == expert
+        tl.store(groups + place, start + index, mine)
         place += mine.to(tl.int32)
 
 
@@ -67,7 +67,7 @@ def _members(
     CHOICES: tl.constexpr, PADDED_CHOICES: tl.constexpr, ROWS: tl.constexpr, SCAN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """A job's pairs and its expert; -1 is no pair, or no work."""
-    lane = tl.arange(0, ROWS)
+    index = tl.arange(0, ROWS)
     if groups is None:
         # Few rows need no grouping kernel. There is a job per pair, and every ROWS-th pair of an expert leads a tile.
         expert, row = tl.load(experts + job), tl.arange(0, SCAN)
@@ -80,9 +80,9 @@ def _members(
         expert = tl.where(rank % ROWS == 0, expert, -1)
         if SCAN > ROWS:
             place = tl.cumsum(found, 0) - 1 - rank
-            pair = tl.max(tl.where(place[None, :] == lane[:, None], pair[None, :], -1), 1)
+            pair = tl.max(tl.where(place[None, :] == index[:, None], pair[None, :], -1), 1)
     else:
-        pair, leader = tl.load(groups + (job + 1) * ROWS + lane), tl.load(groups + (job + 1) * ROWS)
+        pair, leader = tl.load(groups + (job + 1) * ROWS + index), tl.load(groups + (job + 1) * ROWS)
         expert = tl.load(experts + leader, leader >= 0, -1)
     return pair, expert
 
@@ -94,7 +94,7 @@ def _experts(
     SIZES: tl.constexpr, FORM: tl.constexpr, SHARED_SIZES: tl.constexpr, SHARED_FORM: tl.constexpr,
     ALIKE: tl.constexpr, SCAN: tl.constexpr,
     X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, CHOICES: tl.constexpr, PADDED_CHOICES: tl.constexpr,
-    OUTPUTS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, GATED: tl.constexpr, BULK: tl.constexpr,
+    OUTPUTS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, GATED: tl.constexpr, PREFILL: tl.constexpr,
     NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, job = tl.program_id(0), tl.program_id(1) - tl.cdiv(rows, ROWS)
@@ -117,14 +117,14 @@ def _experts(
     units = tl.where(shared, SHARED_SIZES[1], SIZES[1])
     if ALIKE:  # two copies of one loop would each get their own shared memory
         data, scales = tl.where(shared, shared_data, data), tl.where(shared, shared_scales, scales)
-        total = product(x, real, data, scales, tile, 0, units, units, FORM, OUTPUTS, STAGES, NATIVE, BULK)
+        total = product(x, real, data, scales, tile, 0, units, units, FORM, OUTPUTS, STAGES, NATIVE, PREFILL)
     elif shared:
         total = product(
             x, real, shared_data, shared_scales, tile, 0, SHARED_SIZES[1], SHARED_SIZES[1],
-            SHARED_FORM, OUTPUTS, STAGES, NATIVE, BULK,
+            SHARED_FORM, OUTPUTS, STAGES, NATIVE, PREFILL,
         )  # fmt: skip
     else:
-        total = product(x, real, data, scales, tile, 0, SIZES[1], SIZES[1], FORM, OUTPUTS, STAGES, NATIVE, BULK)
+        total = product(x, real, data, scales, tile, 0, SIZES[1], SIZES[1], FORM, OUTPUTS, STAGES, NATIVE, PREFILL)
     if not GATED:
         total *= share[None, :]
     finish(total, out + pair * OUT_STRIDE, real, tile, OUT_STRIDE, GATED)
@@ -149,19 +149,19 @@ class ExpertOps(Launcher):
         self.launch(
             _route, (total,), logits, bias, rows.control, routing.experts, routing.weights,
             total, rows.width, logits.stride(1), scale, terms, count, max(power_of_two(count), 32), per_token,
-            num_warps=1, overlap=not rows.bulk,
+            num_warps=1, overlap=not rows.prefill,
         )  # fmt: skip
         return routing
 
-    def experts(self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, bulk: bool) -> Tensor:
+    def experts(self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, prefill: bool) -> Tensor:
         choices, rows = routing.experts.shape
         jobs, groups, scan = choices * rows, None, max(power_of_two(rows), 8)
-        size = tiles.expert_tile(self.card, bulk, gated=True).rows
-        if bulk or rows > UNGROUPED_ROWS:
+        size = tiles.expert_tile(self.card, prefill, gated=True).rows
+        if prefill or rows > UNGROUPED_ROWS:
             count = routed.down.data.shape[0]
             jobs = min(jobs, jobs // size + count)
             groups = torch.full(((jobs + 1) * size,), -1, dtype=torch.int32, device=self.device)
-            scan = 4096 if bulk else 512
+            scan = 4096 if prefill else 512
             self.launch(_group, (count,), routing.experts, groups, choices * rows, size, scan, overlap=False)
         hidden = self.empty(choices + 1, rows, max(routed.down.inputs, shared.down.inputs))
         out = self.empty(choices + 1, rows, x.shape[1])
@@ -171,7 +171,7 @@ class ExpertOps(Launcher):
             (x, hidden, routed.gate_up, shared.gate_up, True),
             (hidden, out, routed.down, shared.down, False),
         ):
-            tile = tiles.expert_tile(self.card, bulk, gated)
+            tile = tiles.expert_tile(self.card, prefill, gated)
             alike = form(weight) == form(shared_weight) and _scales(weight).dtype == _scales(shared_weight).dtype
             self.launch(
                 _experts, (cdiv(max(weight.outputs, shared_weight.outputs), tile.outputs), cdiv(rows, size) + jobs),
@@ -179,7 +179,7 @@ class ExpertOps(Launcher):
                 weight.data, _scales(weight), shared_weight.data, _scales(shared_weight), rows,
                 _sizes(weight), form(weight), _sizes(shared_weight), form(shared_weight), alike, scan,
                 source.shape[-1], target.shape[-1], choices, power_of_two(choices),
-                tile.outputs, size, tile.stages, gated, bulk, self.card.native,
-                num_warps=tile.warps, maxnreg=tile.registers, overlap=not bulk,
+                tile.outputs, size, tile.stages, gated, prefill, self.card.native,
+                num_warps=tile.warps, maxnreg=tile.registers, overlap=not prefill,
             )  # fmt: skip
         return out

@@ -15,7 +15,7 @@ from laguna_kernels.triton_ops.tiles import Card
 
 # A kernel can read only globals that are marked constant.
 PAGE, QUERY_HISTORY, FIELDS = map(tl.constexpr, (layout.PAGE, layout.QUERY_HISTORY, layout.FIELDS))
-LANE, START, COUNT, SHIFT = map(tl.constexpr, (layout.LANE, layout.START, layout.COUNT, layout.SHIFT))
+SLOT, START, COUNT, SHIFT = map(tl.constexpr, (layout.SLOT, layout.START, layout.COUNT, layout.SHIFT))
 
 
 @triton.jit

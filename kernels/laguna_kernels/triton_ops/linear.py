@@ -19,12 +19,12 @@ def _linear(
     x: tl.tensor, data: tl.tensor, scales: tl.tensor, out: tl.tensor,
     rows: int, inputs: int, outputs: int, units: int, count: int,
     FORM: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, GATED: tl.constexpr,
-    BULK: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
+    PREFILL: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     # Programs that run together share a weight tile and a few row tiles, which keeps both in L2.
     tile, split = tl.program_id(1), tl.program_id(2)
     row_tile = tl.program_id(0)
-    if BULK:
+    if PREFILL:
         row_tile, split = row_tile + split * ROW_TILE_GROUP, 0
     await_inputs(OVERLAP)
     if row_tile * ROWS >= rows:
@@ -32,7 +32,7 @@ def _linear(
     row = row_tile * ROWS + tl.arange(0, ROWS)
     real = row < rows
     total = product(
-        x + row * inputs, real, data, scales, tile, split * count, count, units, FORM, OUTPUTS, STAGES, NATIVE, BULK
+        x + row * inputs, real, data, scales, tile, split * count, count, units, FORM, OUTPUTS, STAGES, NATIVE, PREFILL
     )
     finish(total, out + (split * rows + row) * outputs, real, tile, outputs, GATED)
 
@@ -45,26 +45,26 @@ class LinearOps(Launcher):
         gate, up = (matrix.map(lambda tensor: tensor.to(self.device)) for matrix in (gate, up))
         return packing.pack(packing.interleave(gate, up), self.dtype)
 
-    def linear(self, x: Tensor, weight: Weight, bulk: bool, precise: bool = False) -> Tensor:
-        return self._multiply(x, weight, bulk, self.dtype if bulk and not precise else torch.float32, gated=False)
+    def linear(self, x: Tensor, weight: Weight, prefill: bool, precise: bool = False) -> Tensor:
+        return self._multiply(x, weight, prefill, self.dtype if prefill and not precise else torch.float32, gated=False)
 
-    def mlp(self, x: Tensor, mlp: Mlp, bulk: bool) -> Tensor:
-        return self.linear(self._multiply(x, mlp.gate_up, bulk, self.dtype, gated=True)[0], mlp.down, bulk)
+    def mlp(self, x: Tensor, mlp: Mlp, prefill: bool) -> Tensor:
+        return self.linear(self._multiply(x, mlp.gate_up, prefill, self.dtype, gated=True)[0], mlp.down, prefill)
 
-    def _multiply(self, x: Tensor, weight: Weight, bulk: bool, dtype: torch.dtype, gated: bool) -> Tensor:
+    def _multiply(self, x: Tensor, weight: Weight, prefill: bool, dtype: torch.dtype, gated: bool) -> Tensor:
         rows, units = x.shape[0], weight.data.shape[-3]
-        tile = tiles.linear_tile(self.card, weight, rows, bulk, gated)
+        tile = tiles.linear_tile(self.card, weight, rows, prefill, gated)
         outputs = weight.outputs // 2 if gated else weight.outputs
         padded = cdiv(outputs, 16) * 16  # aligned rows get wide stores
         out = self.empty(tile.splits, rows, padded, dtype=dtype)
         row_tiles, output_tiles = cdiv(rows, tile.rows), cdiv(weight.outputs, tile.outputs)
         grid = (row_tiles, output_tiles, tile.splits)
-        if bulk:
+        if prefill:
             grid = (min(row_tiles, ROW_TILE_GROUP.value), output_tiles, cdiv(row_tiles, ROW_TILE_GROUP.value))
         self.launch(
             _linear, grid,
             x, weight.data, weight.scales, out, rows, weight.inputs, padded, units, units // tile.splits,
-            form(weight), tile.outputs, tile.rows, tile.stages, gated, bulk, self.card.native,
-            num_warps=tile.warps, maxnreg=tile.registers, overlap=not bulk,
+            form(weight), tile.outputs, tile.rows, tile.stages, gated, prefill, self.card.native,
+            num_warps=tile.warps, maxnreg=tile.registers, overlap=not prefill,
         )  # fmt: skip
         return out if padded == outputs else out[..., :outputs]

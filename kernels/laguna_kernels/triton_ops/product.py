@@ -53,7 +53,7 @@ def load_scale(scales: tl.tensor, offsets: tl.tensor) -> tl.tensor:
 def product(
     x_rows: tl.tensor, real: tl.tensor, data: tl.tensor, scales: tl.tensor,
     tile: tl.tensor, first: tl.tensor, count: tl.tensor, units: tl.tensor,
-    FORM: tl.constexpr, OUTPUTS: tl.constexpr, STAGES: tl.constexpr, NATIVE: tl.constexpr, BULK: tl.constexpr,
+    FORM: tl.constexpr, OUTPUTS: tl.constexpr, STAGES: tl.constexpr, NATIVE: tl.constexpr, PREFILL: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """float32 [OUTPUTS, rows], over `count` of the weight's `units` of inputs from `first`."""
     BITS: tl.constexpr = FORM[0]
@@ -79,7 +79,7 @@ def product(
                     scale = load_scale(scales, offsets)[:, None]
                 values = unpack(words, field, BITS, NATIVE).to(dtype)
                 inputs = tl.load(x + field * WORDS, real, 0.0)
-                if BULK:  # a second accumulator would not fit, so scale the weights
+                if PREFILL:  # a second accumulator would not fit, so scale the weights
                     total = tl.dot(values * scale.to(dtype), inputs, total, input_precision="ieee")
                 else:
                     term = tl.dot(values, inputs, term, input_precision="ieee")

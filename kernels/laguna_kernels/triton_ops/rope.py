@@ -6,14 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from laguna_kernels import layout
-from laguna_kernels.layout import Cache, Heads, Pool, Queries, Ring, Rows
+from laguna_kernels.layout import Cache, Heads, PagedCache, Queries, Rows, WindowCache
 from laguna_kernels.triton_ops.launch import (
     COUNT,
     FIELDS,
-    LANE,
     PAGE,
     QUERY_HISTORY,
     SHIFT,
+    SLOT,
     START,
     Launcher,
     await_inputs,
@@ -42,7 +42,7 @@ def _store(
     parts: tl.tensor, term_stride: int, row_stride: int, angles: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor,
     eps: float, control: tl.tensor, width: int, queries: tl.tensor, gates: tl.tensor, history: tl.tensor,
     history_stride: int, window: tl.tensor, window_first: int, window_length: int,
-    records: tl.tensor, table: tl.tensor, lane_stride: int, head_stride: int, PLACE: tl.constexpr,
+    records: tl.tensor, table: tl.tensor, slot_stride: int, head_stride: int, PLACE: tl.constexpr,
     TERMS: tl.constexpr, KV: tl.constexpr, GROUP: tl.constexpr, VECTORS: tl.constexpr, DIM: tl.constexpr,
     HALF: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -60,10 +60,10 @@ def _store(
     cos = tl.load(angles + row * 2 * HALF + dim % HALF, rotates, 1.0)
     sin = tl.load(angles + row * 2 * HALF + HALF + dim % HALF, rotates, 0.0)
     control += row // width * FIELDS
-    lane, count, offset = tl.load(control + LANE), tl.load(control + COUNT), row % width
+    slot, count, offset = tl.load(control + SLOT), tl.load(control + COUNT), row % width
     start, dropped = tl.load(control + START), tl.load(control + SHIFT) // PAGE
     position, page = start + offset, tl.where(offset < count, (start + offset) // PAGE, dropped)
-    record = resident_record(records, table, lane_stride, head_stride, lane, head, page, dropped, PLACE)
+    record = resident_record(records, table, slot_stride, head_stride, slot, head, page, dropped, PLACE)
     await_inputs(OVERLAP)
 
     query_head = head * GROUP + vector - 2
@@ -86,21 +86,21 @@ def _store(
         tl.store(queries + (row * KV * GROUP + query_head) * DIM + dim, rounded, is_query)
         tl.store(gates + row * KV * GROUP + query_head, gate, is_query)
         if history is not None:
-            history += lane.to(tl.int64) * history_stride
-            slot = position % QUERY_HISTORY * KV * GROUP + query_head
-            tl.store(history + slot * DIM + dim, rounded, is_query & (from_end <= QUERY_HISTORY))
+            history += slot.to(tl.int64) * history_stride
+            index = position % QUERY_HISTORY * KV * GROUP + query_head
+            tl.store(history + index * DIM + dim, rounded, is_query & (from_end <= QUERY_HISTORY))
         if window is not None:
-            slot = (head * 2 + vector) * window_length + position - window_first
-            tl.store(window + slot * DIM + dim, rounded, vector < 2)
+            index = (head * 2 + vector) * window_length + position - window_first
+            tl.store(window + index * DIM + dim, rounded, vector < 2)
 
-    slot, kept = vector * PAGE + position % PAGE, vector < 2
+    index, kept = vector * PAGE + position % PAGE, vector < 2
     if table is None:
         kept &= from_end <= PLACE[1] * PAGE  # a chunk longer than the ring leaves only its end
     if records.dtype.element_ty == tl.int8:
         step = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-20) / 127
-        tl.store(record_scales(record, DIM) + slot, step, kept)
+        tl.store(record_scales(record, DIM) + index, step, kept)
         x = tl.floor(x / step + 0.5)
-    tl.store(record + slot * DIM + dim, x.to(records.dtype.element_ty), kept)
+    tl.store(record + index * DIM + dim, x.to(records.dtype.element_ty), kept)
 
 
 class RopeOps(Launcher):
@@ -117,18 +117,18 @@ class RopeOps(Launcher):
         total, group = rows.total, heads.queries // heads.kv
         queries = self.empty(total, heads.queries, heads.dim)
         gates = self.empty(total, heads.queries, dtype=torch.float32)
-        history = cache.history if isinstance(cache, Pool) else None
+        history = cache.history if isinstance(cache, PagedCache) else None
         window, first, length = None, 0, 0
-        if rows.span is not None and isinstance(cache, Ring) and group:
-            first = layout.window_start(rows.span.start, cache.window)
-            length = cdiv(rows.span.start + total - first, layout.PAGE) * layout.PAGE
-            pages = range(first // layout.PAGE, cdiv(rows.span.start, layout.PAGE))
-            window = stage(self, cache, rows.span.lane, pages, 0, length, heads.dim)
+        if rows.chunk is not None and isinstance(cache, WindowCache) and group:
+            first = layout.window_start(rows.chunk.start, cache.window)
+            length = cdiv(rows.chunk.start + total - first, layout.PAGE) * layout.PAGE
+            pages = range(first // layout.PAGE, cdiv(rows.chunk.start, layout.PAGE))
+            window = stage(self, cache, rows.chunk.slot, pages, 0, length, heads.dim)
         self.launch(
             _store, (total, heads.kv), parts, parts.stride(0), parts.stride(1), angles, heads.q_norm, heads.k_norm,
             heads.eps, rows.control, rows.width, queries, gates, history, 0 if history is None else history.stride(0),
             window, first, length, *cache_arguments(cache),
             parts.shape[0], heads.kv, group, power_of_two(group + 2), heads.dim, heads.rotated // 2,
-            num_warps=2 if rows.bulk else 8, overlap=not rows.bulk,
+            num_warps=2 if rows.prefill else 8, overlap=not rows.prefill,
         )  # fmt: skip
         return Queries(queries, gates, window)

@@ -1,4 +1,4 @@
-"""Scoring archived pages by the sketch of their keys."""
+"""Scoring host pages by the sketch of their keys."""
 
 import torch
 import triton
@@ -74,9 +74,9 @@ def _log_mass(total: tl.tensor, mean: tl.tensor, q: tl.tensor) -> tl.tensor:
     return tl.dot(mean, q, input_precision="ieee") + tl.clamp(tl.log2(total), -126.0, 126.0) + OFFSET
 
 
-@triton.jit(do_not_specialize=["pairs", "count"], do_not_specialize_on_alignment=["entries"])
+@triton.jit(do_not_specialize=["pairs", "count"], do_not_specialize_on_alignment=["host_pages"])
 def _mass(
-    queries: tl.tensor, entries: tl.tensor, means: tl.tensor, sizes: tl.tensor, codes: tl.tensor, out: tl.tensor,
+    queries: tl.tensor, host_pages: tl.tensor, means: tl.tensor, sizes: tl.tensor, codes: tl.tensor, out: tl.tensor,
     pairs: int, count: int, LOG2_E: tl.constexpr, KV: tl.constexpr, DIM: tl.constexpr, PAGES: tl.constexpr,
     WIDE: tl.constexpr, NARROW: tl.constexpr, STAGES: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -88,11 +88,11 @@ def _mass(
     wide, narrow = first + tl.arange(0, WIDE)[None, :], first + WIDE + tl.arange(0, NARROW)[None, :]
     queries += head * pairs * DIM
     q = _load_queries(queries, wide, pairs, DIM), _load_queries(queries, narrow, pairs, DIM)
-    items = tl.load(entries + page, page < count, 0) * KV + head
+    items = tl.load(host_pages + page, page < count, 0) * KV + head
     wide_total, narrow_total = tl.zeros((PAGES, WIDE), tl.float32), tl.zeros((PAGES, NARROW), tl.float32)
     WORDS: tl.constexpr = DIM // 8
-    for slot in tl.range(0, PAGE, num_stages=STAGES):
-        key = items * PAGE + slot
+    for offset in tl.range(0, PAGE, num_stages=STAGES):
+        key = items * PAGE + offset
         words = tl.load(codes.to(tl.pointer_type(tl.int16)) + key * WORDS + tl.arange(0, WORDS)[None, :])
         keys, size = _unpack_keys(words, NATIVE).to(q[0].dtype), 0.5 * load_scale(sizes, key)
         scores = tl.dot(keys, q[0], input_precision="ieee"), tl.dot(keys, q[1], input_precision="ieee")
@@ -138,9 +138,9 @@ def _top_shares(
 
 
 class ScoringOps(Launcher):
-    def page_mass(self, queries: Tensor, sketch: Sketch, layer: int, entries: Tensor) -> Tensor:
+    def page_mass(self, queries: Tensor, sketch: Sketch, layer: int, host_pages: Tensor) -> Tensor:
         rows, heads, dim = queries.shape
-        kv, count = sketch.means.shape[2], entries.shape[0]
+        kv, count = sketch.means.shape[2], host_pages.shape[0]
         pairs, (tile, narrow) = rows * heads // kv, tiles.scoring_tile(self.card)
         rotated, out = self.empty(kv, pairs, dim), self.empty(kv, pairs, count, dtype=torch.float32)
         self.launch(
@@ -149,7 +149,7 @@ class ScoringOps(Launcher):
         )  # fmt: skip
         self.launch(
             _mass, (cdiv(pairs, tile.rows + narrow), cdiv(count, tile.outputs), kv),
-            rotated, entries, sketch.means[layer], sketch.sizes[layer], sketch.codes[layer], out, pairs, count,
+            rotated, host_pages, sketch.means[layer], sketch.sizes[layer], sketch.codes[layer], out, pairs, count,
             LOG2_E, kv, dim, tile.outputs, tile.rows, narrow, tile.stages, self.card.native,
             num_warps=tile.warps, maxnreg=tile.registers, overlap=False,
         )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Attention for a few rows of each sequence, straight from the ring, the pool or the archive.
+"""Attention for a few rows of each sequence, straight from the ring, the pool or host memory.
 
 Split s takes the pages whose number is s modulo the number of splits. The grid therefore never changes with the
 context, and a row meets its keys in the same order whichever rows share its tile: a page that it cannot see leaves
@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from laguna_kernels.layout import Cache, Queries, Ring, Rows
+from laguna_kernels.layout import Cache, Queries, Rows, WindowCache
 from laguna_kernels.triton_ops import tiles
 from laguna_kernels.triton_ops.launch import (
     COUNT,
     FIELDS,
-    LANE,
     PAGE,
     SHIFT,
+    SLOT,
     START,
     Launcher,
     await_inputs,
@@ -26,9 +26,9 @@ from laguna_kernels.triton_ops.launch import (
 )
 from laguna_kernels.triton_ops.product import unpack
 from laguna_kernels.triton_ops.records import (
-    archive_arguments,
-    archived_record,
     cache_arguments,
+    host_arguments,
+    host_record,
     record_scales,
     resident_record,
 )
@@ -56,12 +56,12 @@ def _next_page(first: tl.tensor, split: tl.tensor, SPLITS: tl.constexpr) -> tl.t
 def _halves(record: tl.tensor, offsets: tl.tensor, DIM: tl.constexpr, NATIVE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Vectors as two halves. In int8 these are the even and the odd dimensions, loaded as 16-bit words, which
     reach the tensor cores several times faster than single bytes."""
-    slots, half = offsets
+    vectors, half = offsets
     if record.dtype.element_ty == tl.int8:
-        words = tl.load(record.to(tl.pointer_type(tl.int16)) + slots * (DIM // 2) + half)
+        words = tl.load(record.to(tl.pointer_type(tl.int16)) + vectors * (DIM // 2) + half)
         first, second = unpack(words, 0, 8, NATIVE), unpack(words, 1, 8, NATIVE)
     else:
-        first, second = tl.load(record + slots * DIM + half), tl.load(record + slots * DIM + DIM // 2 + half)
+        first, second = tl.load(record + vectors * DIM + half), tl.load(record + vectors * DIM + DIM // 2 + half)
     return first, second
 
 
@@ -74,14 +74,14 @@ def _take_page(
     peak, mass, first, second = state
     DIM: tl.constexpr = 2 * first.shape[1]
     dtype: tl.constexpr = q[0].dtype
-    slot, half = tl.arange(0, PAGE), tl.arange(0, DIM // 2)
-    keys = _halves(record, (slot[None, :], half[:, None]), DIM, NATIVE)
-    values = _halves(record, (PAGE + slot[:, None], half[None, :]), DIM, NATIVE)
+    offset, half = tl.arange(0, PAGE), tl.arange(0, DIM // 2)
+    keys = _halves(record, (offset[None, :], half[:, None]), DIM, NATIVE)
+    values = _halves(record, (PAGE + offset[:, None], half[None, :]), DIM, NATIVE)
     scores = tl.dot(q[0], keys[0].to(dtype), input_precision="ieee")
     scores = tl.dot(q[1], keys[1].to(dtype), scores, input_precision="ieee") * scale
     if record.dtype.element_ty == tl.int8:
-        scores *= tl.load(record_scales(record, DIM) + slot)[None, :]
-    age = ages[:, None] - slot[None, :]
+        scores *= tl.load(record_scales(record, DIM) + offset)[None, :]
+    age = ages[:, None] - offset[None, :]
     visible = age >= 0
     if WINDOW > 0:
         visible &= age < WINDOW
@@ -90,7 +90,7 @@ def _take_page(
     shares, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
     mass = tl.fma(mass, fade, tl.sum(shares, 1))
     if record.dtype.element_ty == tl.int8:
-        shares *= tl.load(record_scales(record, DIM) + PAGE + slot)[None, :]
+        shares *= tl.load(record_scales(record, DIM) + PAGE + offset)[None, :]
     shares = shares.to(dtype)
     first = tl.dot(shares, values[0].to(dtype), first * fade[:, None], input_precision="ieee")
     second = tl.dot(shares, values[1].to(dtype), second * fade[:, None], input_precision="ieee")
@@ -100,17 +100,17 @@ def _take_page(
 @triton.jit(do_not_specialize=["width"])
 def _attend_split(
     queries: tl.tensor, control: tl.tensor, partial: tl.tensor, log_mass: tl.tensor, width: int, scale: float,
-    pages: tl.tensor, addresses: tl.tensor, pages_stride: int, layer_offset: int,
-    records: tl.tensor, table: tl.tensor, lane_stride: int, head_stride: int, PLACE: tl.constexpr,
+    host_table: tl.tensor, addresses: tl.tensor, host_stride: int, layer_offset: int,
+    records: tl.tensor, table: tl.tensor, slot_stride: int, head_stride: int, PLACE: tl.constexpr,
     KV: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TILE: tl.constexpr, SPLITS: tl.constexpr,
     STAGES: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     WINDOW: tl.constexpr = PLACE[0]
     tile, split, head, sequence = tl.program_id(0), tl.program_id(1) // KV, tl.program_id(1) % KV, tl.program_id(2)
     control += sequence * FIELDS
-    lane, start = tl.load(control + LANE), tl.load(control + START)
+    slot, start = tl.load(control + SLOT), tl.load(control + START)
     count, shift = tl.load(control + COUNT), tl.load(control + SHIFT)
-    first = _next_page(_first_page(start, shift, WINDOW, pages is not None), split, SPLITS)
+    first = _next_page(_first_page(start, shift, WINDOW, host_table is not None), split, SPLITS)
     end = tl.cdiv(start + count, PAGE)
     await_inputs(OVERLAP)
     if (tile * TILE >= count * GROUP) | (first >= end):
@@ -128,25 +128,25 @@ def _attend_split(
     zeros = tl.zeros((TILE, DIM // 2), tl.float32)
     state = tl.full((TILE,), NO_KEY_YET, tl.float32), tl.zeros((TILE,), tl.float32), zeros, zeros
     dropped = shift // PAGE
-    if pages is not None:
+    if host_table is not None:
         for page in tl.range(first, dropped, SPLITS, num_stages=STAGES):
             offset = layer_offset + head * PLACE[3]
-            archived = archived_record(records, pages + lane * pages_stride, addresses, page, offset)
-            state = _take_page(q, archived, positions - page * PAGE, state, scale, WINDOW, NATIVE)
+            on_host = host_record(records, host_table + slot * host_stride, addresses, page, offset)
+            state = _take_page(q, on_host, positions - page * PAGE, state, scale, WINDOW, NATIVE)
         first = _next_page(dropped, split, SPLITS)
     for page in tl.range(first, end, SPLITS, num_stages=STAGES):
-        record = resident_record(records, table, lane_stride, head_stride, lane, head, page, dropped, PLACE)
+        record = resident_record(records, table, slot_stride, head_stride, slot, head, page, dropped, PLACE)
         state = _take_page(q, record, positions - page * PAGE, state, scale, WINDOW, NATIVE)
-    slot, mass = vector * SPLITS + split, tl.maximum(state[1], 1e-30)
+    part, mass = vector * SPLITS + split, tl.maximum(state[1], 1e-30)
     dtype: tl.constexpr = partial.dtype.element_ty
     means = (state[2] / mass[:, None]).to(dtype), (state[3] / mass[:, None]).to(dtype)
-    partial += slot[:, None] * DIM
+    partial += part[:, None] * DIM
     if INT8:
         tl.store(partial + tl.arange(0, DIM)[None, :], tl.interleave(means[0], means[1]), real[:, None])
     else:
         tl.store(partial + half, means[0], real[:, None])
         tl.store(partial + DIM // 2 + half, means[1], real[:, None])
-    tl.store(log_mass + slot, state[0] + tl.log2(mass), real)
+    tl.store(log_mass + part, state[0] + tl.log2(mass), real)
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -166,9 +166,9 @@ def _merge(
         return
     first = _next_page(_first_page(position, shift, WINDOW, STREAMED), split, SPLITS)
     used = (split < SPLITS) & (first <= position // PAGE)
-    slot = vector * SPLITS + split
-    logs = tl.load(log_mass + slot, used, NO_KEY_YET)
-    means = tl.load(partial + slot[:, None] * DIM + dim[None, :], used[:, None], 0.0).to(tl.float32)
+    part = vector * SPLITS + split
+    logs = tl.load(log_mass + part, used, NO_KEY_YET)
+    means = tl.load(partial + part[:, None] * DIM + dim[None, :], used[:, None], 0.0).to(tl.float32)
     gate = tl.load(gates + vector)
     shares = tl.exp2(logs - tl.max(logs))
     merged = tl.sum(means * shares[:, None], 0) * (gate / tl.sum(shares))
@@ -177,20 +177,20 @@ def _merge(
 
 def attend_step(ops: Launcher, queries: Queries, cache: Cache, rows: Rows) -> Tensor:
     total, heads, dim = queries.values.shape
-    kv, window = cache.records.shape[-2], cache.window if isinstance(cache, Ring) else 0
+    kv, window = cache.records.shape[-2], cache.window if isinstance(cache, WindowCache) else 0
     tile = tiles.step_attention_tile(ops.card, window)
     partial = ops.empty(total, heads, tile.splits, dim)
     log_mass = ops.empty(total, heads, tile.splits, dtype=torch.float32)
-    archive = archive_arguments(cache)
+    host = host_arguments(cache)
     ops.launch(
         _attend_split, (cdiv(rows.width * heads // kv, tile.rows), tile.splits * kv, rows.control.shape[0]),
         queries.values, rows.control, partial, log_mass, rows.width, dim**-0.5 * LOG2_E,
-        *archive, *cache_arguments(cache), kv, heads // kv, dim, tile.rows, tile.splits, tile.stages,
+        *host, *cache_arguments(cache), kv, heads // kv, dim, tile.rows, tile.splits, tile.stages,
         ops.card.native, num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
     )  # fmt: skip
     out = ops.empty(total, heads * dim)
     ops.launch(
         _merge, (heads, total), partial, log_mass, queries.gates, rows.control, out, rows.width,
-        window, archive[0] is not None, dim, tile.splits, power_of_two(tile.splits), num_warps=1,
+        window, host[0] is not None, dim, tile.splits, power_of_two(tile.splits), num_warps=1,
     )  # fmt: skip
     return out

@@ -54,16 +54,16 @@ def _registers(card: Card) -> int | None:
     return None if card.large else 168
 
 
-def linear_tile(card: Card, weight: Weight, rows: int, bulk: bool, gated: bool) -> Tile:
-    if bulk:
+def linear_tile(card: Card, weight: Weight, rows: int, prefill: bool, gated: bool) -> Tile:
+    if prefill:
         return Tile(128, 128, 8 if gated else 4, 3) if card.large else Tile(128, 64, 4, 3)
     outputs, programs = (32, 660) if card.native else (128, 4)
     splits = 1 if gated else _divisor(min(programs // -(-weight.outputs // outputs), 8), weight.data.shape[-3])
     return Tile(outputs, _row_tile(card, rows), 2, 4, splits, registers=_registers(card))
 
 
-def expert_tile(card: Card, bulk: bool, gated: bool) -> Tile:
-    if bulk:
+def expert_tile(card: Card, prefill: bool, gated: bool) -> Tile:
+    if prefill:
         return Tile(128, 64, 4, 3)
     return Tile(64 if card.native else 128, 8, 2, 4 if gated else 3, registers=_registers(card))
 

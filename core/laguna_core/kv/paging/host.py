@@ -6,7 +6,7 @@ from torch import Tensor
 from laguna_core.kv.context import Context
 from laguna_core.kv.layout import Geometry
 from laguna_core.platform.pinned import PinnedBuffers, registered_bytes
-from laguna_kernels.layout import PAGE, Archive, Sketch
+from laguna_kernels.layout import PAGE, HostPages, Sketch
 from laguna_kernels.ops import Ops
 
 
@@ -15,7 +15,7 @@ class HostArchive:
         self._ops = ops
         self._geometry = geometry
         pages = torch.zeros(lanes, geometry.max_pages if entries else 0, dtype=torch.int32, device=ops.device)
-        self.view = Archive(pages, torch.zeros(entries, dtype=torch.int64, device=ops.device))
+        self.view = HostPages(pages, torch.zeros(entries, dtype=torch.int64, device=ops.device))
         slab_bytes = min(geometry.slab_pages, entries) * geometry.frame_bytes
         self._slabs = PinnedBuffers(slab_bytes, ops.device, registered_bytes)
         self.sketch: Sketch | None = None
@@ -30,13 +30,13 @@ class HostArchive:
 
     @property
     def host_bytes(self) -> int:
-        return self._geometry.archive_bytes(len(self.view.entries))
+        return self._geometry.archive_bytes(len(self.view.records))
 
     def enrol(self, context: Context, first: int = 0) -> None:
         """Tells the kernels which entry each page of a seated context has, from page `first` on."""
         if first < len(context.entries):
             entries = torch.tensor(context.entries[first:], dtype=torch.int32)
-            self.view.pages[context.lane, first : len(context.entries)].copy_(entries, non_blocking=True)
+            self.view.table[context.lane, first : len(context.entries)].copy_(entries, non_blocking=True)
 
     def spill(self, context: Context, pool: Tensor, table: Tensor, sealed: int) -> None:
         """Copies and sketches the pages up to `sealed` that are not archived yet. They are the newest in `table`."""
@@ -49,15 +49,15 @@ class HostArchive:
         pages = torch.arange(first, sealed, dtype=torch.int32, device=pool.device).expand_as(frames)
         self._ops.move_pages(pool, self.view, context.lane, 0, pages, frames, to_host=True)
         if self.sketch is not None:
-            self._ops.sketch_pages(pool, self.sketch, self.view.pages[context.lane, first:sealed], frames)
+            self._ops.sketch_pages(pool, self.sketch, self.view.table[context.lane, first:sealed], frames)
         context.archived = sealed
 
     def allocate(self, entries: list[int]) -> None:
         """Backs entries with host memory, a slab at a time."""
         size, frame = self._geometry.slab_pages, self._geometry.frame
-        for first in sorted({entry // size * size for entry in entries} - self.view.entries.keys()):
+        for first in sorted({entry // size * size for entry in entries} - self.view.records.keys()):
             count = min(size, len(self.view.addresses) - first)
             slab = self._slabs.take().view(frame.dtype).view(-1, *frame.shape)[:count]
-            self.view.entries.update(enumerate(slab, first))
+            self.view.records.update(enumerate(slab, first))
             offsets = torch.arange(count, device=self._ops.device) * self._geometry.frame_bytes
             self.view.addresses[first : first + count] = offsets + slab.data_ptr()

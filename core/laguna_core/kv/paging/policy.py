@@ -116,7 +116,7 @@ class Residency:
         """`Ops.top_shares` of the sealed pages."""
         archive, ops = self._store.archive, self._store.ops
         assert archive.sketch is not None
-        entries = archive.view.pages[context.lane, : context.length // PAGE]
+        entries = archive.view.table[context.lane, : context.length // PAGE]
         return ops.top_shares(ops.page_mass(queries, archive.sketch, layer, entries))
 
     def _score(self, context: Context, layer: int, queries: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from laguna_cli.api.replies import reply_fields, stats_fields, usage_fields
 from laguna_cli.batch.requests import extra_fields
 from laguna_cli.batch.rows import Problem, Row, digest
 from laguna_cli.options import SamplingChoices
@@ -127,27 +128,3 @@ class ResultFormat:
             },
         }
         return {"status_code": 200, "request_id": row.digest, "body": body}
-
-
-def reply_fields(reply: Finished | None) -> dict[str, Any]:
-    if reply is None:
-        return {"text": None, "reasoning": None, "tool_calls": [], "finish_reason": None}
-    calls = [{"name": call.name, "arguments": call.arguments} for call in reply.tool_calls]
-    return {"text": reply.text, "reasoning": reply.reasoning, "tool_calls": calls, "finish_reason": reply.finish_reason}
-
-
-def usage_fields(stats: Stats) -> dict[str, int]:
-    return {name: getattr(stats, name) for name in ("prompt_tokens", "cached_tokens", "completion_tokens")}
-
-
-def stats_fields(stats: Stats) -> dict[str, Any]:
-    figures = {
-        "decode_tok_s": round(stats.decode_tok_s, 1),
-        "prefill_tok_s": round(stats.prefill_tok_s, 1),
-        "ttft_ms": round(stats.ttft_seconds * 1000, 1),
-        "tokens_per_pass": round(stats.tokens_per_pass, 2),
-        "paged": stats.paged,
-    }
-    if stats.paged:
-        figures |= {"resident_tokens": stats.resident_tokens, "context_tokens": stats.context_tokens}
-    return figures

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from laguna_cli.batch.results import reply_fields, stats_fields, usage_fields
+from laguna_cli.api.replies import reply_fields, stats_fields, usage_fields
 from laguna_cli.chat.display import Display
 from laguna_cli.chat.files import MAX_INPUT_BYTES, decode_text
 from laguna_cli.chat.screen import keys_held

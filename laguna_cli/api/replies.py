@@ -1,0 +1,29 @@
+"""A reply in laguna's own form."""
+
+from typing import Any
+
+from laguna_core.events import Finished, Stats
+
+
+def reply_fields(reply: Finished | None) -> dict[str, Any]:
+    if reply is None:
+        return {"text": None, "reasoning": None, "tool_calls": [], "finish_reason": None}
+    calls = [{"name": call.name, "arguments": call.arguments} for call in reply.tool_calls]
+    return {"text": reply.text, "reasoning": reply.reasoning, "tool_calls": calls, "finish_reason": reply.finish_reason}
+
+
+def usage_fields(stats: Stats) -> dict[str, int]:
+    return {name: getattr(stats, name) for name in ("prompt_tokens", "cached_tokens", "completion_tokens")}
+
+
+def stats_fields(stats: Stats) -> dict[str, Any]:
+    figures = {
+        "decode_tok_s": round(stats.decode_tok_s, 1),
+        "prefill_tok_s": round(stats.prefill_tok_s, 1),
+        "ttft_ms": round(stats.ttft_seconds * 1000, 1),
+        "tokens_per_pass": round(stats.tokens_per_pass, 2),
+        "paged": stats.paged,
+    }
+    if stats.paged:
+        figures |= {"resident_tokens": stats.resident_tokens, "context_tokens": stats.context_tokens}
+    return figures

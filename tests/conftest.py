@@ -1,6 +1,7 @@
 """Fixtures and markers for the whole suite."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,12 +11,23 @@ if not torch.cuda.is_available():
     # Read when a kernel is defined, so it must be set before any test imports one.
     os.environ["TRITON_INTERPRET"] = "1"
 
+_LONG_TEST_SECONDS = 1800  # for those that compile kernels or download; pyproject.toml limits the rest
+
+
+def pytest_configure():
+    """A background job or nohup starts with signals ignored, which a test's processes would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGHUP, signal.SIGTERM):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)  # still ignored here, but exec resets a handler to the default
+
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("gpu") or item.get_closest_marker("hub"):
+            item.add_marker(pytest.mark.timeout(_LONG_TEST_SECONDS))
 
 
 @pytest.fixture(scope="session")

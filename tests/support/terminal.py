@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -42,9 +43,14 @@ class User:
         assert "Traceback" not in done.stderr, done.stderr
         return done
 
+    @contextmanager
     def start(self, *arguments):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen([*self.command, *arguments], env=self.env, cwd=self.folder, **pipes)
+        with subprocess.Popen([*self.command, *arguments], env=self.env, cwd=self.folder, **pipes) as process:
+            try:
+                yield process
+            finally:
+                process.kill()  # or a test that fails would wait for it for ever
 
     def terminal(self, *arguments, rows=24, columns=80):
         self._terminals.append(Terminal([*self.command, *arguments], self.env, self.folder, rows, columns))

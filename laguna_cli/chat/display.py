@@ -40,6 +40,8 @@ class Display:
         self.say("\n".join(flow(summary_fields(finished.stats, self.room), width)), "dim")
         for notice in self._notices.after(finished):
             self.warn(notice)
+        if finished.finish_reason == "error":
+            self.error(finished.error or "The reply failed.")
         stats = finished.stats
         has_room = stats.prompt_tokens + stats.completion_tokens < self.room.limit
         if hints and has_room and finished.token_ids and finished.finish_reason in ("length", "loop", "cancelled"):

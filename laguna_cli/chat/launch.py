@@ -15,12 +15,15 @@ from laguna_cli.chat.screen import keys_held
 from laguna_cli.chat.session import Session, check_fits, render
 from laguna_cli.chat.store import ChatFile, saved_names
 from laguna_cli.chat.transcript import Transcript, Turn
+from laguna_cli.main import INTERRUPTED
 from laguna_cli.options import SamplingChoices
 from laguna_cli.startup import announce, start
 from laguna_cli.terminal import printable
 from laguna_core.checkpoint.download import locate
-from laguna_core.errors import MachineError, UsageError
+from laguna_core.errors import EngineError, MachineError, UsageError
 from laguna_core.settings import Settings
+
+_STATUS = {"cancelled": INTERRUPTED, "error": EngineError.exit_status}  # by finish reason
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,8 @@ class ChatFlags:
     stop_loops: bool | None = None
 
 
-def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: SamplingChoices) -> bool:
-    """Hold the chat. False if its one reply was cancelled."""
+def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: SamplingChoices) -> int:
+    """Hold the chat, and give the exit status."""
     interactive = prompt is None and sys.stdin is not None and sys.stdin.isatty()
     if interactive and flags.as_json:
         raise UsageError("--json prints one reply. Give a PROMPT or pipe one in.")
@@ -66,16 +69,16 @@ def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: Sa
         session = Session(start(setup), transcript, file if flags.save else None, display.warn)
         kv_state.restore(session, display, file)
     session.attached = [files.text] if files.texts else []
-    completed = True
+    status = 0
     if interactive:
         from laguna_cli.chat.repl import converse
 
         converse(session, display)
     else:
-        completed = oneshot.answer(session, display, message, flags.as_json).finish_reason != "cancelled"
-    if flags.save_kv and completed and session.transcript.turns:
+        status = _STATUS.get(oneshot.answer(session, display, message, flags.as_json).finish_reason, 0)
+    if flags.save_kv and status == 0 and session.transcript.turns:
         kv_state.save(session, display)
-    return completed
+    return status
 
 
 def _open(

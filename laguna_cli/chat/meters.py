@@ -91,6 +91,8 @@ class Notices:
 
     def _ending(self, finished: Finished) -> str | None:
         stats, reason = finished.stats, finished.finish_reason
+        if reason == "error":
+            return None  # `Finished.error` says it
         if reason == "cancelled":
             return "Cancelled."
         if reason == "loop":

@@ -54,6 +54,8 @@ def _result(session: Session, finished: Finished) -> dict[str, Any]:
         "model": session.setup.name,
         "usage": usage_fields(finished.stats),
         "stats": stats_fields(finished.stats),
-        "error": None,
+        "error": {"code": "generation_failed", "message": finished.error}
+        if finished.finish_reason == "error"
+        else None,
         "session": session.file.name if session.file and session.saved else None,
     }

@@ -8,7 +8,7 @@ from laguna_cli.chat.editor import Editor, Entry
 from laguna_cli.chat.screen import keys_held
 from laguna_cli.chat.session import Session
 from laguna_cli.chat.store import data_folder
-from laguna_core.errors import UsageError
+from laguna_core.errors import EngineError, UsageError
 
 
 def converse(session: Session, display: Display) -> None:
@@ -22,6 +22,8 @@ def converse(session: Session, display: Display) -> None:
                 if entry.text.strip():
                     with keys_held(display.err, pastes=True):
                         _handle(entry, session, display)
+                if session.fault is not None:
+                    raise EngineError("The engine cannot go on after that fault. Start laguna again.")
             except KeyboardInterrupt:
                 display.say("Ctrl-D or /exit leaves.", "dim")
     except EOFError:
@@ -40,7 +42,7 @@ def _handle(entry: Entry, session: Session, display: Display) -> None:
             run_command(entry.text, session, display)
         else:
             display.summarise(session.ask(entry.text, display.view()), hints=True)
-            if session.transcript.turns[-1].reply is None:
+            if session.transcript.turns[-1].reply is None and session.fault is None:
                 display.say("Your message is kept: /retry answers it, /undo removes it.", "dim")
     except UsageError as error:
         display.error(str(error))

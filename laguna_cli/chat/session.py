@@ -11,7 +11,7 @@ from laguna_cli.chat.files import Attachment
 from laguna_cli.chat.store import ChatFile
 from laguna_cli.chat.stream import Stream, View
 from laguna_cli.chat.transcript import Reply, Transcript, Turn
-from laguna_core.errors import ContextError, UsageError
+from laguna_core.errors import ContextError, LagunaError, UsageError
 from laguna_core.events import Finished, Stats
 from laguna_core.settings import Sampling
 from laguna_core.text.reply import continuation
@@ -34,7 +34,7 @@ def check_fits(setup: Setup, prompt: Prompt, ways_out: str) -> None:
     try:
         setup.check_prompt(prompt.token_ids)
     except ContextError as error:
-        raise ContextError(error.tokens, error.limit, f"Nothing was sent or dropped. {ways_out}") from None
+        raise error.with_fix(f"Nothing was sent or dropped. {ways_out}") from None
 
 
 class Session:
@@ -58,6 +58,11 @@ class Session:
         sampling = self.transcript.choices.apply(self.setup.codec.defaults)
         return dataclasses.replace(sampling, stop_loops=self.transcript.stop_loops)
 
+    @property
+    def fault(self) -> LagunaError | None:
+        """Why the engine takes no more requests."""
+        return self._engine.fault
+
     def prompt_for(self, turns: list[Turn]) -> Prompt:
         return render(self.setup, self.transcript, turns, self._ids)
 
@@ -80,7 +85,7 @@ class Session:
         return self._answer(prompt, view)
 
     def retry(self, view: View) -> Finished:
-        """Answer the last message again. Its old reply stays until the model writes a new one."""
+        """Answer the last message again. Its old reply stays until the model writes a new one without failing."""
         return self._answer(self._checked(self._unanswered()), view)
 
     def go_on(self, reply: Reply, view: View) -> Finished:
@@ -167,15 +172,19 @@ class Session:
             except BaseException:
                 if stream.text or stream.reasoning:
                     text, reasoning = (begun.text, begun.reasoning or "") if begun else ("", "")
-                    self._record(Reply(text + stream.text, reasoning + stream.reasoning or None, "error"))
+                    self._record(Reply(text + stream.text, reasoning + stream.reasoning or None, "error"), begun)
                 raise
             if finished.token_ids or self._ids[: len(prompt.token_ids)] != prompt.token_ids:
                 self._ids = prompt.token_ids + finished.token_ids
             self.history.append(finished.stats)
             if finished.token_ids:
-                self._record(Reply(finished.text, finished.reasoning, finished.finish_reason))
+                self._record(Reply(finished.text, finished.reasoning, finished.finish_reason), begun)
         return finished
 
-    def _record(self, reply: Reply) -> None:
+    def _record(self, reply: Reply, begun: Reply | None) -> None:
+        old = self.transcript.turns[-1].reply
+        if reply.finish_reason == "error" and begun is None and old is not None and old.finish_reason != "error":
+            self._warn("The retry failed, so the earlier reply is kept.")
+            return
         self.transcript.turns[-1] = dataclasses.replace(self.transcript.turns[-1], reply=reply)
         self.save()

@@ -4,7 +4,6 @@ from typing import Any
 
 import click
 
-from laguna_cli.main import INTERRUPTED
 from laguna_cli.options import TEXT, SamplingChoices, model_options, sampling_options
 from laguna_core.settings import Settings
 
@@ -44,5 +43,5 @@ def command(prompt: str | None, settings: Settings, choices: SamplingChoices, **
     """
     from laguna_cli.chat.launch import ChatFlags, launch
 
-    if not launch(prompt, ChatFlags(**flags), settings, choices):
-        raise click.exceptions.Exit(INTERRUPTED)
+    if status := launch(prompt, ChatFlags(**flags), settings, choices):
+        raise click.exceptions.Exit(status)

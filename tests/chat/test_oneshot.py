@@ -63,10 +63,19 @@ def test_bad_input_is_refused_before_the_model_loads(user, arguments, stdin, wor
     assert not (user.folder / "loaded").exists()
 
 
-def test_an_engine_fault_keeps_the_reply_so_far(user):
-    done = user.script(Say("Half a", then="fail")).run("chat", "hi")
-    assert (done.returncode, done.stdout) == (3, "Half a\n") and "fell off the bus" in done.stderr
+@pytest.mark.parametrize(
+    ("then", "words"), [("fail", "off the bus"), ("fault", "off the bus"), ("error", "not finite")]
+)
+def test_a_failure_is_shown_once_and_keeps_the_reply_so_far(user, then, words):
+    done = user.script(Say("Half a", then=then)).run("chat", "hi")
+    assert (done.returncode, done.stdout, done.stderr.count(words)) == (3, "Half a\n", 1)
     assert user.turns() == [("hi", "Half a")]
+
+
+def test_json_carries_the_error(user):
+    done = user.script(Say(then="error")).run("chat", "--json", "hi")
+    assert done.returncode == 3 and json.loads(done.stdout)["error"]["message"] == "The logits are not finite."
+    assert user.turns() == [("hi", None)] and "without an answer" not in done.stderr
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -15), (signal.SIGHUP, -1)])

@@ -262,3 +262,14 @@ def test_the_loop_stop_is_on_until_it_is_turned_off(user):
     user.run("chat", "--continue", "three")
     user.run("chat", "--no-stop-loops", "four")
     assert [request["sampling"]["stop_loops"] for request in user.requests()] == [True, False, False, False]
+
+
+def test_the_chat_outlives_a_failed_reply_and_ends_saved_after_a_device_fault(user):
+    script = Say(then="error"), Say("Whole."), Say("Bro", then="error"), Say("Half a", then="fault")
+    terminal = user.script(*script).terminal("chat", "--session", "a", columns=120)
+    for line in ("one", "/retry", "/retry"):
+        terminal.enter(line)
+    assert terminal.text.count("Error: The logits are not finite.") == 2 and "earlier reply is kept" in terminal.text
+    terminal.submit("two")
+    assert terminal.exit_status() == 3 and user.turns() == [("one", "Whole."), ("two", "Half a")]
+    assert terminal.text.count("fell off the bus") == 1 and "laguna chat --session a" in terminal.text

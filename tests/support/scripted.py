@@ -15,10 +15,15 @@ from laguna_core.events import Finished, Generated, Prefilled, Stats
 from laguna_core.text.reply import ReplyParser
 from laguna_core.text.synthetic import synthetic_codec
 
+_ERRORS = {"error": "The logits are not finite.", "fault": "The card fell off the bus. Restart laguna."}
+
 
 @dataclass(frozen=True)
 class Say:
-    """One reply. `then` is "stop", "fail", "hold" (until cancelled) or "hold prefill"."""
+    """One reply. `then` is "stop", "hold" (until cancelled), "hold prefill", or a failure.
+
+    The failures are "error" (this request's own), "fault" (the device's) and "fail" (`step` raises).
+    """
 
     text: str = ""
     reasoning: str = ""
@@ -61,12 +66,14 @@ class ScriptedEngine:
 
     def __init__(self, setup, script, log=None):
         self.setup, self.script, self.log = setup, list(script), log
-        self.steps = 0
+        self.steps, self.fault = 0, None
 
     def open_context(self):
         return []
 
     def submit(self, request):
+        if self.fault:
+            raise self.fault
         if self.log:
             entry = {"prompt": self.setup.codec.decode(request.prompt.token_ids), "sampling": asdict(request.sampling)}
             with self.log.open("a") as file:
@@ -99,7 +106,8 @@ class ScriptedEngine:
             yield [Finished(0, (), "", None, (), "cancelled", stats)]
         stats = replace(stats, prefilled_tokens=new, paged=say.paged, resident_tokens=512, host_tokens=len(ids))
         parser = ReplyParser(codec, ids, request.sampling, begun=request.prompt.reply_tokens)
-        tokens = [*codec.encode(say.reasoning), codec.think_end] if parser.in_reasoning else []
+        silent = say.then in _ERRORS and not say.text
+        tokens = [*codec.encode(say.reasoning), codec.think_end] if parser.in_reasoning and not silent else []
         tokens += codec.encode(say.text) + [24] * (say.then == "stop")
         tokens, done = tokens[: request.sampling.max_tokens], 0
         while done < len(tokens) and not self._cancelled:
@@ -110,13 +118,18 @@ class ScriptedEngine:
             stats = replace(stats, passes=passes, drafted=3 * passes, accepted=say.accepted * passes)
             yield [Generated(0, block, text, reasoning, stats)]
         if say.then == "fail":
-            raise EngineError("The card fell off the bus. Restart laguna.")
+            raise EngineError(_ERRORS["fault"])
+        if say.then == "fault":
+            self.fault = EngineError(_ERRORS["fault"])
         if say.then == "hold":
             yield from self._hold()
         request.context[:] = [*ids, *tokens[:done]]
         reason = "cancelled" if self._cancelled else "stop" if parser.stopped else "length"
         last = Generated(0, (), *parser.flush(), stats)
-        yield [last, Finished(0, tuple(tokens[:done]), parser.text, parser.reasoning, (), reason, stats)]
+        finished = Finished(0, tuple(tokens[:done]), parser.text, parser.reasoning, (), reason, stats)
+        if say.then in _ERRORS:
+            finished = replace(finished, finish_reason="error", error=_ERRORS[say.then])
+        yield [last, finished]
 
 
 def _main(folder, *arguments):

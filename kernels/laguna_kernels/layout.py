@@ -5,8 +5,11 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from laguna_kernels.formats import WeightFormat
+
 PAGE = 64  # positions in a page
 QUERY_HISTORY = 32  # latest positions whose queries are kept to score pages
+OUTPUT_MULTIPLE = 128  # the kernels pad a weight's outputs to their widest tile, so that loads need no mask
 
 # Columns of `Rows.control`. TEMPERATURE to CUTOFF hold float32 bits.
 SLOT, START, COUNT, SHIFT, DRAFTING, TOP_K, SEED_LOW, SEED_HIGH, TEMPERATURE, TOP_P, MIN_P, CUTOFF, CHAINED = range(13)
@@ -63,8 +66,7 @@ class Weight:
 
     data: Tensor
     scales: Tensor | None
-    bits: int
-    group: int
+    format: WeightFormat
     outputs: int
     inputs: int
 

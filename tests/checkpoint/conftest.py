@@ -9,6 +9,8 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
+from laguna_kernels.formats import Integer
+
 
 class Hub(ThreadingHTTPServer):
     def __init__(self):
@@ -95,8 +97,8 @@ def small_shape():
     full, sliding = Rope(500_000.0, 16, Yarn(32.0, 128, 8.0, 1.0, 1.25)), Rope(10_000.0, 32)
     layers = (
         LayerShape(2, None, full, 128),
-        LayerShape(4, 32, sliding, 0, Experts(40, 4, 32, 64, 2.5, 4, 32)),
-        LayerShape(4, 32, sliding, 0, Experts(40, 4, 32, 64, 2.5, 8, 32)),
+        LayerShape(4, 32, sliding, 0, Experts(40, 4, 32, 64, 2.5, Integer(4, 32))),
+        LayerShape(4, 32, sliding, 0, Experts(40, 4, 32, 64, 2.5, Integer(8, 32))),
         LayerShape(2, None, full, 0, Experts(40, 4, 32, 64, 2.5)),
     )
     return ModelShape(512, 64, 2, 32, layers, 1e-6, 4096, gated=True, tied=False)

@@ -70,7 +70,7 @@ def test_a_class_target_with_an_ignore_list():
     config = changed(model_config(XS.shape), f"{GROUP}.targets", ["Linear"])
     ignore = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*layers\.[01]\.mlp.*"]
     shape = parse_model(changed(config, "quantization_config.ignore", ignore))
-    assert [shape.layers[index].experts.bits for index in (1, 2, 31)] == [16, 4, 8]
+    assert [shape.layers[index].experts.format.bits for index in (1, 2, 31)] == [16, 4, 8]
 
 
 @pytest.mark.parametrize(

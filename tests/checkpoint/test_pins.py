@@ -11,10 +11,11 @@ from laguna_core.checkpoint.config import read_drafter, read_model
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.reader import open_model
 from laguna_core.checkpoint.tensors import drafter_tensors, model_tensors, payload_bytes
+from laguna_kernels.formats import PLAIN
 
 
 def unquantised(shape):
-    layers = [replace(x, experts=x.experts and replace(x.experts, bits=16, group=0)) for x in shape.layers]
+    layers = [replace(x, experts=x.experts and replace(x.experts, format=PLAIN)) for x in shape.layers]
     return replace(shape, layers=tuple(layers))
 
 

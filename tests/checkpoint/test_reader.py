@@ -15,6 +15,7 @@ from laguna_core.checkpoint.config import read_drafter, read_model
 from laguna_core.checkpoint.reader import open_drafter, open_model
 from laguna_core.checkpoint.tensors import INDEX_FILE, PROJECTIONS, plain_tensors
 from laguna_core.errors import ModelError
+from laguna_kernels.formats import Integer
 from tests.support.tiny import tiny_drafter, tiny_laguna
 
 NORM = "model.layers.1.input_layernorm.weight"
@@ -51,7 +52,7 @@ def reopen(folder, stored, shape):
 def test_weights_packed_by_compressed_tensors(tmp_path, group):
     oracle = tiny_laguna(tmp_path, group=group)
     checkpoint = open_model(tmp_path, read_model(tmp_path))
-    widths = [(layer.experts.bits, layer.experts.group) for layer in checkpoint.shape.layers[1:]]
+    widths = [(layer.experts.format.bits, layer.experts.format.group) for layer in checkpoint.shape.layers[1:]]
     assert widths == [(4, group), (8, group), (16, 0), (4, group)]
     assert checkpoint.shape == read_model(tmp_path)
     assert_equals_oracle(checkpoint, oracle)
@@ -79,7 +80,7 @@ def test_every_branch_of_the_tiny_model_moves_its_logits(tmp_path):
 
 
 def test_headers_decide_the_expert_width(small_folder, small_shape):
-    layers = [replace(x, experts=x.experts and replace(x.experts, bits=8, group=64)) for x in small_shape.layers]
+    layers = [replace(x, experts=x.experts and replace(x.experts, format=Integer(8, 64))) for x in small_shape.layers]
     assert open_model(small_folder, replace(small_shape, layers=tuple(layers))).shape == small_shape
 
 
@@ -109,8 +110,8 @@ def test_a_tied_head_is_the_embedding_unless_one_is_stored(tmp_path, stored, sma
         (f"{FIRST}.weight_zero_point", torch.ones(4, 2), "is unknown"),
         ("model.layers.9.mlp.experts.0.up_proj.weight_shape", torch.ones(2), "is unknown"),
         (NORM, torch.ones(65), "shape [65], not [64]"),
-        (f"{FIRST}.weight_packed", torch.ones(32, 6, dtype=torch.int32), "4 or 8 bits"),
-        (f"{FIRST}.weight_scale", torch.ones(32, 4), "no group"),
+        (f"{FIRST}.weight_packed", torch.ones(32, 6, dtype=torch.int32), "shape [32, 6], not [32, 8]"),
+        (f"{FIRST}.weight_scale", torch.ones(32, 4), "shape [32, 4], not [32, 2]"),
         (f"{LATER}.weight_packed", torch.ones(64, 8, dtype=torch.int32), "shape [64, 8], not [64, 4]"),
         (NORM, torch.ones(64, dtype=torch.int32), "type I32"),
         (f"{LATER}.weight_packed", torch.ones(64, 4), "type F32"),

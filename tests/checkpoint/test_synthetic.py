@@ -56,7 +56,7 @@ def test_experts_are_centred_with_the_stated_spread(small_shape, device, layer, 
     assert values.std().item() == pytest.approx(0.005, rel=0.02)
     assert abs(values.mean()) < 1e-4  # uniform 4-bit codes would give -6e-4
     if codes:
-        assert matrix.codes().unique().tolist() == list(range(1, codes + 1))
+        assert matrix.format.codes(matrix.data).unique().tolist() == list(range(1, codes + 1))
 
 
 def test_plain_tensors_have_the_stated_spread(small_shape):

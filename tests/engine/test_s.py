@@ -30,7 +30,7 @@ def test_a_tiny_s_matches_transformers(tmp_path):
     engine, prompt = engine_for(tmp_path, draft_tokens=11), random_tokens(200)
     shape = engine.setup.shape
     assert {layer.heads // shape.kv_heads for layer in shape.layers} == {6, 9}
-    assert {(layer.experts.bits, layer.experts.group) for layer in shape.layers[1:]} == {(4, 32), (16, 0)}
+    assert {(layer.experts.format.bits, layer.experts.format.group) for layer in shape.layers[1:]} == {(4, 32), (16, 0)}
     expected = oracle(torch.tensor([prompt])).logits[0]
     torch.testing.assert_close(prompt_logits(engine, prompt), expected, atol=1e-3, rtol=0)
 

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from laguna_kernels.formats import Integer
 from laguna_kernels.layout import Mlp, Routing
-from laguna_kernels.matrix import Matrix, quantise
+from laguna_kernels.matrix import Matrix
 from tests.support.backends import DEVICE, ON_GPU, assert_near, randn, rows_of
 
 FORMS = [(16, 0), (8, 128), (8, 32), (4, 128), (4, 32)]
@@ -15,7 +16,7 @@ def matrix(*shape, bits=16, group=0):
         return Matrix(randn(*shape) * shape[-1] ** -0.5)
     data = torch.randint(-(2**31), 2**31, (*shape[:-1], shape[-1] * bits // 32), device=DEVICE).int()
     scales = (torch.rand(*shape[:-1], shape[-1] // group, device=DEVICE) + 0.5) * 2.0 ** (2 - bits) * shape[-1] ** -0.5
-    return Matrix(data, scales.bfloat16(), bits)
+    return Matrix(data, scales.bfloat16(), Integer(bits, group))
 
 
 def mlps(ops, *stack, hidden, width, bits=16, group=0):
@@ -35,7 +36,7 @@ def test_linear(ops, bits, group, prefill):
 
 def test_linear_keeps_float32_scales(ops):
     packed = matrix(32, 128, bits=4, group=32)
-    weights, x = Matrix(packed.data, packed.scales.float() * 1.001, 4), randn(3, 128)
+    weights, x = Matrix(packed.data, packed.scales.float() * 1.001, packed.format), randn(3, 128)
     expected, actual = (each.linear(x, each.pack(weights), False).sum(0) for each in ops)
     assert_near(actual, expected)
 
@@ -53,7 +54,7 @@ def test_quantise_stays_near(bits, error):
     torch.manual_seed(0)
     weights = matrix(64, 256)
     weights.data[0, :128] = 0
-    restored = quantise(weights, bits).dense(torch.float32)
+    restored = weights.quantised(Integer(bits, 128)).dense(torch.float32)
     assert (restored - weights.data).norm() / weights.data.float().norm() < error
     assert not restored[0, :128].any()
 

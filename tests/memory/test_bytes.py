@@ -51,7 +51,7 @@ def test_weights_as_the_triton_back_end_packs_them(level):
 
     layers = [XS.shape.layers[index] for index in (0, 1, -1)]
     layers[1:] = [replace(layer, experts=replace(layer.experts, count=2)) for layer in layers[1:]]
-    assert {layer.experts.bits for layer in layers[1:]} == {4, 8}
+    assert {layer.experts.format.bits for layer in layers[1:]} == {4, 8}
     shape = replace(XS.shape, layers=tuple(layers), vocab=1000)
     body = XS.drafter_shape.body
     drafter_shape = replace(XS.drafter_shape, body=replace(body, layers=body.layers[:1]))

@@ -16,6 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from laguna_core.checkpoint.pins import PINS
+from laguna_core.checkpoint.shards import DTYPES
 from laguna_core.checkpoint.synthetic import RandomSource
 from laguna_core.kv.context import Context
 from laguna_core.kv.storage import Store
@@ -63,10 +64,9 @@ class Shapes(RandomSource):
     def experts(self, layer, projection, which):
         experts, hidden = self.shape.layers[layer].experts, self.shape.hidden
         outputs, inputs = (hidden, experts.width) if projection == "down_proj" else (experts.width, hidden)
-        data = torch.empty(len(which), outputs, inputs * experts.bits // 32, dtype=torch.int32, device="meta")
-        return Matrix(
-            data, data.new_empty(len(which), outputs, inputs // experts.group, dtype=torch.bfloat16), experts.bits
-        )
+        stored = experts.format.stored(outputs, inputs).values()
+        parts = (torch.empty(len(which), *shape, dtype=DTYPES[dtype], device="meta") for shape, dtype in stored)
+        return Matrix(*experts.format.read(*parts), experts.format)
 
 
 class Recorder(TritonOps):

@@ -118,8 +118,7 @@ def _timeline(run: Callable[[], object], *before: Callable[[], object]) -> list[
 
 
 def _weight_bytes(weight: Weight) -> int:
-    values = weight.outputs * weight.inputs
-    return values * weight.bits // 8 + (2 * values // weight.group if weight.group else 0)
+    return weight.format.size(weight.outputs * weight.inputs, weight.data.element_size())
 
 
 def _mlp_cost(mlp: Mlp, copies: int, rows: int) -> tuple[int, int]:
@@ -145,14 +144,14 @@ def _cost(name: str, arguments: tuple[Any, ...]) -> tuple[str, int, int]:
     first = arguments[0]
     if name == "linear":
         weight = arguments[1]
-        label = f"linear {weight.inputs} to {weight.outputs}, {weight.bits}-bit"
+        label = f"linear {weight.inputs} to {weight.outputs}, {weight.format}"
         return label, _weight_bytes(weight), 2 * len(first) * weight.inputs * weight.outputs
     if name == "mlp":
         return "dense MLP", *_mlp_cost(arguments[1], 1, len(first))
     if name == "experts":
         _, routing, routed, shared, _ = arguments
         costs = _mlp_cost(routed, experts_in(routing), routing.experts.numel()), _mlp_cost(shared, 1, len(first))
-        return f"experts, {routed.down.bits}-bit", costs[0][0] + costs[1][0], costs[0][1] + costs[1][1]
+        return f"experts, {routed.down.format}", costs[0][0] + costs[1][0], costs[0][1] + costs[1][1]
     if name == "attend":
         return "window attention" if isinstance(arguments[1], WindowCache) else "full attention", *_attention_cost(
             *arguments

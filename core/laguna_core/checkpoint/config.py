@@ -10,6 +10,7 @@ from laguna_core.checkpoint.quantisation import Quantisation
 from laguna_core.checkpoint.shapes import DrafterShape, Experts, LayerShape, ModelShape, Rope, Yarn
 from laguna_core.checkpoint.tensors import plain_tensors
 from laguna_core.errors import ModelError
+from laguna_kernels.formats import format_of
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _MAX_LAYERS, _MAX_EXPERTS = 1024, 4096
@@ -180,8 +181,7 @@ def _experts(fields: Fields, layer: int, quantisation: Quantisation) -> Experts:
         width=width,
         shared_width=fields.whole("shared_expert_intermediate_size", 512),
         scale=fields.number("moe_routed_scaling_factor", 1.0),
-        bits=bits,
-        group=group,
+        format=format_of(bits, group),
     )
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from laguna_core.checkpoint.config import FULL, SLIDING
 from laguna_core.checkpoint.shapes import DrafterShape, LayerShape, ModelShape, Rope
+from laguna_kernels.formats import Integer
 
 
 def model_config(shape: ModelShape) -> dict[str, Any]:
@@ -93,8 +94,8 @@ def _rope(rope: Rope, head_dim: int) -> dict[str, Any]:
 def _quantisation(shape: ModelShape) -> dict[str, Any] | None:
     layers: dict[tuple[int, int], list[str]] = {}
     for index, layer in enumerate(shape.layers):
-        if layer.experts and layer.experts.group:
-            layers.setdefault((layer.experts.bits, layer.experts.group), []).append(str(index))
+        if layer.experts and isinstance(format := layer.experts.format, Integer):
+            layers.setdefault((format.bits, format.group), []).append(str(index))
     groups = {
         f"group_{number}": {
             "format": "pack-quantized",

@@ -3,8 +3,8 @@
 import re
 
 from laguna_core.checkpoint.fields import Fields
+from laguna_kernels.formats import GROUPS
 
-GROUPS = (32, 64, 128)
 UNQUANTISED = (16, 0)
 
 

@@ -11,7 +11,6 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from laguna_core.checkpoint.quantisation import GROUPS
 from laguna_core.checkpoint.shapes import DrafterShape, Experts, ModelShape
 from laguna_core.checkpoint.shards import CPU, Stored, open_shards, read_stacked
 from laguna_core.checkpoint.tensors import (
@@ -25,6 +24,7 @@ from laguna_core.checkpoint.tensors import (
     model_tensors,
 )
 from laguna_core.errors import ModelError
+from laguna_kernels.formats import FORMATS, PLAIN
 from laguna_kernels.matrix import Matrix
 
 _FLOATS = ("BF16", "F16", "F32")
@@ -52,13 +52,9 @@ class Checkpoint:
             first = experts.width if projection == "up_proj" else 0
             return Matrix(self._read([whole.rows(expert * whole.shape[1] + first, shape) for expert in which]))
         modules = [expert_module(layer, expert, projection) for expert in which]
-
-        def stack(part: str) -> Tensor:
-            return self._read([self._stored[f"{module}.{part}"] for module in modules])
-
-        if not experts.group:
-            return Matrix(stack("weight"))
-        return Matrix(stack("weight_packed"), stack("weight_scale"), experts.bits)
+        parts = expert_parts(self.shape.hidden, experts, projection)
+        stacks = (self._read([self._stored[f"{module}.{part}"] for module in modules]) for part in parts)
+        return Matrix(*experts.format.read(*stacks), experts.format)
 
 
 @contextmanager
@@ -78,9 +74,7 @@ def open_model(folder: Path, shape: ModelShape, bound_for: torch.device = CPU) -
     """The headers decide each layer's expert width, and a stored head is used even when the config ties it."""
     stored = open_shards(folder)
     layers = tuple(
-        replace(layer, experts=_as_stored(folder, stored, index, layer.experts, shape.hidden))
-        if layer.experts
-        else layer
+        replace(layer, experts=_as_stored(stored, index, layer.experts, shape.hidden)) if layer.experts else layer
         for index, layer in enumerate(shape.layers)
     )
     shape = replace(shape, layers=layers, tied=shape.tied and HEAD not in stored)
@@ -98,26 +92,17 @@ def _fused(layer: int, name: str) -> str:
     return f"model.layers.{layer}.mlp.experts.{name}"
 
 
-def _as_stored(folder: Path, stored: dict[str, Stored], layer: int, experts: Experts, hidden: int) -> Experts:
-    """Reads width and group from the layer's first expert; `_check` then holds the others to them."""
+def _as_stored(stored: dict[str, Stored], layer: int, experts: Experts, hidden: int) -> Experts:
+    """The format that the layer's first expert fits, or else the config's. `_check` then holds every expert to it."""
+    if _fused(layer, "gate_up_proj") in stored:
+        return replace(experts, format=PLAIN)
     module = expert_module(layer, 0, "gate_proj")
-    if f"{module}.weight" in stored or _fused(layer, "gate_up_proj") in stored:
-        return replace(experts, bits=16, group=0)
-    packed, scales = stored.get(f"{module}.weight_packed"), stored.get(f"{module}.weight_scale")
-    if packed is None:
-        return experts
-    if scales is None:
-        _refuse(folder, f"the tensor {module}.weight_scale is missing")
-    _check_type(folder, scales, _FLOATS)
-    _check_type(folder, packed, ("I32",))
-    bits = next((bits for bits in (4, 8) if packed.shape == (experts.width, hidden * bits / 32)), None)
-    if bits is None:
-        wanted = f"[{experts.width}, {hidden}] weights of 4 or 8 bits"
-        _refuse(folder, f"the tensor {packed.name} has shape {list(packed.shape)}, which does not hold {wanted}")
-    group = next((group for group in GROUPS if scales.shape == (experts.width, hidden / group)), None)
-    if group is None or experts.width % group:
-        _refuse(folder, f"the tensor {scales.name} has shape {list(scales.shape)}, which fits no group of {GROUPS}")
-    return replace(experts, bits=bits, group=group)
+    for format in FORMATS:
+        parts = [(stored.get(f"{module}.{part}"), spec) for part, spec in format.stored(experts.width, hidden).items()]
+        whole_groups = not format.group or hidden % format.group == experts.width % format.group == 0
+        if whole_groups and all(found and found.shape == shape for found, (shape, _) in parts):
+            return replace(experts, format=format)
+    return experts
 
 
 def _expected(shape: ModelShape, stored: dict[str, Stored]) -> dict[str, Spec]:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from laguna_kernels.formats import PLAIN, WeightFormat
+
 
 @dataclass(frozen=True)
 class Yarn:
@@ -27,8 +29,7 @@ class Experts:
     width: int
     shared_width: int
     scale: float  # multiplies the weighted sum of the routed experts
-    bits: int = 16  # as stored: 4, 8, or 16 for unquantised
-    group: int = 0  # inputs per scale; 0 when unquantised
+    format: WeightFormat = PLAIN  # of the routed experts, as stored
 
 
 @dataclass(frozen=True)

@@ -68,33 +68,13 @@ class RandomSource:
         experts = self.shape.layers[layer].experts
         assert experts is not None
         count = min(_BLOCK, experts.count - start)
-        parts = tensors.expert_parts(self.shape.hidden, experts, projection)
+        shape = (count, *tensors.sides(self.shape.hidden, experts.width, projection))
         generator = self._generator(tensors.expert_module(layer, start, projection))
-
-        def empty(part: str, dtype: torch.dtype) -> Tensor:
-            return torch.empty((count, *parts[part].shape), dtype=dtype, device=self._device)
-
-        if not experts.group:
-            return Matrix(empty("weight", torch.bfloat16).normal_(0.0, _WEIGHT_STD, generator=generator))
-        words = empty("weight_packed", torch.int32).random_(-(2**31), 2**31, generator=generator)
-        half = 1 << (experts.bits - 1)
-        step = _WEIGHT_STD / math.sqrt(sum(value * value for value in range(half)) / half)
-        scales = empty("weight_scale", torch.float32).uniform_(0.9 * step, 1.1 * step, generator=generator)
-        return Matrix(_centre(words, experts.bits), scales.bfloat16(), experts.bits)
+        return Matrix(*experts.format.random(shape, _WEIGHT_STD, generator), experts.format)
 
     def _generator(self, name: str) -> torch.Generator:
         digest = hashlib.sha256(f"{self._seed}:{name}".encode()).digest()
         return torch.Generator(self._device).manual_seed(int.from_bytes(digest[:7], "little"))
-
-
-def _centre(words: Tensor, bits: int) -> Tensor:
-    """Moves code 0, which has no positive twin, to the middle. A mean off zero would pile up in the residual."""
-    any_set = words | (words >> 1)
-    any_set |= any_set >> 2
-    if bits == 8:
-        any_set |= any_set >> 4
-    lowest_bits = 0x11111111 if bits == 4 else 0x01010101
-    return words.bitwise_or_(any_set.bitwise_not_().bitwise_and_(lowest_bits).bitwise_left_shift_(bits - 1))
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from laguna_core.checkpoint.shapes import DrafterShape, Experts, LayerShape, ModelShape
+from laguna_kernels.formats import PLAIN
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -39,7 +40,7 @@ def model_tensors(shape: ModelShape) -> dict[str, Spec]:
 
 def plain_tensors(shape: ModelShape) -> dict[str, Spec]:
     """Everything but the routed experts."""
-    quantised = any(layer.experts and layer.experts.group for layer in shape.layers)
+    quantised = any(layer.experts and layer.experts.format != PLAIN for layer in shape.layers)
     table = {EMBEDDING: Spec((shape.vocab, shape.hidden)), "model.norm.weight": Spec((shape.hidden,))}
     if not shape.tied:
         table[HEAD] = table[EMBEDDING]
@@ -76,21 +77,16 @@ def expert_module(layer: int, expert: int, projection: str) -> str:
 
 def expert_parts(hidden: int, experts: Experts, projection: str) -> dict[str, Spec]:
     """The tensors of one expert's projection, by the last part of their names; the data comes first."""
-    outputs, inputs = _sides(hidden, experts.width, projection)
-    if not experts.group:
-        return {"weight": Spec((outputs, inputs))}
-    return {
-        "weight_packed": Spec((outputs, inputs * experts.bits // 32), "I32"),
-        "weight_scale": Spec((outputs, inputs // experts.group)),
-    }
+    stored = experts.format.stored(*sides(hidden, experts.width, projection))
+    return {part: Spec(*spec) for part, spec in stored.items()}
 
 
-def _sides(hidden: int, width: int, projection: str) -> tuple[int, int]:
+def sides(hidden: int, width: int, projection: str) -> tuple[int, int]:
     return (hidden, width) if projection == "down_proj" else (width, hidden)
 
 
 def _mlp(module: str, hidden: int, width: int) -> dict[str, Spec]:
-    return {f"{module}.{projection}.weight": Spec(_sides(hidden, width, projection)) for projection in PROJECTIONS}
+    return {f"{module}.{projection}.weight": Spec(sides(hidden, width, projection)) for projection in PROJECTIONS}
 
 
 def _block(shape: ModelShape, layer: LayerShape) -> dict[str, Spec]:

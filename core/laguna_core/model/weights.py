@@ -14,8 +14,9 @@ from laguna_core.model.forward import Layer, Moe, Stack, Target
 from laguna_core.plan.levels import Level
 from laguna_core.platform.ahead import ahead
 from laguna_core.platform.group import Group
+from laguna_kernels.formats import WeightFormat
 from laguna_kernels.layout import Heads, Mlp, Weight
-from laguna_kernels.matrix import Matrix, quantise
+from laguna_kernels.matrix import Matrix
 from laguna_kernels.ops import Ops
 
 ROW_SLICE = 4096
@@ -99,7 +100,7 @@ class Builder:
         gate_ups, downs = [], []
         for _ in range(0, shape.count, EXPERT_SLICE):
             gate, up, down = (
-                self._narrow(part, self._level.expert(part.bits, part.inputs)) for part in islice(slices, 3)
+                self._narrow(part, self._level.expert(part.format, part.inputs)) for part in islice(slices, 3)
             )
             gate_ups.append(self._ops.pack_gated(gate, up))
             downs.append(self._ops.pack(down))
@@ -110,9 +111,8 @@ class Builder:
     def _dense_matrix(self, tensor: Tensor) -> Matrix:
         return self._narrow(Matrix(tensor), self._level.dense(tensor.shape[1]))
 
-    def _narrow(self, matrix: Matrix, bits: int) -> Matrix:
-        matrix = matrix.map(lambda tensor: tensor.to(self._ops.device))
-        return matrix if bits == matrix.bits else quantise(matrix, bits)
+    def _narrow(self, matrix: Matrix, format: WeightFormat) -> Matrix:
+        return matrix.map(lambda tensor: tensor.to(self._ops.device)).quantised(format)
 
     def _join(self, pieces: Sequence[Weight]) -> Weight:
         scales = [piece.scales for piece in pieces if piece.scales is not None]

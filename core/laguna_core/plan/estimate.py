@@ -7,6 +7,7 @@ from laguna_core.checkpoint.shapes import DrafterShape, LayerShape, ModelShape
 from laguna_core.kv.layout import pages_for
 from laguna_core.plan.levels import LEVELS, Scale
 from laguna_core.plan.memory import Plan, geometry_of
+from laguna_kernels.formats import PLAIN
 
 LAYER_FIXED_MS = 1.1 / 40  # per-kernel cost that no bandwidth removes: 1.1 ms for XS's 40 layers on an H200
 CYCLE_EXPERT_SPREAD = 39 / 8  # a cycle's 8 rows touch about 39 of XS's experts in a layer, where one row touches 8
@@ -57,7 +58,7 @@ def _touched(layer: LayerShape, spread: float) -> LayerShape:
 
 
 def _router_bytes(scale: Scale, shape: ModelShape) -> int:
-    return sum(scale.matrix(layer.experts.count, shape.hidden, 16) for layer in shape.layers if layer.experts)
+    return sum(scale.matrix(layer.experts.count, shape.hidden, PLAIN) for layer in shape.layers if layer.experts)
 
 
 def _window_bytes(scale: Scale, shape: ModelShape, context: int) -> int:

@@ -1,27 +1,76 @@
-"""What each `--weights` level changes at load, and the bytes that result."""
+"""The format that each `--weights` level gives each matrix, and the bytes that result."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from laguna_core.checkpoint.shapes import DrafterShape, Experts, ModelShape
-from laguna_kernels.matrix import group_for
+from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
+from laguna_core.errors import ModelError
+from laguna_kernels.formats import PLAIN, WeightFormat, format_of, group_for
+from laguna_kernels.layout import OUTPUT_MULTIPLE
 
 
 @dataclass(frozen=True)
 class Level:
-    """Routers and norms are never quantised, and nothing is made wider than it was stored."""
+    """Routers and norms are never quantised, nothing is made wider, and nothing becomes too narrow for the kernels."""
 
     dense_bits: int  # attention, dense MLPs, shared experts, the head and the drafter
     expert_bits: int
     host_embedding: bool
 
-    def dense(self, inputs: int) -> int:
-        return self.dense_bits if group_for(inputs) else 16
+    def dense(self, inputs: int) -> WeightFormat:
+        return _narrowed(PLAIN, self.dense_bits, inputs)
 
-    def expert(self, stored: int, inputs: int) -> int:
-        return min(stored, self.expert_bits) if group_for(inputs) >= 64 else stored
+    def expert(self, stored: WeightFormat, inputs: int) -> WeightFormat:
+        return _narrowed(stored, self.expert_bits, inputs)
 
 
 LEVELS = {"shipped": Level(16, 16, False), "balanced": Level(8, 16, True), "compact": Level(8, 4, True)}
+
+
+def _narrowed(stored: WeightFormat, bits: int, inputs: int) -> WeightFormat:
+    narrow = format_of(bits, stored.group or group_for(inputs))
+    return narrow if narrow.bits < stored.bits and inputs % narrow.multiple == 0 else stored
+
+
+class _Matrix(NamedTuple):
+    name: str
+    outputs: int
+    inputs: int
+    format: WeightFormat
+    copies: int = 1
+
+
+def _matrices(shape: ModelShape, level: Level, ranks: int = 1) -> Iterator[_Matrix]:
+    """Those of the layers, fused as they are loaded."""
+    hidden = shape.hidden
+    for index, layer in enumerate(shape.layers):
+        fused = (layer.heads + 2 * shape.kv_heads) * shape.head_dim + layer.heads * shape.gated
+        mlp, width = ("mlp.shared_expert", layer.experts.shared_width) if layer.experts else ("mlp", layer.mlp_width)
+        for name, outputs, inputs in (
+            ("self_attn.q_proj", fused, hidden),
+            ("self_attn.o_proj", hidden, layer.heads * shape.head_dim),
+            (f"{mlp}.gate_proj", 2 * width, hidden),
+            (f"{mlp}.down_proj", hidden, width),
+        ):
+            yield _Matrix(f"layers.{index}.{name}", outputs, inputs, level.dense(inputs))
+        if experts := layer.experts:
+            yield _Matrix(f"layers.{index}.mlp.gate", experts.count * ranks, hidden, PLAIN)
+            for name, outputs, inputs in (("gate", 2 * experts.width, hidden), ("down", hidden, experts.width)):
+                format = level.expert(experts.format, inputs)
+                yield _Matrix(f"layers.{index}.mlp.experts.0.{name}_proj", outputs, inputs, format, experts.count)
+
+
+def check_packable(shape: ModelShape, drafter: DrafterShape | None) -> None:
+    """Refuses a weight that the GPU kernels cannot take. No level changes that, and nor does --tp."""
+    for owner, body in (("model", shape), ("drafter", drafter and drafter.body)):
+        for name, _, inputs, format, _ in _matrices(body, LEVELS["shipped"]) if body else ():
+            if inputs % format.multiple:
+                raise ModelError(
+                    f"The {owner}'s weight {name} has {inputs:,} inputs, and the GPU kernels need a multiple of "
+                    f"{format.multiple} for {format} weights. Run it with --dtype float32 or --device cpu, which take "
+                    "any size but are far slower."
+                )
 
 
 @dataclass(frozen=True)
@@ -32,10 +81,9 @@ class Scale:
     element: int  # bytes of an unquantised value
     ranks: int = 1  # the shapes are one rank's share, and its routers score the experts of all
 
-    def matrix(self, outputs: int, inputs: int, bits: int | None = None, group: int = 0) -> int:
-        bits = bits or self.level.dense(inputs)
-        values = -(-outputs // 128) * 128 * inputs  # the kernels pad outputs to their widest tile
-        return values * self.element if bits == 16 else values * bits // 8 + 2 * values // (group or group_for(inputs))
+    def matrix(self, outputs: int, inputs: int, format: WeightFormat | None = None) -> int:
+        padded = outputs + -outputs % OUTPUT_MULTIPLE
+        return (format or self.level.dense(inputs)).size(padded * inputs, self.element)
 
     def embedding(self, shape: ModelShape) -> int:
         return shape.vocab * shape.hidden * self.element
@@ -49,19 +97,7 @@ class Scale:
         return self._stack(shape.body) + self.matrix(hidden, taps * hidden) + (taps + 1) * hidden * 4
 
     def _stack(self, shape: ModelShape) -> int:
-        hidden, total = shape.hidden, shape.hidden * 4
-        for layer in shape.layers:
-            fused = (layer.heads + 2 * shape.kv_heads) * shape.head_dim + layer.heads * shape.gated
-            width = layer.experts.shared_width if layer.experts else layer.mlp_width
-            total += self.matrix(fused, hidden) + self.matrix(hidden, layer.heads * shape.head_dim)
-            total += self.matrix(2 * width, hidden) + self.matrix(hidden, width) + 2 * (hidden + shape.head_dim) * 4
-            total += self._experts(layer.experts, hidden) if layer.experts else 0
-        return total
-
-    def _experts(self, experts: Experts, hidden: int) -> int:
-        one = sum(
-            self.matrix(outputs, inputs, self.level.expert(experts.bits, inputs), experts.group)
-            for outputs, inputs in ((2 * experts.width, hidden), (hidden, experts.width))
-        )
-        scored = experts.count * self.ranks
-        return experts.count * one + 4 * scored + self.matrix(scored, hidden, 16)
+        norms = shape.hidden + 2 * (shape.hidden + shape.head_dim) * len(shape.layers)
+        biases = sum(layer.experts.count * self.ranks for layer in shape.layers if layer.experts)
+        matrices = _matrices(shape, self.level, self.ranks)
+        return 4 * (norms + biases) + sum(m.copies * self.matrix(m.outputs, m.inputs, m.format) for m in matrices)

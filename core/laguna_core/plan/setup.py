@@ -12,6 +12,7 @@ from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.reader import open_model
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
 from laguna_core.errors import ContextError, MachineError, UsageError
+from laguna_core.plan.levels import check_packable
 from laguna_core.plan.memory import Machine, Plan, plan_memory
 from laguna_core.plan.split import check_size
 from laguna_core.platform.device import available_ram, check_cards, choose_device, measure, shares_card, usable_vram
@@ -192,6 +193,8 @@ def _plan(machine: Machine, shape: ModelShape, drafter: DrafterShape | None, set
     if all(layer.window for layer in shape.layers):
         raise UsageError("This model has no full-attention layer. If it is a drafter, give it as --drafter.")
     check_size(shape, drafter, settings.tp)
+    if machine.vram is not None and settings.dtype != "float32":
+        check_packable(shape, drafter)
     return plan_memory(machine, shape, drafter, settings)
 
 

@@ -23,7 +23,7 @@ class DenseOps:
     def pack(self, matrix: Matrix) -> Weight:
         matrix = matrix.map(lambda tensor: tensor.to(self.device))
         data = matrix.data.to(self.dtype) if matrix.scales is None else matrix.data
-        return Weight(data, matrix.scales, matrix.bits, matrix.group, matrix.outputs, matrix.inputs)
+        return Weight(data, matrix.scales, matrix.format, matrix.outputs, matrix.inputs)
 
     def pack_gated(self, gate: Matrix, up: Matrix) -> Weight:
         return self.pack(concatenate((gate, up)))
@@ -69,4 +69,4 @@ class DenseOps:
 
     def _dense(self, weight: Weight, expert: int | None = None) -> Tensor:
         which = slice(weight.outputs) if expert is None else expert
-        return Matrix(weight.data, weight.scales, weight.bits).map(lambda tensor: tensor[which]).dense(self.dtype)
+        return Matrix(weight.data, weight.scales, weight.format).map(lambda tensor: tensor[which]).dense(self.dtype)

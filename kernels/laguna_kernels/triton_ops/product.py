@@ -6,14 +6,16 @@ Weights are the left operand, so they are unpacked in registers and a handful of
 import triton
 import triton.language as tl
 
+from laguna_kernels import formats
 from laguna_kernels.layout import Weight
 
-Form = tuple[int, int, int]
+PLAIN = tl.constexpr(formats.Plain.kernel)
+Form = tuple[int, int, int, int]
 
 
 def form(weight: Weight) -> Form:
-    """What `product` must know at compile time: bits, group, and words per row of a unit."""
-    return weight.bits, weight.group, weight.data.shape[-1]
+    """What `product` must know at compile time: bits, group, words per row of a unit, and the format's branch."""
+    return weight.format.bits, weight.format.group, weight.data.shape[-1], weight.format.kernel
 
 
 @triton.jit
@@ -68,7 +70,7 @@ def product(
     total = tl.zeros((OUTPUTS, x_rows.shape[0]), tl.float32)
     for unit in tl.range(first, first + count, num_stages=STAGES):
         words = tl.load(data)
-        if BITS == 16:
+        if FORM[3] == PLAIN:
             total = tl.dot(words, tl.load(x, real, 0.0), total, input_precision="ieee")
         else:
             term = tl.zeros_like(total)

@@ -1,9 +1,12 @@
 """A stand-in for the Hugging Face hub on loopback, with an empty cache."""
 
 import hashlib
+import importlib
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -18,8 +21,13 @@ class Hub(ThreadingHTTPServer):
         self.repos = {}  # name -> (commit, {file: bytes})
         self.requests = []  # (method, path, headers)
         self.refusal = None  # (status, error code) for every request
+        self.faults = {}  # (method, file or "listing") -> statuses to answer with first
+        self.file_server = None  # another Hub, to which the weights are redirected
+        self.retry_after = False
         self.sizes = True
         self.bodies = {}  # file -> what a GET sends in place of its bytes
+        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def publish(self, name, folder, commit="c" * 40, **extra):
         self.repos[name] = (commit, {path.name: path.read_bytes() for path in folder.iterdir()} | extra)
@@ -43,6 +51,8 @@ class _Handler(BaseHTTPRequestHandler):
         owner, name, _, revision, *file = path.removeprefix("/api/models").strip("/").split("/") + ["", ""]
         if hub.refusal:
             return self._send(hub.refusal[0], {"X-Error-Code": hub.refusal[1]})
+        if faults := hub.faults.get((self.command, "listing" if path.startswith("/api/") else file[0])):
+            return self._send(faults.pop(0), {"Retry-After": 7} if hub.retry_after else {})
         if f"{owner}/{name}" not in hub.repos:
             return self._send(404, {"X-Error-Code": "RepoNotFound"})
         commit, files = hub.repos[f"{owner}/{name}"]
@@ -57,6 +67,8 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}
         if self.command == "HEAD":
             return self._send(200, headers, body, sized=hub.sizes or not file[0].endswith(".safetensors"))
+        if hub.file_server and file[0].endswith(".safetensors"):
+            return self._send(302, {"Location": hub.file_server.endpoint + path})
         body = hub.bodies.get(file[0], body)
         if span := self.headers.get("Range"):
             start = int(span.removeprefix("bytes=").rstrip("-"))
@@ -77,16 +89,27 @@ class _Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     server = Hub()
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    endpoint = f"http://127.0.0.1:{server.server_port}"
+    endpoint = server.endpoint
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setenv("HF_TOKEN", "hf_test")
+    server.pauses = []
+    clock = SimpleNamespace(**vars(time) | {"sleep": server.pauses.append})
+    for module in ("laguna_core.checkpoint.hub", "huggingface_hub.utils._http", "huggingface_hub.file_download"):
+        monkeypatch.setattr(importlib.import_module(module), "time", clock)
     yield server
     server.close()
+
+
+@pytest.fixture
+def file_server(hub):
+    hub.file_server = Hub()
+    hub.file_server.repos = hub.repos
+    yield hub.file_server
+    hub.file_server.close()
 
 
 @pytest.fixture(scope="session")

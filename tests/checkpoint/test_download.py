@@ -141,6 +141,41 @@ def test_a_broken_transfer_resumes_at_its_last_byte(hub, files):
     assert [headers["Range"] for method, _, headers in hub.requests if method == "GET"] == ["bytes=1000-"]
 
 
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize(
+    "call", [("GET", "listing"), *((method, name) for method in ("HEAD", "GET") for name in ("config.json", SHARD))]
+)
+def test_a_busy_hub_is_waited_for(hub, files, call, status):
+    hub.faults[call] = [status] * 3
+    assert (fetch_weights(PINNED) / SHARD).read_bytes() == files[SHARD]
+    assert hub.faults[call] == [] and hub.pauses
+
+
+def test_the_hub_sets_the_pause_and_a_cached_branch_does_not_wait(hub, files):
+    hub.retry_after, hub.faults["GET", "listing"] = True, [429]
+    folder = fetch_weights(BRANCH)
+    hub.refusal = (503, "")
+    assert fetch_metadata(BRANCH) == folder and hub.pauses == [7]
+
+
+def test_a_file_servers_refusal_is_retried_and_is_no_gate(hub, files, file_server):
+    file_server.faults["GET", SHARD] = [403] * 7
+    with pytest.raises(ModelError, match=f"127.0.0.1 refused {SHARD}.*proxy") as error:
+        fetch_weights(PINNED)
+    assert "terms" not in str(error.value) and "HF_TOKEN" not in str(error.value)
+    assert (fetch_weights(PINNED) / SHARD).read_bytes() == files[SHARD]
+    assert not any("Authorization" in headers for _, _, headers in file_server.requests)
+
+
+@pytest.mark.parametrize("links", [True, False])
+def test_each_byte_is_stored_once(hub, files, small_folder, tmp_path, monkeypatch, links):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", not links)
+    assert (fetch_weights(PINNED) / SHARD).is_symlink() == links
+    stored = [path for path in (tmp_path / "cache").rglob("*") if path.is_file() and not path.is_symlink()]
+    assert [path.read_bytes() for path in stored].count(files[SHARD]) == 1
+    assert is_cached(PINNED)
+
+
 def test_a_stopped_transfer_writes_no_more(hub, files):
     file, stop = client.describe(PINNED.repo, SHARD), threading.Event()
     stop.set()
@@ -181,6 +216,7 @@ def test_refusals_name_the_fix(hub, files, refusal, words):
     hub.refusal = refusal
     with pytest.raises(ModelError, match=words) as error:
         fetch_metadata(PINNED)
+    assert ("terms" in str(error.value)) == (refusal[1] == "GatedRepo")
     assert "test/small" in str(error.value)
 
 

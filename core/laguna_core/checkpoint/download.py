@@ -2,15 +2,14 @@
 
 import hashlib
 import os
-import queue
 import re
 import shutil
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from multiprocessing import TimeoutError as StillRunning
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from laguna_core.checkpoint import cache
 from laguna_core.checkpoint.config import refuse_gguf
@@ -20,10 +19,6 @@ from laguna_core.checkpoint.pins import PINS, Repo
 from laguna_core.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, drafter_tensors, payload_bytes
 from laguna_core.errors import MachineError, ModelError, UsageError
 from laguna_core.events import OnProgress, Progress, no_progress
-
-# `hub` is imported where it is used: its HTTP stack is slow to import, and a cached model needs none of it.
-if TYPE_CHECKING:
-    from laguna_core.checkpoint.hub import RemoteFile
 
 _SMALL_FILES = (
     "config.json",
@@ -84,14 +79,14 @@ def fetch_metadata(location: Location) -> Path:
     cached = cache.metadata_folder(repo)
     if cached and cache.is_commit(repo.revision):
         return cached
-    from laguna_core.checkpoint import hub
+    from laguna_core.checkpoint import hub  # slow to import, and a cached model needs none of it
 
     try:
-        commit, files = hub.list_files(repo)
+        commit, files = hub.list_files(repo, patient=cached is None)
         _check_listing(repo, files)
         wanted = [name for name in _SMALL_FILES if name in files]
-        with ThreadPoolExecutor(_CONNECTIONS) as pool:
-            list(pool.map(lambda name: hub.fetch(Repo(repo.name, commit), name), wanted))
+        with ThreadPool(_CONNECTIONS) as pool:
+            pool.map(lambda name: hub.fetch(Repo(repo.name, commit), name), wanted)
     except hub.Unreachable:
         if cached:
             return cached
@@ -110,8 +105,8 @@ def fetch_weights(location: Location, on_progress: OnProgress = no_progress) -> 
     from laguna_core.checkpoint import hub
 
     repo = Repo(location.repo.name, folder.name)
-    with ThreadPoolExecutor(_CONNECTIONS) as pool:
-        files = list(pool.map(lambda name: hub.describe(repo, name), missing))
+    with ThreadPool(_CONNECTIONS) as pool:
+        files = pool.map(lambda name: hub.describe(repo, name), missing)
     finished = sum((folder / name).stat().st_size for name in weight_files(folder) if name not in missing)
     known = all(file.size is not None for file in files)
     total = finished + sum(file.size or 0 for file in files) if known else _stated_size(repo, folder)
@@ -121,13 +116,18 @@ def fetch_weights(location: Location, on_progress: OnProgress = no_progress) -> 
         return finished + sum(file.on_disk() for file in files)
 
     _check_space(location.label, folder, (total or 0) - on_disk())
-    transfers = _Transfers(repo, files)
-    try:
-        while not transfers.wait(_REPORT_SECONDS):
-            if done := on_disk():
-                on_progress(Progress("download", location.label, min(done, total or done), total))
-    finally:
-        transfers.stop.set()
+    stop, left = threading.Event(), len(files)
+    with ThreadPool(_CONNECTIONS) as pool:  # daemon threads, so Ctrl-C does not wait for a stalled connection
+        arrivals = pool.imap_unordered(lambda file: hub.fetch_resumably(repo, file, stop), files)
+        try:
+            while left:
+                with suppress(StillRunning):
+                    arrivals.next(_REPORT_SECONDS)
+                    left -= 1
+                if done := on_disk():
+                    on_progress(Progress("download", location.label, min(done, total or done), total))
+        finally:
+            stop.set()
     size = sum((folder / name).stat().st_size for name in weight_files(folder))
     on_progress(Progress("download", location.label, size, size))
     return folder
@@ -145,38 +145,6 @@ def identity(location: Location, folder: Path) -> str:
     return f"{folder.name}@{digest.hexdigest()[:16]}"
 
 
-class _Transfers:
-    """Daemon threads, so that Ctrl-C does not wait for a stalled connection."""
-
-    def __init__(self, repo: Repo, files: list["RemoteFile"]) -> None:
-        self.stop = threading.Event()
-        self._left = len(files)
-        self._turns = threading.Semaphore(_CONNECTIONS)
-        self._outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-        for file in files:
-            threading.Thread(target=self._run, args=(repo, file), daemon=True).start()
-
-    def wait(self, seconds: float) -> bool:
-        """Whether every file has arrived. Raises the first failure."""
-        with suppress(queue.Empty):
-            if error := self._outcomes.get(timeout=seconds):
-                raise error
-            self._left -= 1
-        return not self._left
-
-    def _run(self, repo: Repo, file: "RemoteFile") -> None:
-        from laguna_core.checkpoint import hub
-
-        with self._turns:
-            try:
-                if not self.stop.is_set():
-                    hub.fetch_resumably(repo, file, self.stop)
-            except Exception as error:
-                self._outcomes.put(error)
-            else:
-                self._outcomes.put(None)
-
-
 def _check_listing(repo: Repo, files: set[str]) -> None:
     if not files & {SINGLE_FILE, INDEX_FILE}:
         if any(name.endswith(".gguf") for name in files):
@@ -186,13 +154,20 @@ def _check_listing(repo: Repo, files: set[str]) -> None:
         raise ModelError(f"{repo.name} has no config.json. Choose a repository in transformers' format.")
 
 
-def _stated_size(repo: Repo, folder: Path) -> int | None:
-    """For mirrors that give no sizes."""
+def pinned_size(repo: Repo | None) -> int:
+    """Bytes of the tensors of a pinned target or drafter; 0 for any other."""
     for pin in PINS.values():
         if repo == pin.target:
             return pin.size
         if repo == pin.drafter and pin.drafter_shape:
             return payload_bytes(drafter_tensors(pin.drafter_shape))
+    return 0
+
+
+def _stated_size(repo: Repo, folder: Path) -> int | None:
+    """For mirrors that give no sizes."""
+    if size := pinned_size(repo):
+        return size
     metadata = read_json(folder / INDEX_FILE).get("metadata") if (folder / INDEX_FILE).exists() else None
     size = metadata.get("total_size") if isinstance(metadata, dict) else None
     return size if isinstance(size, int) else None

@@ -1,32 +1,33 @@
-"""Every call to the Hugging Face hub, with its failures turned into messages."""
+"""Every call to the Hugging Face hub, with its failures turned into messages.
+
+huggingface_hub does the talking. Its `hf_hub_download` checks no hash and discards a partial file, so weights come
+through its `http_get`, into a file that outlives the process.
+"""
 
 import errno
 import hashlib
 import io
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HfHubHTTPError,
-    HFValidationError,
-    LocalEntryNotFoundError,
-    OfflineModeIsEnabled,
-    RevisionNotFoundError,
-)
-from huggingface_hub.file_download import http_get
+from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub.file_download import are_symlinks_supported, http_get
 from huggingface_hub.utils import WeakFileLock, build_hf_headers, tqdm
 
 from laguna_core.checkpoint import cache
 from laguna_core.checkpoint.pins import Repo
 from laguna_core.errors import LagunaError, MachineError, ModelError, UsageError
 
+T = TypeVar("T")
+_BUSY = (408, 429, 500, 502, 503, 504)
+_PAUSES = (1, 2, 4, 8, 16)  # seconds before each new attempt
+_LONGEST_PAUSE = 300  # that the hub may ask for
 _LISTING_TIMEOUT = 15  # seconds
 
 
@@ -39,17 +40,16 @@ class RemoteFile:
     name: str
     size: int | None
     blob: Path  # where the cache keeps it
+    path: Path  # in the snapshot
 
     @property
     def partial(self) -> Path:
         return self.blob.with_name(f"{self.blob.name}.laguna.incomplete")
 
     def on_disk(self) -> int:
-        for path in (self.partial, self.blob):
-            try:
+        for path in (self.partial, self.blob, self.path):
+            with suppress(FileNotFoundError):
                 return path.stat().st_size
-            except FileNotFoundError:
-                continue
         return 0
 
 
@@ -73,10 +73,12 @@ class _Appender(io.BufferedWriter):
         return super().write(chunk)
 
 
-def list_files(repo: Repo) -> tuple[str, set[str]]:
+def list_files(repo: Repo, patient: bool) -> tuple[str, set[str]]:
     """The commit that the revision means, and its files."""
     with explained(repo):
-        info = HfApi().model_info(repo.name, revision=repo.revision, timeout=_LISTING_TIMEOUT)
+        info = _retried(
+            lambda: HfApi().model_info(repo.name, revision=repo.revision, timeout=_LISTING_TIMEOUT), patient
+        )
     commit = repo.revision if cache.is_commit(repo.revision) else info.sha or ""
     if not cache.is_commit(commit):
         raise Unreachable(f"{constants.ENDPOINT} named no commit for {repo.name}. Check HF_ENDPOINT and any proxy.")
@@ -85,49 +87,65 @@ def list_files(repo: Repo) -> tuple[str, set[str]]:
 
 def describe(repo: Repo, name: str) -> RemoteFile:
     with explained(repo, name):
-        metadata = get_hf_file_metadata(hf_hub_url(repo.name, name, revision=repo.revision))
-    if not re.fullmatch(r"[\w-]+", metadata.etag or ""):
+        metadata = get_hf_file_metadata(hf_hub_url(repo.name, name, revision=repo.revision), retry_on_errors=True)
+    if not re.fullmatch(r"[\w-]+", etag := metadata.etag or ""):
         raise ModelError(f"{constants.ENDPOINT} gave no usable ETag for {name}. Check HF_ENDPOINT and any proxy.")
-    return RemoteFile(name, metadata.size, cache.storage(repo) / "blobs" / str(metadata.etag))
+    storage = cache.storage(repo)
+    return RemoteFile(name, metadata.size, storage / "blobs" / etag, storage / "snapshots" / repo.revision / name)
 
 
 def fetch(repo: Repo, name: str) -> None:
     with explained(repo, name):
-        hf_hub_download(repo.name, name, revision=repo.revision, tqdm_class=_Silent)
+        _retried(lambda: hf_hub_download(repo.name, name, revision=repo.revision, tqdm_class=_Silent))
 
 
 def fetch_resumably(repo: Repo, file: RemoteFile, stop: threading.Event) -> None:
-    """`hf_hub_download` discards a partial file when it is interrupted, so here it only links the finished blob."""
     if (file.size or 0) <= constants.MAX_HTTP_DOWNLOAD_SIZE:
-        lock = cache.storage(repo).parent / ".locks" / cache.storage(repo).name / f"{file.blob.name}.lock"
+        storage = cache.storage(repo)
+        lock = storage.parent / ".locks" / storage.name / f"{file.blob.name}.lock"
         with explained(repo, file.name):
-            lock.parent.mkdir(parents=True, exist_ok=True)
+            for folder in (lock.parent, file.blob.parent):
+                folder.mkdir(parents=True, exist_ok=True)
             with WeakFileLock(lock):
-                if not file.blob.exists():
-                    _transfer(repo, file, stop)
+                if not file.blob.exists() and not file.path.exists():
+                    _retried(lambda: _transfer(repo, file, stop))
+                    # Where it cannot link to a blob, `hf_hub_download` copies it.
+                    file.partial.replace(file.blob if are_symlinks_supported(storage) else file.path)
     fetch(repo, file.name)
 
 
 def _transfer(repo: Repo, file: RemoteFile, stop: threading.Event) -> None:
-    file.blob.parent.mkdir(parents=True, exist_ok=True)
     if file.size is None or file.on_disk() > file.size:
         file.partial.unlink(missing_ok=True)
+    url, headers = hf_hub_url(repo.name, file.name, revision=repo.revision), build_hf_headers()
     with _Appender(file.partial, stop) as sink:
-        http_get(
-            hf_hub_url(repo.name, file.name, revision=repo.revision),
-            sink,
-            resume_size=sink.tell(),
-            headers=build_hf_headers(),
-            expected_size=file.size,
-            tqdm_class=_Silent,
-        )
+        http_get(url, sink, resume_size=sink.tell(), headers=headers, expected_size=file.size, tqdm_class=_Silent)
     if re.fullmatch(r"[0-9a-f]{64}", file.blob.name):  # the ETag of a large file is its SHA-256
         with file.partial.open("rb") as source:
             digest = hashlib.file_digest(source, "sha256").hexdigest()
         if digest != file.blob.name:
             file.partial.unlink()
             raise ModelError(f"{file.name} of {repo.name} arrived damaged (wrong SHA-256). Run the command again.")
-    file.partial.replace(file.blob)
+
+
+def _retried(call: Callable[[], T], patient: bool = True) -> T:
+    """The library waits out a busy hub itself, except for a listing and for a file's body.
+
+    A file server's 403 is usually an expired link, and a new attempt gets a new link.
+    """
+    for pause in _PAUSES if patient else ():
+        try:
+            return call()
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code not in _BUSY and not _from_file_server(error):
+                raise
+            asked = error.response.headers.get("Retry-After", "")
+            time.sleep(min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause)
+    return call()
+
+
+def _from_file_server(error: errors.HfHubHTTPError) -> bool:
+    return error.response.status_code == 403 and not str(error.response.url).startswith(f"{constants.ENDPOINT}/")
 
 
 @contextmanager
@@ -138,17 +156,17 @@ def explained(repo: Repo, name: str | None = None) -> Iterator[None]:
         raise
     except Exception as error:
         # The hub's HTTP library differs between its versions, so transport errors have no class to name.
-        cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
         raise _explain(cause, repo, name) from error
 
 
 def _explain(error: BaseException, repo: Repo, name: str | None) -> LagunaError:
     what = f"{name} of {repo.name}" if name else repo.name
-    if isinstance(error, HfHubHTTPError):
+    if isinstance(error, errors.HfHubHTTPError):
         return _refusal(error, repo, what)
-    if isinstance(error, HFValidationError):
+    if isinstance(error, errors.HFValidationError):
         return UsageError(f"{repo.name} is neither a folder nor a valid repository name. Check the spelling.")
-    if isinstance(error, OfflineModeIsEnabled):
+    if isinstance(error, errors.OfflineModeIsEnabled):
         return Unreachable(f"{what} is not in the cache and HF_HUB_OFFLINE is set. Unset it to download.")
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
         return MachineError(
@@ -162,14 +180,20 @@ def _explain(error: BaseException, repo: Repo, name: str | None) -> LagunaError:
     )
 
 
-def _refusal(error: HfHubHTTPError, repo: Repo, what: str) -> ModelError:
+def _refusal(error: errors.HfHubHTTPError, repo: Repo, what: str) -> ModelError:
     status, page = error.response.status_code, f"{constants.ENDPOINT}/{repo.name}"
-    if isinstance(error, RevisionNotFoundError):
+    if isinstance(error, errors.RevisionNotFoundError):
         return ModelError(f"{repo.name} has no revision {repo.revision} (HTTP {status}). See {page} for those it has.")
-    if isinstance(error, GatedRepoError) or status == 403:
+    if isinstance(error, errors.GatedRepoError):
         return ModelError(
             f"Access to {what} is denied (HTTP {status}). Accept its terms at {page}, "
             "and set HF_TOKEN to a token that may read it."
+        )
+    if status == 403:
+        fix = "run the command again" if _from_file_server(error) else "that HF_TOKEN, if it is set, may read it"
+        return Unreachable(
+            f"{error.response.url.host} refused {what} (HTTP 403). Check that no proxy or firewall blocks it, "
+            f"and {fix}; what has arrived is kept."
         )
     if status == 401:
         return ModelError(

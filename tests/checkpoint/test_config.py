@@ -10,9 +10,11 @@ from laguna_core.checkpoint.config import parse_model, read_drafter, read_model
 from laguna_core.checkpoint.describe import drafter_config, model_config
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.shapes import Rope
+from laguna_core.checkpoint.tensors import plain_tensors
 from laguna_core.errors import ModelError
 
 XS = PINS["xs"]
+LLAMA = model_config(PINS["smol"].shape) | {"rope_parameters": None}
 GROUP = "quantization_config.config_groups.group_0"
 
 
@@ -38,15 +40,40 @@ def test_described_shapes_read_back(name):
 
 
 @pytest.mark.parametrize("kind", ["Laguna", "Llama"])
-def test_defaults_are_those_of_transformers(kind):
+def test_what_transformers_saves_is_complete(kind):
     config = getattr(pytest.importorskip("transformers"), f"{kind}Config")()
-    assert parse_model({"model_type": kind.lower()}) == parse_model(config.to_dict())
+    assert len(parse_model(config.to_dict()).layers) == config.num_hidden_layers
+
+
+@pytest.mark.parametrize("name", ["xs", "smol", "drafter"])
+def test_a_missing_key_is_named_or_changes_nothing_or_cannot_match_the_tensors(tmp_path, name):
+    shape = XS.drafter_shape if name == "drafter" else PINS[name].shape
+    config = drafter_config(shape, XS.shape) if name == "drafter" else model_config(shape)
+    for path in [path for path in paths(config) if not path.startswith("quantization_config")]:
+        (tmp_path / "config.json").write_text(json.dumps(changed(config, path, None)))
+        try:
+            found = read_drafter(tmp_path, XS.shape) if name == "drafter" else read_model(tmp_path)
+        except ModelError as error:
+            assert path in str(error)
+        else:
+            assert found == shape or (found.tied, plain_tensors(found)) != (shape.tied, plain_tensors(shape)), path
+
+
+def test_only_a_llama_older_than_the_key_may_lack_rope_theta():
+    assert parse_model(LLAMA | {"transformers_version": "4.31.0.dev0"}).layers[0].rope.theta == 10_000
+    with pytest.raises(ModelError, match="has no rope_parameters"):
+        parse_model(LLAMA | {"transformers_version": "4.42.3"})
+
+
+def test_a_head_size_that_the_config_only_implies_is_checked():
+    with pytest.raises(ModelError, match="heads of size 96"):
+        parse_model(LLAMA | {"rope_theta": 1e4, "head_dim": None, "hidden_size": 15 * 96})
 
 
 def test_old_and_new_rope_spellings_agree():
     yarn = {"factor": 4.0, "original_max_position_embeddings": 512}
-    old = parse_model({"model_type": "llama", "rope_theta": 1e5, "rope_scaling": {"type": "yarn", **yarn}})
-    new = parse_model({"model_type": "llama", "rope_parameters": {"rope_theta": 1e5, "rope_type": "yarn", **yarn}})
+    old = parse_model(LLAMA | {"rope_theta": 1e5, "rope_scaling": {"type": "yarn", **yarn}})
+    new = parse_model(LLAMA | {"rope_parameters": {"rope_theta": 1e5, "rope_type": "yarn", **yarn}})
     assert old == new
     assert (old.layers[0].rope.theta, old.layers[0].rope.yarn.beta_fast) == (1e5, 32)
     assert old.layers[0].rope.yarn.attention_factor == pytest.approx(1.13862944)
@@ -92,9 +119,11 @@ def test_a_class_target_with_an_ignore_list():
         ("layer_types", ["full_attention"], "40 layers"),
         ("num_key_value_heads", 7, "divisor"),
         ("num_experts_per_tok", 257, "256"),
-        ("num_hidden_layers", 10**9, "1,024"),
-        ("hidden_size", "2048", "whole number"),
-        ("rms_norm_eps", float("nan"), "positive"),
+        ("num_hidden_layers", 10**9, "1024"),
+        ("hidden_size", "2048", "`int`"),
+        ("head_dim", 96, "power of two"),
+        ("rope_parameters.full_attention.rope_theta", 1, "> 1"),
+        ("rms_norm_eps", float("nan"), "> 0"),
         ("moe_intermediate_size", 500, "multiple"),
         ("dflash_config", {}, "--drafter"),
         ("quantization_config.quant_method", "fp8", "FP8"),
@@ -170,6 +199,10 @@ def test_folders_without_a_usable_config(tmp_path, files, words):
         ("dflash_config.target_layer_ids", [1, 40]),
         ("dflash_config.target_layer_ids", [3, 1]),
         ("dflash_config.mask_token_id", 100_352),
+        ("dflash_config.mask_token_id", -1),
+        ("dflash_config.target_layer_ids", [-1, 3]),
+        ("dflash_config.target_layer_ids", []),
+        ("head_dim", 96),
         ("num_experts", 8),
     ],
 )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from laguna_core.checkpoint.config import FULL, SLIDING
+from laguna_core.checkpoint.schema import FULL, SLIDING
 from laguna_core.checkpoint.shapes import DrafterShape, LayerShape, ModelShape, Rope
 from laguna_kernels.formats import Integer
 

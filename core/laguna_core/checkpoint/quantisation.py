@@ -2,27 +2,86 @@
 
 import re
 
-from laguna_core.checkpoint.fields import Fields
+from laguna_core.checkpoint.fields import Count, Object, Section
 from laguna_kernels.formats import GROUPS
 
 UNQUANTISED = (16, 0)
+_OTHER_FORMATS = "formats other than pack-quantized"
+
+
+class _Config(Section, kw_only=True):
+    ONLY = {
+        "quant_method": (("compressed-tensors",), "quantisation other than compressed-tensors"),
+        "format": (("pack-quantized", "mixed-precision", "dense"), _OTHER_FORMATS),
+    }
+    quant_method: str
+    ignore: list[str] = []
+    config_groups: dict[str, Object] = {}
+    sparsity_config: Object = {}
+    transform_config: Object = {}
+
+
+class _Sparsity(Section):
+    ONLY = {"format": (("dense",), "sparse weights")}
+
+
+class _Transforms(Section, kw_only=True):
+    """The whole of `transform_config`, one of its groups, or one step of a group."""
+
+    # Transforms of a weight's input or output are already in the stored weights; the others run with the model.
+    ONLY = {"location": (("weight_input", "weight_output"), "online transforms")}
+    config_groups: dict[str, Object] = {}
+    apply: list[Object] = []
+
+    def check(self) -> None:
+        for name, group in self.config_groups.items():
+            _Transforms.parse(group, f"{self.path}config_groups.{name}.").check()
+        for index, step in enumerate(self.apply):
+            _Transforms.parse(step, f"{self.path}apply.{index}.").need("location")
+
+
+class _Group(Section, kw_only=True):
+    ONLY = {
+        "format": (("pack-quantized", "dense"), _OTHER_FORMATS),
+        **dict.fromkeys(("input_activations", "output_activations"), ((), "quantised activations")),
+    }
+    targets: list[str] = []
+    weights: Object = {}
+
+
+class _Weights(Section, kw_only=True):
+    ONLY = {
+        "type": (("int",), "NVFP4 or FP8 weights (it runs the INT4 and BF16 releases)"),
+        "num_bits": ((4, 8), "widths other than 4 and 8 bits"),
+        "symmetric": ((True,), "asymmetric quantisation"),
+        # "weight" and its alias "static" only order the calibration; the stored layout is the usual one.
+        "actorder": ((False, "weight", "static"), "act-order quantisation"),
+        "dynamic": ((False,), "dynamic scales"),
+        "strategy": (("group",), "scales other than one per group"),
+        "group_size": (GROUPS, "groups other than 32, 64 and 128"),
+    }
+    group_size: Count
+    num_bits: Count = 8
 
 
 class Quantisation:
     """Refuses every form but symmetric, grouped, weight-only 4-bit and 8-bit integers."""
 
-    def __init__(self, config: Fields) -> None:
-        self._fields = fields = config.child("quantization_config")
+    def __init__(self, values: Object) -> None:
+        raw = Section.parse(values, "quantization_config.")
+        for key in ("quant_algo", "format", "quant_method"):
+            if name := re.search("NVFP4|MXFP4|FP8|GGUF", str(values.get(key)).upper()):
+                raw.unsupported(key, f"{name[0]} weights (it runs the INT4 and BF16 releases)")
+        self._config = config = _Config.parse(values or {"quant_method": "compressed-tensors"}, raw.path)
+        _Transforms.parse(config.transform_config, f"{config.path}transform_config.").check()
+        _Sparsity.parse(config.sparsity_config, f"{config.path}sparsity_config.")
+        self._ignored = _Modules(config, "ignore")
         self._schemes: list[tuple[_Modules, tuple[int, int]]] = []
-        self._ignored = _Modules(fields, "ignore")
-        if not fields.values:
-            return
-        _check_method(fields)
-        _check_transforms(fields.child("transform_config"))
-        fields.child("sparsity_config").require("format", ("dense",), "sparse weights")
-        for group in fields.child("config_groups").children():
-            self._schemes.append((_Modules(group, "targets"), _scheme(group)))
-        fields.require("format", ("pack-quantized", "mixed-precision", "dense"), "formats other than pack-quantized")
+        for label, entry in config.config_groups.items():
+            group = _Group.parse(entry, f"{config.path}config_groups.{label}.")
+            weights = _Weights.parse(group.weights, f"{group.path}weights.") if group.weights else None
+            scheme = (weights.num_bits, weights.group_size) if weights else UNQUANTISED
+            self._schemes.append((_Modules(group, "targets"), scheme))
 
     def of(self, module: str) -> tuple[int, int]:
         """Bits and group of a linear module. The most specific target wins, as in compressed-tensors."""
@@ -33,56 +92,20 @@ class Quantisation:
     def require_plain(self, module: str) -> None:
         spellings = {module, module.replace(".shared_expert.", ".shared_experts.")}
         if all(self.of(name) != UNQUANTISED for name in spellings):
-            self._fields.unsupported("config_groups", f"quantised weights outside the routed experts ({module})")
+            self._config.unsupported("config_groups", f"quantised weights outside the routed experts ({module})")
 
 
 class _Modules:
     """A list of module names, `re:` patterns and class names."""
 
-    def __init__(self, fields: Fields, key: str) -> None:
-        self._names = set(fields.items(key, str, []))
+    def __init__(self, section: Section, key: str) -> None:
+        self._names = set(section.given.get(key, ()))
         try:
             self._patterns = [re.compile(name[3:]) for name in self._names if name.startswith("re:")]
         except re.error as error:
-            fields.invalid(key, f"a list of names and valid patterns ({error})")
+            section.invalid(key, f"a list of names and valid patterns ({error})")
 
     def rank(self, module: str) -> int:
         if module in self._names:
             return 3
         return 2 if any(pattern.match(module) for pattern in self._patterns) else int("Linear" in self._names)
-
-
-def _check_method(fields: Fields) -> None:
-    for key in ("quant_algo", "format", "quant_method"):
-        for name in ("NVFP4", "MXFP4", "FP8", "GGUF"):
-            if name in str(fields.get(key, "")).upper():
-                fields.unsupported(key, f"{name} weights (it runs the INT4 and BF16 releases)")
-    if fields.get("quant_method") != "compressed-tensors":
-        fields.unsupported("quant_method", "quantisation other than compressed-tensors")
-
-
-def _check_transforms(transforms: Fields) -> None:
-    """Transforms of a weight's input or output are already in the stored weights; the others run with the model."""
-    for group in transforms.child("config_groups").children():
-        for index, step in enumerate(group.items("apply", dict, [])):
-            if step.get("location") not in ("weight_input", "weight_output"):
-                Fields(step, f"{group.path}apply.{index}.").unsupported("location", "online transforms")
-
-
-def _scheme(group: Fields) -> tuple[int, int]:
-    weights = group.child("weights")
-    name = "NVFP4" if weights.get("num_bits") == 4 else "FP8"
-    weights.require("type", ("int",), f"{name} weights (it runs the INT4 and BF16 releases)")
-    for key in ("input_activations", "output_activations"):
-        group.require(key, (), "quantised activations")
-    if not weights.values:
-        return UNQUANTISED
-    group.require("format", ("pack-quantized",), "formats other than pack-quantized")
-    weights.require("num_bits", (4, 8), "widths other than 4 and 8 bits")
-    weights.require("symmetric", (True,), "asymmetric quantisation")
-    # "weight" and its alias "static" only order the calibration; the stored layout is the usual one.
-    weights.require("actorder", (False, "weight", "static"), "act-order quantisation")
-    weights.require("dynamic", (False,), "dynamic scales")
-    weights.require("strategy", ("group",), "scales other than one per group")
-    weights.require("group_size", GROUPS, "groups other than 32, 64 and 128")
-    return weights.whole("num_bits", 8), weights.whole("group_size")

@@ -3,7 +3,9 @@
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
+import pynvml
 import pytest
 import torch
 
@@ -15,28 +17,36 @@ from laguna_core.settings import Settings
 
 
 @pytest.fixture
-def tool(tmp_path, monkeypatch):
-    """Empties PATH, and puts shell scripts on it."""
+def nvidia(monkeypatch):
+    """An RTX 3090 under a driver for CUDA 12.4. Calling it changes the library's answers."""
+
+    def answer(**results):
+        for name, result in results.items():
+            monkeypatch.setattr(
+                pynvml, name, Mock(side_effect=result) if isinstance(result, Exception) else Mock(return_value=result)
+            )
+
+    answer(nvmlInit=None, nvmlShutdown=None, nvmlDeviceGetCount=1, nvmlDeviceGetHandleByIndex=0)
+    answer(nvmlSystemGetDriverVersion="550.120", nvmlSystemGetCudaDriverVersion=12040)
+    answer(nvmlDeviceGetName="RTX 3090", nvmlDeviceGetCudaComputeCapability=(8, 6), nvmlSystemGetProcessName="/bin/a,b")
+    answer(nvmlDeviceGetComputeRunningProcesses=[Mock(pid=77, usedGpuMemory=2**33)])
+    return answer
+
+
+def test_the_driver_and_who_holds_the_card(nvidia):
+    assert (driver.check_driver().status, driver.check_driver().detail) == ("ok", "550.120, with RTX 3090")
+    assert driver.check_holders().detail == "/bin/a,b (pid 77) holds 8.0 GiB"
+    nvidia(nvmlSystemGetProcessName=pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND))
+    assert driver.check_holders().detail.startswith("a process (pid 77)")
+    nvidia(nvmlInit=pynvml.NVMLError(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH))
+    assert "version mismatch" in driver.check_driver().detail and driver.check_holders().status == "skip"
+    nvidia(nvmlInit=pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
+    assert (driver.check_driver().status, driver.check_driver().detail) == ("warn", "no NVIDIA driver")
+
+
+def test_a_compiler_is_required_only_with_a_gpu(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
-
-    def install(name, script):
-        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / name).chmod(0o700)
-
-    return install
-
-
-def test_the_driver_and_who_holds_the_card(tool):
-    assert driver.check_driver().status == "warn"
-    tool("nvidia-smi", "echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18")
-    assert "version mismatch" in driver.check_driver().detail
-    tool("nvidia-smi", 'case $1 in *gpu=*) echo "580.1, RTX 3090";; *) echo "77, 9000 MiB, /bin/a,b";; esac')
-    assert (driver.check_driver().status, driver.check_driver().detail) == ("ok", "580.1, with RTX 3090")
-    assert driver.check_holders().detail == "/bin/a,b (pid 77) holds 9000 MiB"
-
-
-def test_a_compiler_is_required_only_with_a_gpu(tool):
     assert [host.check_compiler(needed).status for needed in (True, False)] == ["fail", "warn"]
 
 

@@ -12,6 +12,7 @@ from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.shapes import Rope
 from laguna_core.checkpoint.tensors import plain_tensors
 from laguna_core.errors import ModelError
+from laguna_core.plan.levels import check_packable
 
 XS = PINS["xs"]
 LLAMA = model_config(PINS["smol"].shape) | {"rope_parameters": None}
@@ -68,6 +69,12 @@ def test_only_a_llama_older_than_the_key_may_lack_rope_theta():
 def test_a_head_size_that_the_config_only_implies_is_checked():
     with pytest.raises(ModelError, match="heads of size 96"):
         parse_model(LLAMA | {"rope_theta": 1e4, "head_dim": None, "hidden_size": 15 * 96})
+
+
+@pytest.mark.parametrize("size", [16, 256])
+def test_heads_that_only_torch_runs(size):
+    with pytest.raises(ModelError, match=f"head_dim is {size}.*--device cpu"):
+        check_packable(parse_model(model_config(XS.shape) | {"head_dim": size}), None)
 
 
 def test_old_and_new_rope_spellings_agree():

@@ -64,6 +64,11 @@ def _matrices(shape: ModelShape, level: Level, ranks: int = 1) -> Iterator[_Matr
 def check_packable(shape: ModelShape, drafter: DrafterShape | None) -> None:
     """Refuses a weight that the GPU kernels cannot take. No level changes that, and nor does --tp."""
     for owner, body in (("model", shape), ("drafter", drafter and drafter.body)):
+        if body and body.head_dim not in (32, 64, 128):  # 256 overflows a consumer card's shared memory
+            raise ModelError(
+                f"The {owner}'s head_dim is {body.head_dim}, and the GPU kernels need 32, 64 or 128. "
+                "Run it with --dtype float32 or --device cpu, which are far slower."
+            )
         for name, _, inputs, format, _ in _matrices(body, LEVELS["shipped"]) if body else ():
             if inputs % format.multiple:
                 raise ModelError(

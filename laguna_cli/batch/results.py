@@ -5,12 +5,11 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
-import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from laguna_cli.api.openai import chat_completion
 from laguna_cli.api.replies import reply_fields, stats_fields, usage_fields
-from laguna_cli.batch.requests import extra_fields
 from laguna_cli.batch.rows import Problem, Row, digest
 from laguna_cli.options import SamplingChoices
 from laguna_core.events import Finished, Stats
@@ -96,35 +95,10 @@ class ResultFormat:
         result["error"] = error
         if self.token_ids:
             result["token_ids"] = list(finished.token_ids) if finished else []
-        if (extra := extra_fields(row)) and not (row.problem and row.problem.code == "invalid_json"):
+        if (extra := row.extra) and not (row.problem and row.problem.code == "invalid_json"):
             result["extra"] = extra
         return result | {"laguna": mark}
 
     def _openai_response(self, row: Row, reply: Finished) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": "assistant", "content": reply.text, "reasoning": reply.reasoning}
-        if reply.tool_calls:
-            message["content"] = reply.text or None
-            message["tool_calls"] = [
-                {
-                    "id": f"call_{row.digest[:16]}_{number}",
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
-                }
-                for number, call in enumerate(reply.tool_calls)
-            ]
-        reason = reply.finish_reason if reply.finish_reason in ("stop", "tool_calls") else "length"
-        stats = reply.stats
-        body = {
-            "id": f"chatcmpl-{row.digest}",
-            "object": "chat.completion",
-            "created": int(time.time()),
-            "model": self.model,
-            "choices": [{"index": 0, "message": message, "logprobs": None, "finish_reason": reason}],
-            "usage": {
-                "prompt_tokens": stats.prompt_tokens,
-                "completion_tokens": stats.completion_tokens,
-                "total_tokens": stats.prompt_tokens + stats.completion_tokens,
-                "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
-            },
-        }
+        body = chat_completion(reply, self.model, row.digest)
         return {"status_code": 200, "request_id": row.digest, "body": body}

@@ -7,9 +7,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from laguna_cli.api.fields import KNOWN_KEYS, PROMPT_KEYS, Fields, UnsupportedError, read_fields
+from laguna_cli.api.openai import read_body
 from laguna_cli.batch.source import Record
+from laguna_core.errors import ContextError, UsageError
 
-PROMPT_KEYS = ("prompt", "messages", "prompt_token_ids")
+_OPENAI_ENVELOPE = ("custom_id", "method", "url", "body")
+_OPENAI_URLS = ("/v1/chat/completions", "/chat/completions")
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,11 @@ class Problem:
 
     code: str
     message: str
+
+
+def problem_from(error: UsageError) -> Problem:
+    codes = {ContextError: "context_length_exceeded", UnsupportedError: "unsupported"}
+    return Problem(codes.get(type(error), "invalid_row"), str(error))
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,22 @@ class Row:
     openai: bool = False
     fields: dict[str, Any] = field(default_factory=dict)
     problem: Problem | None = None
+
+    @property
+    def extra(self) -> dict[str, Any]:
+        """The keys that laguna does not read, which are carried into the result."""
+        known = _OPENAI_ENVELOPE if self.openai else KNOWN_KEYS
+        return {key: value for key, value in self.fields.items() if key not in known}
+
+    def request(self) -> Fields:
+        if not self.openai:
+            return read_fields(self.fields)
+        body, url = self.fields.get("body"), self.fields.get("url", _OPENAI_URLS[0])
+        if self.id is None or not isinstance(body, dict):
+            raise UsageError('An OpenAI batch line needs "custom_id" and a "body" object with "messages".')
+        if url not in _OPENAI_URLS or self.fields.get("method", "POST") != "POST":
+            raise UnsupportedError(f"Only POST {_OPENAI_URLS[0]} is supported; got {url!r:.60}.")
+        return read_body(body)
 
     def seed(self, base: int) -> int:
         """This row's own seed under `--seed base`."""

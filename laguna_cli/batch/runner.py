@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Protocol
 
+from laguna_cli.api.requests import Question
 from laguna_cli.batch.output import Output
 from laguna_cli.batch.progress import Meter
-from laguna_cli.batch.requests import Question, problem_from
 from laguna_cli.batch.results import ResultFormat, outcome
-from laguna_cli.batch.rows import Problem, Row
+from laguna_cli.batch.rows import Problem, Row, problem_from
 from laguna_cli.batch.worklist import Job
 from laguna_core.errors import EngineError, UsageError
 from laguna_core.events import Event, Finished
@@ -54,7 +54,7 @@ class Runner:
         from laguna_core.engine import Request
 
         assert self._engine is not None
-        request = Request(prompt=question.prompt, sampling=question.sampling, tools=question.tools)
+        request = Request(prompt=question.prompt, sampling=question.sampling)
         try:
             self._running[self._engine.submit(request)] = row
         except UsageError as error:

@@ -10,12 +10,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from laguna_cli.api.fields import likely_meant
+from laguna_cli.api.requests import Question, ask
 from laguna_cli.batch.output import Output
 from laguna_cli.batch.progress import Tally
-from laguna_cli.batch.requests import Question, extra_fields, likely_meant, question_for
-from laguna_cli.batch.rows import Problem, Row
+from laguna_cli.batch.rows import Problem, Row, problem_from
 from laguna_cli.options import SamplingChoices
-from laguna_core.errors import MachineError
+from laguna_core.errors import MachineError, UsageError
 
 if TYPE_CHECKING:
     from laguna_core.load import Setup
@@ -55,7 +56,7 @@ class Worklist:
                 continue
             if earlier is None or earlier.failed:
                 self._warn(row)
-                task = question_for(row, self._setup, self._choices)
+                task = self._task(row)
                 if earlier is None or retry_errors or isinstance(task, Problem):
                     self._add(row, task)
                     continue
@@ -67,8 +68,17 @@ class Worklist:
         with _temporary_disk():
             self._spool.flush()
 
+    def _task(self, row: Row) -> Question | Problem:
+        choices = self._choices
+        if choices.seed is not None:
+            choices = dataclasses.replace(choices, seed=row.seed(choices.seed))
+        try:
+            return row.problem or ask(row.request(), self._setup, choices)
+        except UsageError as error:
+            return problem_from(error)
+
     def _warn(self, row: Row) -> None:
-        for key in extra_fields(row):
+        for key in row.extra:
             if meant := likely_meant(key):
                 self._misspelt[key] += 1
                 if self._misspelt[key] <= _WARNINGS_PER_KEY:
@@ -86,7 +96,7 @@ class Worklist:
             self.prompt_tokens += len(task.prompt.token_ids)
             self.longest_prompt = max(self.longest_prompt, len(task.prompt.token_ids))
         with _temporary_disk():
-            pickle.dump((dataclasses.replace(row, fields=extra_fields(row)), task), self._spool)
+            pickle.dump((dataclasses.replace(row, fields=row.extra), task), self._spool)
 
     def __iter__(self) -> Iterator[Job]:
         self._spool.seek(0)

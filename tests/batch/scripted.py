@@ -87,7 +87,7 @@ class Script:
         return events
 
     def _finish(self, number, request, tokens):
-        parser = ReplyParser(CODEC, request.prompt.token_ids, request.sampling, request.tools)
+        parser = ReplyParser(CODEC, request.prompt.token_ids, request.sampling, request.prompt.tools)
         for token in tokens:
             parser.push(token)
         parser.flush()

@@ -100,8 +100,8 @@ def test_the_reference_inputs(run, shared):
         ('"text"', "invalid_row", "JSON object"),
         ({"id": "x"}, "invalid_row", "has none"),
         ({"prompt": "a", "messages": []}, "invalid_row", "prompt and messages"),
-        ({"prompt": ""}, "invalid_row", "not empty"),
-        ({"prompt": ["a"]}, "invalid_row", "string"),
+        ({"prompt": ""}, "invalid_row", "is empty"),
+        ({"prompt": ["a"]}, "invalid_row", "prompt has the wrong type. Expected str, got array."),
         ({"prompt": "\ud83d"}, "invalid_row", "lone surrogate"),
         ({"id": "good", "prompt": "a"}, "duplicate_id", "line 1"),
         ({"id": [1], "prompt": "a"}, "invalid_row", "id must be"),
@@ -113,7 +113,7 @@ def test_the_reference_inputs(run, shared):
         ({"prompt": "a", "tools": [{}]}, "invalid_row", "Tool 1"),
         ({"messages": [{"role": "system", "content": "a"}], "system": "b"}, "invalid_row", "both"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "invalid_row", "image_url"),
-        ({"prompt_token_ids": [1, True]}, "invalid_row", "whole numbers"),
+        ({"prompt_token_ids": [1, True]}, "invalid_row", "prompt_token_ids[1] has the wrong type"),
         ({"prompt_token_ids": [99999]}, "invalid_row", "vocabulary"),
         ({"prompt_token_ids": [1], "system": "a"}, "invalid_row", "as they are"),
         ({"prompt": "a" * 3000}, "context_length_exceeded", "2,000"),
@@ -226,7 +226,7 @@ def test_the_result_format(run):
 def test_openai_results_validate(run):
     completion = pytest.importorskip("openai.types.chat").ChatCompletion
     rows = [openai_line("a", n=1, stream=False), openai_line("b", tools=TOOLS), openai_line("c", n=2)]
-    plain, called, failed = run(rows, reply=lambda request: CALL if request.tools else [19, 300, 24]).results
+    plain, called, failed = run(rows, reply=lambda request: CALL if request.prompt.tools else [19, 300, 24]).results
     choice = completion.model_validate(plain["response"]["body"], strict=True).choices[0]
     assert (plain["custom_id"], plain["response"]["status_code"], plain["error"]) == ("a", 200, None)
     assert (choice.message.content, choice.finish_reason) == (CODEC.decode([300]), "stop")

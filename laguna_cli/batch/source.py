@@ -1,13 +1,15 @@
 """The records of a batch file, read one at a time, in the encodings and layouts that people save."""
 
 import io
+import itertools
 import json
 import re
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any, TextIO
 
@@ -22,7 +24,6 @@ _BINARY = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Excel", b"PAR1": "Parquet
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _VISIBLE = re.compile(r"\S")
 _CHUNK = 2**16
-_LONGEST_LITERAL = 16  # an error this near the end of a chunk may be a literal or an escape that was cut
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def read_records(file: IO[bytes], name: str) -> Iterator[Record]:
     errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
     text = io.TextIOWrapper(file, encoding, errors)  # type: ignore[type-var]
     try:
-        yield from _Document(text, name).records() if _is_document(text) else _lines(text)
+        yield from _lines(text) if (prefix := _row_prefix(text)) is None else _items(text, name, prefix)
     except UnicodeError:
         raise UsageError(f"{name} starts as {encoding} but is not valid {encoding}. Save it as UTF-8.") from None
     except OSError as error:
@@ -78,23 +79,21 @@ def read_records(file: IO[bytes], name: str) -> Iterator[Record]:
             text.detach()
 
 
-def _is_document(text: TextIO) -> bool:
-    """Whether rows ignore line ends: a JSON array, or indented objects as jq prints them."""
+def _row_prefix(text: TextIO) -> str | None:
+    """ijson's path to a row: "item" in an array, "" for indented objects as jq prints them. None for a row a line."""
     start = text.tell()
     lines = filter(None, map(str.strip, iter(lambda: text.readline(MAX_ROW_CHARS), "")))
     first, second = next(lines, ""), next(lines, "")
     text.seek(start)
     if first == "{":
-        return second.startswith('"')
-    return first.startswith("[") and not (first.endswith("]") and second.startswith(("{", "[")))
+        return "" if second.startswith('"') else None
+    return "item" if first.startswith("[") and not (first.endswith("]") and second.startswith(("{", "["))) else None
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in result:
-            raise ValueError(f"the key {key!r:.60} appears twice in one object")
-        result[key] = value
+    if len(result := dict(pairs)) < len(pairs):
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"the key {key!r:.60} appears twice in one object")
     return result
 
 
@@ -139,73 +138,65 @@ def _checked(number: int, value: Any, text: str, unit: str) -> Record:
     return Record(number, text, _TOO_DEEP, unit)
 
 
-class _Document:
-    """Reads values that span lines while holding little more than one of them."""
+def _items(text: TextIO, name: str, prefix: str) -> Iterator[Record]:
+    """ijson streams strict JSON. Where it stops, Python's reader goes on, with the whole text in memory.
 
-    def __init__(self, text: TextIO, name: str) -> None:
-        self._text, self._name = text, name
-        self._buffer = ""
-        self._at = 0  # the first character of the buffer that is still unread
-        self._line = 1  # of the buffer's start
+    That one takes NaN and stray bytes, which then spoil only their row, and it names the line of a real error.
+    """
+    import ijson
 
-    def records(self) -> Iterator[Record]:
-        in_array = self._take("[")
-        number = 0
-        while self._peek() not in ("]", ""):
-            number += 1
-            yield self._record(number)
-            if in_array and not self._take(","):
-                break
-        if in_array and not self._take("]"):
-            raise self._broken("Not valid JSON: expected a comma or the array's closing bracket.")
-        if self._peek():
-            raise self._broken("Not valid JSON: more text follows the last row.")
+    backend = ijson.get_backend("python")  # the C one turns a lone surrogate into "?"
+    parser = backend.basic_parse_coro(parsed := ijson.sendable_list(), multiple_values=True, use_float=True)
+    start, number, held = text.tell(), 0, 0  # `held` counts the characters read since the last row
 
-    def _fill(self) -> bool:
-        self._line += self._buffer.count("\n", 0, self._at)
-        rest, self._at = self._buffer[self._at :], 0
-        self._buffer = rest + self._text.read(max(_CHUNK, len(rest)))
-        return len(self._buffer) > len(rest)
+    def events() -> Iterator[tuple[str, Any]]:
+        nonlocal held
+        depth = 0
+        while chunk := text.read(_CHUNK):
+            if held > MAX_ROW_CHARS:
+                raise UsageError(f"{name}, item {number + 1}: {_TOO_LONG} No row was run.")
+            held += len(chunk)
+            parser.send(chunk.encode())
+            for event in parsed:
+                depth += event[0].startswith("start_") - event[0].startswith("end_")
+                if depth > 2 * MAX_DEPTH:
+                    raise RecursionError
+                yield event
+            parsed.clear()
+        parser.close()
+        yield from parsed
 
-    def _peek(self) -> str:
-        """The next character that is not white space; "" at the end."""
-        while (found := _VISIBLE.search(self._buffer, self._at)) is None:
-            self._at = len(self._buffer)
-            if not self._fill():
-                return ""
-        self._at = found.start()
-        return found[0]
+    try:
+        for number, value in enumerate(backend.items(backend.parse(events()), prefix, map_type=_Object), 1):
+            held = 0
+            yield _checked(number, json.loads(plain := json.dumps(value)), plain, "item")
+    except (ijson.JSONError, ValueError, RecursionError):
+        text.seek(start)
+        yield from itertools.islice(_whole(text.read(), name), number, None)
+    finally:
+        with suppress(ijson.JSONError, ValueError):  # it objects to being left in the middle of a value
+            parser.close()
 
-    def _take(self, character: str) -> bool:
-        found = self._peek() == character
-        self._at += found
-        return found
 
-    def _record(self, number: int) -> Record:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._buffer, self._at)
-            except RecursionError:
-                raise self._broken(_TOO_DEEP) from None
-            except json.JSONDecodeError as error:
-                ahead = error.pos - self._at
-                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - _LONGEST_LITERAL
-                if cut_short and len(self._buffer) - self._at > MAX_ROW_CHARS:
-                    raise self._broken(_TOO_LONG) from None
-                if cut_short and self._fill():
-                    continue
-                self._at += ahead
-                raise self._broken(f"Not valid JSON: {error.msg.removesuffix(' at')}.") from None
-            except ValueError as error:
-                raise self._broken(f"Not valid JSON: {_cause(error)}.") from None
-            text = self._buffer[self._at : end]
-            if end > len(self._buffer) - _LONGEST_LITERAL and self._fill():
-                continue  # a number may go on in the next chunk
-            self._at += len(text)
-            if len(text) > MAX_ROW_CHARS:
-                return Record(number, text[:_CHUNK], _TOO_LONG, "item")
-            return _checked(number, value, text, "item")
+class _Object(dict[str, Any]):
+    """Makes ijson stop at a repeated key."""
 
-    def _broken(self, problem: str) -> UsageError:
-        line = self._line + self._buffer.count("\n", 0, self._at)
-        return UsageError(f"{self._name}, line {line}: {problem} Correct it; no row was run.")
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key in self:
+            raise ValueError
+        super().__setitem__(key, value)
+
+
+def _whole(text: str, name: str) -> Iterator[Record]:
+    values: list[Any] = []
+    at, damaged = 0, bool(_UNDECODED.search(text))
+    try:
+        while found := _VISIBLE.search(text, at):
+            value, at = _DECODER.raw_decode(text, found.start())
+            values += value if found[0] == "[" else [value]
+    except (ValueError, RecursionError) as error:
+        line = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+        cause = f"Not valid JSON: {_cause(error)}." if isinstance(error, ValueError) else _TOO_DEEP
+        raise UsageError(f"{name}{line}: {cause} Correct it; no row was run.") from None
+    for number, value in enumerate(values, 1):
+        yield _checked(number, value, json.dumps(value, ensure_ascii=not damaged), "item")

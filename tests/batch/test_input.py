@@ -3,7 +3,6 @@
 import gzip
 import io
 import json
-import random
 from pathlib import Path
 
 import pytest
@@ -55,13 +54,38 @@ def test_every_way_of_saving_gives_the_same_results(run, data):
     assert without_lines(run(None, "--seed", 1, file="-", stdin=data, out=None).results) == without_lines(clean.results)
 
 
-def test_an_array_reads_the_same_wherever_its_chunks_end(monkeypatch):
-    rng = random.Random(0)
-    values = [rng.choice([{"a": '🙂"\\' * rng.randrange(9), "b": [None, False]}, -12.5e-30, 123456]) for _ in range(99)]
-    for size in 1, 7, 50:
-        monkeypatch.setattr(source, "_CHUNK", size)
-        records = source.read_records(io.BytesIO(json.dumps(values, indent=1).encode()), "in")
-        assert [record.value for record in records] == values
+@pytest.mark.parametrize(
+    "odd",
+    [
+        '"\\ud83d x"',
+        "123456789012345678901234567890",
+        "1e2",
+        "NaN",
+        "-Infinity",
+        "1e999",
+        '"caf\udce9"',
+        "[" * 200 + "]" * 200,
+    ],
+    ids=range(8),
+)
+@pytest.mark.parametrize("layout", ["[%s,%s,%s]", "%s\n%s\n%s"])
+def test_a_value_reads_the_same_in_any_layout(run, odd, layout):
+    rows = '{\n"prompt": "a"}', f'{{"prompt": "b", "x": {odd}}}', '{"prompt": "c"}'
+
+    def results(text):
+        done = run(text.encode(errors="surrogateescape"), out=None)
+        return [
+            (each["text"], each.get("extra"), each["error"] and each["error"]["message"][4:]) for each in done.results
+        ]
+
+    assert results(layout % rows) == results("\n".join(row.replace("\n", "") for row in rows))
+
+
+def test_an_array_is_not_read_whole():
+    file = io.BytesIO(json.dumps([GOOD] * 100_000).replace("},", "},\n").encode())
+    records = source.read_records(file, "in")
+    assert next(records).value == GOOD
+    assert file.tell() < 200_000
 
 
 def test_the_reference_inputs(run, shared):
@@ -152,11 +176,12 @@ def test_a_line_that_is_too_long_or_not_utf8_spoils_only_itself(run):
         (b"[]", "no rows"),
         (gzip.compress(b"{}"), "gzip"),
         (b'[\n{"prompt": "a"},\n{"prompt": oops}\n]', "line 3"),
-        (b'[\n{"prompt": "a"}', "closing bracket"),
+        (b'[\n{"prompt": "a"}', "line 2: Not valid JSON"),
+        (b'[{"prompt": "a", "prompt": "b"}]', "appears twice"),
         (b"[" * 200_000, "64 levels"),
         ('{"prompt": "a"}'.encode("utf-16")[:-1], "not valid utf-16"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_file_that_cannot_be_read_is_refused(run, data, cause):
     done = run(data)

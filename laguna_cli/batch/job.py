@@ -13,7 +13,8 @@ import click
 from laguna_cli import startup
 from laguna_cli.batch.output import Output, ResultStream, open_output
 from laguna_cli.batch.progress import Meter, count
-from laguna_cli.batch.results import ResultFormat, run_settings
+from laguna_cli.batch.provenance import Provenance
+from laguna_cli.batch.results import ResultFormat
 from laguna_cli.batch.rows import identify
 from laguna_cli.batch.runner import Answerer, Runner
 from laguna_cli.batch.source import open_input, read_records
@@ -52,11 +53,11 @@ def run_batch(options: BatchOptions, settings: Settings, choices: SamplingChoice
         if not options.dry_run:
             output = stack.enter_context(open_output(options.output, source, options.overwrite))
         setup, start = _prepare(options, settings, stack)
-        startup.announce(setup)
         if choices.think and not setup.codec.can_think:
             raise UsageError(f"{setup.name} has no thinking mode. Leave out --think, or use a Laguna model.")
-        form = ResultFormat(setup.name, run_settings(setup, choices, options.token_ids), options.token_ids)
-        _say(*output.scan(form.settings))
+        provenance = Provenance.of(setup.fingerprint, settings, choices, options.token_ids)
+        form = ResultFormat(setup.name, provenance, options.token_ids)
+        _say(*output.scan(provenance))
 
         work = stack.enter_context(closing(Worklist(setup, choices, _say)))
         work.check(identify(read_records(source, name)), output, options.limit, options.retry_errors)
@@ -68,22 +69,27 @@ def run_batch(options: BatchOptions, settings: Settings, choices: SamplingChoice
             raise UsageError(f"--strict refuses {name}: correct the {count(work.problems, 'bad row')} listed above.")
         if options.dry_run:
             return work.problems
+        if work.questions and output.drift:
+            _say(
+                f"Note: {options.output} was begun with other settings, though not by your flags: "
+                f"{'; '.join(output.drift)}. Its results are kept. New ones may differ from what the earlier "
+                "settings would give, and each records its own. To redo them all, add --overwrite."
+            )
         engine = start(setup) if work.questions else None
         return _answer(work, engine, settings.concurrency * (options.replicas or 1), form, output, options.overwrite)
 
 
 def _prepare(options: BatchOptions, settings: Settings, stack: ExitStack) -> tuple[Setup, Callable[[Setup], Answerer]]:
-    """The setup, and the function that loads it: in this process, or in workers that end with `stack`."""
+    """The setup, announced, and the function that loads it: in this process, or in workers that end with `stack`."""
     if options.replicas is None:
         from laguna_core.load import prepare
 
-        return prepare(settings), startup.start
-    from laguna_cli.batch.cluster import connect
+        setup = prepare(settings)
+        startup.announce(setup)
+        return setup, startup.start
+    from laguna_cli.batch.replicas import Replicas, start_workers
 
-    gpus_each = stack.enter_context(connect(options.ray, options.replicas, settings.device))
-    from laguna_cli.batch.replicas import Replicas  # it imports Ray, which `connect` must do first
-
-    replicas = Replicas(options.replicas, gpus_each, _say)
+    replicas = Replicas(stack.enter_context(start_workers(options.replicas, options.ray, settings.device)), _say)
     return replicas.prepare(settings), replicas.start
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from laguna_cli.batch.provenance import Provenance
 from laguna_cli.batch.results import Outcome, Result, encode
 from laguna_cli.batch.rows import Row
 from laguna_cli.batch.store import ResultFile
@@ -18,13 +19,14 @@ class ResultStream:
     """stdout, a pipe or a device. It has no earlier results, and a result waits for the rows before it."""
 
     resumable = False
+    drift = ()
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
         self._waiting: dict[int, bytes] = {}
         self._next = 0
 
-    def scan(self, settings: dict[str, Any]) -> list[str]:
+    def scan(self, provenance: Provenance) -> list[str]:
         return []
 
     def find(self, row: Row) -> Outcome | None:

@@ -1,17 +1,16 @@
-"""Several Ray workers behind the engine's `submit`, `step` and `busy`."""
+"""Several workers behind the engine's `submit`, `step` and `busy`."""
 
 from __future__ import annotations
 
 import itertools
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import ray
-
-from laguna_cli.batch.cluster import cause
 from laguna_cli.batch.progress import count
+from laguna_cli.batch.worker import Handle, cause
 from laguna_core.errors import EngineError
 from laguna_core.events import Event, Finished
 
@@ -27,9 +26,9 @@ class Replica:
     """One worker, as the driver sees it."""
 
     name: str
-    actor: Any
+    worker: Handle
     requests: dict[int, Request] = field(default_factory=dict)  # given to it, and not finished
-    calls: deque[Any] = field(default_factory=deque)  # unanswered, oldest first
+    calls: deque[Future[list[Event]]] = field(default_factory=deque)  # unanswered, oldest first
 
 
 class Pool:
@@ -38,6 +37,8 @@ class Pool:
     A lost worker's requests start again under the same numbers. Their stats start again too, so counters that follow
     each request's latest stats count its tokens once. Of the events before `Finished`, only some are passed on.
     """
+
+    fault = None  # a worker's fault loses only that worker
 
     def __init__(self, replicas: list[Replica], depth: int, say: Callable[[str], None]) -> None:
         self._replicas, self._depth, self._say = list(replicas), depth, say
@@ -58,8 +59,7 @@ class Pool:
             raise EngineError("Every worker was lost. Correct the causes given above, then run again.")
         self._dispatch()
         oldest = {replica.calls[0]: replica for replica in self._replicas if replica.calls}
-        ray.wait(list(oldest), timeout=_WAIT_SECONDS)
-        ready, _ = ray.wait(list(oldest), num_returns=len(oldest), timeout=0)
+        ready = wait(oldest, _WAIT_SECONDS, FIRST_COMPLETED).done
         return [event for call in ready for event in self._collect(oldest[call])]
 
     def _dispatch(self) -> None:
@@ -72,32 +72,26 @@ class Pool:
             replica.requests[number] = new[replica][number] = request
         for replica, requests in new.items():
             if requests:
-                replica.calls.append(replica.actor.advance.remote(requests))
+                replica.calls.append(replica.worker.call("advance", requests))
             while replica.requests and len(replica.calls) < _CALLS_AHEAD:
-                replica.calls.append(replica.actor.advance.remote({}))
+                replica.calls.append(replica.worker.call("advance", {}))
 
     def _collect(self, replica: Replica) -> list[Event]:
-        try:
-            events: list[Event] = ray.get(replica.calls.popleft())
-        except ray.exceptions.RayError as error:
+        call = replica.calls.popleft()
+        if (error := call.exception()) is not None:
             self._lose(replica, error)
             return []
+        events = call.result()
         for event in events:
             if isinstance(event, Finished):
                 del replica.requests[event.request]
         return events
 
-    def _lose(self, replica: Replica, error: Exception) -> None:
+    def _lose(self, replica: Replica, error: BaseException) -> None:
         self._replicas.remove(replica)
         self._waiting.extendleft(reversed(replica.requests.items()))
-        if isinstance(error, ray.exceptions.RayTaskError):
-            why = f"{str(error.cause).rstrip('.') or type(error.cause).__name__}."
-        elif isinstance(error, ray.exceptions.RayActorError):
-            why = "its process ended or cannot be reached."
-        else:
-            why = cause(error)
-        note = f"Lost {replica.name}: {why}"
+        note = f"Lost {replica.name}: {cause(error)}"
         if self._replicas:
             note += f" Redoing its {count(len(replica.requests), 'row')} on the {len(self._replicas)} left."
         self._say(note)
-        ray.kill(replica.actor)  # one whose engine failed would still hold its GPU
+        replica.worker.kill()  # one whose engine failed would still hold its GPU

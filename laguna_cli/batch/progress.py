@@ -10,6 +10,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from laguna_cli.batch.results import Outcome
+from laguna_cli.terminal import printable
 from laguna_core.events import Event, Finished, Stats
 
 if TYPE_CHECKING:
@@ -75,6 +76,10 @@ class Meter:
         with progress.Progress(*columns, console=self._console, transient=True, redirect_stdout=False) as self._bars:
             self._bars.add_task(self._status(), total=self._total, completed=self.tally.rows)
             yield
+
+    def say(self, line: str) -> None:
+        """Above the bar, if there is one."""
+        self._console.print(printable(line))
 
     def refresh(self) -> None:
         """Cheap enough to call after every step."""

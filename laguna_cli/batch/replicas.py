@@ -1,23 +1,27 @@
-"""Starting the Ray workers, and getting one setup that they all agree on."""
+"""Starting the workers of --replicas, and getting one setup that they all agree on."""
 
 from __future__ import annotations
 
 import os
+import signal
+import sys
 import tempfile
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import ray
-
 from laguna_cli import startup
-from laguna_cli.batch.cluster import cause
+from laguna_cli.batch.cluster import cluster_workers
 from laguna_cli.batch.pool import Pool, Replica
+from laguna_cli.batch.processes import local_workers
 from laguna_cli.batch.progress import count
-from laguna_cli.batch.worker import Prepared, Worker
+from laguna_cli.batch.worker import Handle, Prepared, cause
 from laguna_core.checkpoint.pins import PINS
-from laguna_core.errors import LagunaError, MachineError
+from laguna_core.errors import LagunaError, MachineError, UsageError
 from laguna_core.settings import Settings
 from laguna_core.text.codec import Codec
 
@@ -27,18 +31,34 @@ if TYPE_CHECKING:
 _PLACEMENT_SECONDS = 60
 
 
-class Replicas:
-    """Needs a connection to Ray, and the workers end with it. Any failure before the first row stops the run."""
+@contextmanager
+def start_workers(number: int, address: str | None, device: str) -> Iterator[list[Handle]]:
+    """On the Ray cluster at `address`, or else on this machine."""
+    if device not in ("auto", "cpu", "cuda"):
+        raise UsageError(
+            f"With --replicas, --device must be auto, cpu or cuda; got {device!r:.60}. "
+            "Choose among the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    with ExitStack() as stack:
+        workers = local_workers(number, device) if address is None else cluster_workers(address, number, device)
+        handles = stack.enter_context(workers)
+        # These unwind like Ctrl-C, so that the workers are stopped. Under nohup, SIGHUP stays ignored.
+        for ending in (signal.SIGTERM, signal.SIGHUP):
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(ending) != signal.SIG_IGN:
+                stack.callback(signal.signal, ending, signal.signal(ending, lambda code, frame: sys.exit(128 + code)))
+        yield handles
 
-    def __init__(self, number: int, gpus_each: int, say: Callable[[str], None]) -> None:
+
+class Replicas:
+    """Any failure before the first row stops the run."""
+
+    def __init__(self, workers: list[Handle], say: Callable[[str], None]) -> None:
         self._say = say
-        kind = ray.remote(num_cpus=1, num_gpus=gpus_each, max_restarts=0)(Worker)
-        actors = [kind.remote() for _ in range(number)]
-        places = _gather([actor.place.remote() for actor in actors], _PLACEMENT_SECONDS)
+        places = _gather([worker.call("place") for worker in workers], _PLACEMENT_SECONDS)
         self._hosts = [host for host, _ in places]
         self._replicas = [
-            Replica(f"worker {index} (pid {pid} on {host})", actor)
-            for index, (actor, (host, pid)) in enumerate(zip(actors, places, strict=True), 1)
+            Replica(f"worker {index} (pid {pid} on {host})", worker)
+            for index, (worker, (host, pid)) in enumerate(zip(workers, places, strict=True), 1)
         ]
 
     def prepare(self, settings: Settings) -> Setup:
@@ -50,24 +70,23 @@ class Replicas:
             model=_absolute(settings.model, tuple(PINS)),
             drafter=_absolute(settings.drafter, ("ngram", "none")),
         )
-        prepared: list[Prepared] = _gather([replica.actor.prepare.remote(sent) for replica in self._replicas])
+        prepared: list[Prepared] = _gather([replica.worker.call("prepare", sent) for replica in self._replicas])
         check_agreement({each.name: its.fingerprint for each, its in zip(self._replicas, prepared, strict=True)})
-        [files] = _gather([self._replicas[0].actor.text_files.remote()])
+        [files] = _gather([self._replicas[0].worker.call("text_files")])
         setup = Setup(**prepared[0].setup, codec=_codec(files))
         notes = dict.fromkeys(note for each in prepared for note in each.setup["notes"])
-        return replace(
-            setup,
-            name=setup.name if sent.model == settings.model else settings.model,
-            device=count(len(prepared), f"{'CPU' if setup.device == 'cpu' else 'GPU'} worker"),
-            notes=(*notes, *memory_notes(self._hosts, prepared)),
-        )
+        name = setup.name if sent.model == settings.model else settings.model
+        setup = replace(setup, name=name, notes=(*notes, *memory_notes(self._hosts, prepared)))
+        where = count(len(prepared), f"{'CPU' if setup.device == 'cpu' else 'GPU'} worker")
+        startup.announce(replace(setup, device=where))
+        return setup
 
     def start(self, setup: Setup) -> Pool:
         """Loads the model in every worker at once, and shows the progress of the first."""
         loading, shown = self._replicas, None
         with startup.progress_display() as on_progress:
             while loading:
-                states = _gather([replica.actor.load.remote() for replica in loading])
+                states = _gather([replica.worker.call("load") for replica in loading])
                 if loading[0] is self._replicas[0] and states[0][1] != shown:
                     on_progress(shown := states[0][1])
                 loading = [replica for replica, (done, _) in zip(loading, states, strict=True) if not done]
@@ -84,7 +103,9 @@ def check_agreement(fingerprints: dict[str, dict[str, str | int]]) -> None:
                 f"{key}: {expected.get(key, 'none')} and {found.get(key, 'none')}" for key in differences
             )
             fix = "Give them alike GPUs, or set --model, --weights, --kv-bits, --kv-pool and --max-context to suit all."
-            if differences == ["model"]:
+            if "card" in differences:
+                fix = "Give them cards of one kind; on one machine, choose them with CUDA_VISIBLE_DEVICES."
+            elif differences == ["model"]:
                 fix = "Give every node the same revision, or the same folder with the same file times."
             raise MachineError(
                 f"The results would depend on the worker, as {first} and {name} differ in {listed}. {fix}"
@@ -121,18 +142,15 @@ def _codec(files: dict[str, bytes]) -> Codec:
         raise MachineError(f"Cannot keep a copy of the tokenizer: {error.strerror}. Set TMPDIR.") from None
 
 
-def _gather(calls: list[Any], seconds: float | None = None) -> list[Any]:
-    try:
-        return ray.get(calls, timeout=seconds)
-    except ray.exceptions.GetTimeoutError:
-        raise MachineError(
-            f"Ray did not start every worker in {seconds} seconds. "
-            "See what is free with `ray status`, or lower --replicas."
-        ) from None
-    except ray.exceptions.RayError as error:
-        if isinstance(known := getattr(error, "cause", None), LagunaError):
+def _gather(calls: list[Future[Any]], seconds: float | None = None) -> list[Any]:
+    done, late = wait(calls, seconds, FIRST_EXCEPTION)
+    for error in filter(None, (call.exception() for call in done)):
+        if isinstance(known := getattr(error, "cause", error), LagunaError):  # Ray wraps what a worker raised
             raise known from None
         raise MachineError(
             f"A worker failed to start: {cause(error)} "
-            "Check that every node has this version of laguna, and run `laguna doctor` there."
+            "Run `laguna doctor` on its machine, which must have this version of laguna."
         ) from error
+    if late:
+        raise MachineError(f"Not every worker started in {seconds} seconds. Free the machines, or lower --replicas.")
+    return [call.result() for call in calls]

@@ -1,21 +1,15 @@
 """Result lines, in laguna's form and in OpenAI's. Each has a `laguna` object that lets a later run resume."""
 
-from __future__ import annotations
-
-import dataclasses
 import json
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from laguna_cli.api.openai import chat_completion
 from laguna_cli.api.replies import reply_fields, stats_fields, usage_fields
-from laguna_cli.batch.rows import Problem, Row, digest
-from laguna_cli.options import SamplingChoices
+from laguna_cli.batch.provenance import Provenance
+from laguna_cli.batch.rows import Problem, Row
 from laguna_core.events import Finished, Stats
-
-if TYPE_CHECKING:
-    from laguna_core.load import Setup
 
 FORMAT = 1
 
@@ -28,15 +22,6 @@ _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 def encode(result: Result) -> bytes:
     text = json.dumps(result, ensure_ascii=False)
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode() + b"\n"
-
-
-def run_settings(setup: Setup, choices: SamplingChoices, token_ids: bool) -> dict[str, Any]:
-    """Everything but the row itself that shapes a result, as it reads back from JSON."""
-    flags = dataclasses.asdict(choices) | {"token_ids": token_ids or None}
-    if choices.system is not None:
-        flags["system"] = digest(choices.system)
-    given = {"--" + name.replace("_", "-"): value for name, value in flags.items() if value not in (None, ())}
-    return json.loads(json.dumps(setup.fingerprint | given))
 
 
 @dataclass(frozen=True)
@@ -75,7 +60,7 @@ class ResultFormat:
     """Builds the results of one run."""
 
     model: str
-    settings: dict[str, Any]
+    provenance: Provenance
     token_ids: bool
 
     def result(self, row: Row, reply: Finished | Problem) -> Result:
@@ -84,7 +69,7 @@ class ResultFormat:
             error = {"code": reply.code, "message": f"{row.place}: {reply.message}"}
         finished = reply if isinstance(reply, Finished) else None
         stats = finished.stats if finished else Stats()
-        mark = {"format": FORMAT, "row": row.digest, "settings": self.settings}
+        mark = {"format": FORMAT, "row": row.digest, **vars(self.provenance)}
         if row.openai:
             response = self._openai_response(row, finished) if finished else None
             result: Result = {"id": f"batch_req_{row.digest}", "custom_id": row.id, "response": response}

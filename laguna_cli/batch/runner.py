@@ -14,7 +14,7 @@ from laguna_cli.batch.progress import Meter
 from laguna_cli.batch.results import ResultFormat, outcome
 from laguna_cli.batch.rows import Problem, Row, problem_from
 from laguna_cli.batch.worklist import Job
-from laguna_core.errors import EngineError, UsageError
+from laguna_core.errors import EngineError, LagunaError, UsageError
 from laguna_core.events import Event, Finished
 
 if TYPE_CHECKING:
@@ -25,11 +25,22 @@ class Answerer(Protocol):
     """An engine, or a pool of workers that each have one."""
 
     @property
+    def fault(self) -> LagunaError | None: ...
+
+    @property
     def busy(self) -> bool: ...
 
     def submit(self, request: Request) -> int: ...
 
     def step(self) -> list[Event]: ...
+
+
+def step(engine: Answerer) -> list[Event]:
+    """Without the endings that a device fault caused: those rows did nothing wrong, and are to be done again."""
+    events = engine.step()
+    if engine.fault is None:
+        return events
+    return [event for event in events if not (isinstance(event, Finished) and event.finish_reason == "error")]
 
 
 class Runner:
@@ -65,15 +76,20 @@ class Runner:
             assert self._engine is not None
             if not self._engine.busy:
                 raise EngineError("The engine went idle with rows unanswered. Please report this fault.")
-            for event in self._engine.step():
+            for event in step(self._engine):
                 self._meter.observe(event)
                 if isinstance(event, Finished):
                     self._store(self._running.pop(event.request), event)
+            if self._engine.fault is not None:
+                raise self._engine.fault
             self._meter.refresh()
         if interrupted.is_set():
             raise KeyboardInterrupt
 
     def _store(self, row: Row, reply: Finished | Problem) -> None:
+        if isinstance(reply, Finished) and reply.finish_reason == "error":
+            reply = Problem("generation_failed", str(reply.error))
+            self._meter.say(f"{row.place}: {reply.message}")
         result = self._form.result(row, reply)
         self._output.write(row, result)
         self._meter.tally.add(outcome(result))

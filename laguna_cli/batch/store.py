@@ -6,9 +6,10 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from laguna_cli.batch.journal import Journal
+from laguna_cli.batch.provenance import Provenance
 from laguna_cli.batch.results import FORMAT, Outcome, Result, encode, line_holder, outcome, result_id
 from laguna_cli.batch.rows import Row
 from laguna_core.errors import MachineError, UsageError
@@ -41,10 +42,11 @@ class ResultFile:
         self._unclaimed: dict[str, _Stored] = {}  # by row digest
         self._ids: set[object] = set()
         self._related = False
+        self.drift: dict[str, None] = {}  # the settings that changed by no doing of the user's, each said once
         self._offsets, self._lengths = array("q"), array("q")  # by row index; a length of 0 is no result
         self._new_lines: dict[int, int] = {}  # kept rows that moved in the input
 
-    def scan(self, settings: dict[str, Any]) -> list[str]:
+    def scan(self, provenance: Provenance) -> list[str]:
         """Index the results of earlier runs, refuse a file that this run cannot continue, and return any notes."""
         if self._overwrite:
             return []
@@ -63,34 +65,31 @@ class ResultFile:
                         return [f"The last line of {self._name} is incomplete; its row will be redone."]
                     raise self._unrelated(number) from None
                 try:
-                    kind = self._check(result, settings)
+                    kind = self._check(result, provenance)
                     stored = _Stored(offset, len(line), line_holder(result)["line"], outcomes.setdefault(kind, kind))
                     self._unclaimed[result["laguna"]["row"]] = stored
                     self._ids.add(result_id(result))
                 except (LookupError, TypeError, AttributeError):
                     raise self._unrelated(number) from None
-                if kind.failed and result["laguna"]["settings"] != settings:
+                if kind.failed and result["laguna"]["settings"] != provenance.settings:
                     del self._unclaimed[result["laguna"]["row"]]
         return []
 
-    def _check(self, result: Result, settings: dict[str, Any]) -> Outcome:
+    def _check(self, result: Result, provenance: Provenance) -> Outcome:
         mark = result["laguna"]
         if mark["format"] != FORMAT:
             raise UsageError(
                 f"{self._name} is in result format {mark['format']!r:.20}, and this laguna writes format {FORMAT}. "
                 + _WAYS_OUT
             )
-        kind, before = outcome(result), mark["settings"]
-        if before != settings and not kind.failed:
-            changes = "; ".join(
-                f"{key} was {before.get(key, 'not set')} and is now {settings.get(key, 'not set')}"
-                for key in before | settings
-                if before.get(key) != settings.get(key)
-            )
-            raise UsageError(
-                f"{self._name} was written with other settings: {changes}. Restore them to resume. Otherwise: "
-                + _WAYS_OUT.lower()
-            )
+        if not (kind := outcome(result)).failed:
+            asked, unasked = provenance.changes(mark)
+            if asked:
+                raise UsageError(
+                    f"{self._name} was written with other settings: {'; '.join(asked)}. Restore them to resume. "
+                    f"Otherwise: {_WAYS_OUT.lower()}"
+                )
+            self.drift |= dict.fromkeys(unasked)
         return kind
 
     def _unrelated(self, number: int) -> UsageError:

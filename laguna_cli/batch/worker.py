@@ -1,14 +1,15 @@
-"""What runs in each Ray worker: one engine, driven a slice of time at a call."""
+"""What runs in each worker of --replicas: one engine, driven a slice of time at a call."""
 
 from __future__ import annotations
 
 import os
 import socket
 import time
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+from laguna_cli.batch.runner import step
 from laguna_core.events import Event, Finished, Progress
 from laguna_core.settings import Settings
 
@@ -17,6 +18,23 @@ if TYPE_CHECKING:
 
 _SLICE_SECONDS = 0.05
 _LOAD_POLL_SECONDS = 0.25
+
+
+class Handle(Protocol):
+    """How the driver reaches a `Worker`, on this machine or on a cluster."""
+
+    def call(self, method: str, *arguments: object) -> Future[Any]:
+        """Calls run one at a time, in the order they were made."""
+
+    def kill(self) -> None: ...
+
+
+def cause(error: BaseException) -> str:
+    """The end of an error's text as a sentence, since Ray puts whole tracebacks before it."""
+    if isinstance(error, BrokenExecutor):
+        return "its process ended."
+    error = getattr(error, "cause", None) or error  # Ray wraps what a worker raised
+    return (str(error).strip().rpartition("\n")[2] or type(error).__name__).rstrip(".") + "."
 
 
 @dataclass(frozen=True)
@@ -29,8 +47,6 @@ class Prepared:
 
 
 class Worker:
-    """Ray runs the calls one at a time, in the order they were made."""
-
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)  # the engine's, so that a load can be asked for its progress
         self._loading: Future[Engine] | None = None
@@ -74,12 +90,14 @@ class Worker:
         self._progress = progress
 
     def _advance(self, requests: dict[int, Request]) -> list[Event]:
+        if self._engine.fault is not None:
+            raise self._engine.fault
         for number, request in requests.items():
             self._numbers[self._engine.submit(request)] = number
         latest: dict[int, Event] = {}
         end = time.monotonic() + _SLICE_SECONDS
-        while self._engine.busy and time.monotonic() < end:
-            for event in self._engine.step():
+        while self._engine.busy and self._engine.fault is None and time.monotonic() < end:
+            for event in step(self._engine):
                 latest[self._numbers[event.request]] = event
                 if isinstance(event, Finished):
                     del self._numbers[event.request]

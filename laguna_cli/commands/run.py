@@ -39,12 +39,12 @@ MAX_REPLICAS = 256
     "--replicas",
     type=click.IntRange(min=1, max=MAX_REPLICAS),
     metavar="N",
-    help="Share the rows among N Ray workers, each with one GPU and its own copy of the model.",
+    help="Share the rows among N workers, each with one GPU and its own copy of the model.",
 )
 @click.option(
     "--ray",
     metavar="ADDRESS",
-    help="Put the replicas on this Ray cluster: HOST:PORT or auto. The default is a private Ray on this machine.",
+    help="Put the replicas on this Ray cluster: HOST:PORT or auto. Without it they run on this machine.",
 )
 @click.option("--token-ids", is_flag=True, help="Add the generated token ids to each result.")
 @model_options

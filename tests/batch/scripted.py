@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 from laguna_cli.main import main
-from laguna_core.errors import ContextError, UsageError
+from laguna_core.errors import ContextError, EngineError, UsageError
 from laguna_core.events import Finished, Stats
 from laguna_core.text.reply import ReplyParser
 from laguna_core.text.synthetic import synthetic_codec
@@ -40,8 +40,11 @@ class Script:
     before_load: object = None
     fingerprint: dict = field(default_factory=lambda: {"model": "scripted@1", "kv_bits": 16})
     paged: bool = False
+    fault_at: int | None = None  # the step at which the device fails
+    steps: int = 0
     requests: list = field(default_factory=list)
     loads: int = 0
+    fault: object = None
     most_submitted: int = 0
 
     def modules(self):
@@ -78,10 +81,16 @@ class Script:
     def step(self):
         if self.before_step:
             self.before_step()
+        self.steps += 1
+        if self.steps == self.fault_at:
+            self.fault = EngineError("The GPU fell off the bus.")
         events = []
         for number, (request, tokens, done) in list(self._live.items())[: self.settings.concurrency]:
             done.append(tokens[len(done)])
-            if done == tokens:
+            if self.fault or done[-1] is None:  # a token of None stands for the request's own fault
+                del self._live[number]
+                events.append(Finished(number, (), "", None, (), "error", Stats(), error="The logits are not finite."))
+            elif done == tokens:
                 del self._live[number]
                 events.append(self._finish(number, request, tokens))
         return events

@@ -1,36 +1,37 @@
-"""`laguna run --replicas` on real Ray workers, with the real engine in float32 on the CPU. All of it is on loopback."""
+"""`laguna run --replicas` with the real engine on the CPU: real processes here, and a stand-in for a Ray cluster."""
 
-import ipaddress
 import json
 import os
+import pickle
 import re
 import signal
 import socket
 import subprocess
 import sys
 import time
-from importlib.util import find_spec
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 from click.testing import CliRunner
 
+from laguna_cli.batch import processes
+from laguna_cli.batch.replicas import check_agreement, memory_notes
+from laguna_cli.batch.worker import Worker
 from laguna_cli.main import main
-from laguna_core.errors import MachineError
+from laguna_core.errors import EngineError, MachineError
+from laguna_core.load import prepare
+from laguna_core.platform import device
+from laguna_core.settings import Settings
 from tests.support.tiny import tiny_laguna
 
 ROOT = Path(__file__).resolve().parents[2]
 ROWS = 24
-HEAD = """
-import os, sys
-from laguna_cli.batch.cluster import private_ray
-with private_ray(cpus=2, gpus=0) as address:
-    print(address, os.environ["RAY_AUTH_TOKEN"], flush=True)
-    sys.stdin.read()
-"""
-needs_ray = pytest.mark.skipif(find_spec("ray") is None, reason="Ray is not installed")
+OWN_SIGNALS = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
 
 
 def python(*arguments, environment=(), **options):
@@ -68,7 +69,7 @@ def start(job):
 
     def start(*flags, **environment):
         command = "-m", "laguna_cli", *job.flags, *flags
-        processes.append(python(*command, environment=environment, cwd=job.folder, start_new_session=True))
+        processes.append(python(*command, environment=environment, cwd=job.folder, **OWN_SIGNALS))
         return processes[-1]
 
     yield start
@@ -77,16 +78,37 @@ def start(job):
         process.wait()
 
 
-@pytest.fixture(scope="module")
-def head():
-    """A cluster of two CPUs with another working folder, and what a run needs to join it."""
-    with python("-c", HEAD) as process:
-        line = process.stdout.readline()
-        assert line, process.stderr.read()
-        address, token = line.split()
-        environment = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
-        yield SimpleNamespace(address=address, environment=environment)
-        process.communicate()
+@pytest.fixture
+def ray(monkeypatch):
+    """The calls that laguna makes to Ray, with threads for actors. A real head would query cloud metadata addresses."""
+    ray = SimpleNamespace(actors=[], calls=[])
+
+    class Actor:
+        def __init__(self, kind):
+            self.worker, self.thread = kind(), ThreadPoolExecutor(1)
+            ray.actors.append(self)
+
+        def __getattr__(self, method):
+            def remote(*arguments):
+                future = self.thread.submit(getattr(self.worker, method), *pickle.loads(pickle.dumps(arguments)))
+                return SimpleNamespace(future=lambda: future)
+
+            return SimpleNamespace(remote=remote)
+
+    ray.remote = lambda **resources: lambda kind: SimpleNamespace(remote=lambda: Actor(kind))
+    ray.init = lambda address, **options: ray.calls.append(address)
+    ray.shutdown = lambda: ray.calls.append("shutdown")
+    ray.kill = ray.calls.append
+    ray.cluster_resources = ray.available_resources = lambda: {"CPU": 2.0}
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    return ray
+
+
+@pytest.fixture
+def invoke(job, monkeypatch):
+    monkeypatch.chdir(job.folder)
+    return lambda *flags: CliRunner().invoke(main, [*job.flags, *map(str, flags)], catch_exceptions=False)
 
 
 def workers(process):
@@ -104,108 +126,97 @@ def wait_for_a_row(process, output):
         time.sleep(0.002)
 
 
-def footprint(process):
-    """The processes that a run has started, and Ray's temporary folder."""
-    children = psutil.Process(process.pid).children(recursive=True)
-    words = " ".join(word for child in children for word in child.cmdline())
-    assert "dashboard.py" not in words
-    folder = Path(re.search(r"--temp[-_]dir=(\S+)", words)[1])
-    assert folder.is_dir()
-    return children, folder
+def assert_end(processes):
+    while any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes):
+        time.sleep(0.01)
 
 
-def assert_gone(children, folder):
-    assert [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE] == []
-    assert not folder.exists()
-
-
-def listening(processes):
-    found = [each for process in processes for each in process.net_connections() if each.status == psutil.CONN_LISTEN]
-    return [ipaddress.ip_address(each.laddr.ip.removeprefix("::ffff:")) for each in found]
-
-
-@needs_ray
-def test_a_private_ray_gives_the_results_of_one_process_when_a_worker_is_killed(job, start):
-    with socket.create_server(("127.0.0.1", 0)) as decoy:
-        process = start("--replicas", 2, RAY_ADDRESS=f"127.0.0.1:{decoy.getsockname()[1]}")
-        victim, _ = workers(process)
-        decoy.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            decoy.accept()
+def test_local_workers_give_the_results_of_one_process_when_one_is_killed(job, start):
+    process = start("--replicas", 2)
+    victim, _ = workers(process)
+    children = psutil.Process(process.pid).children()
     first = process.stdout.readline()
-    process.send_signal(signal.SIGSTOP)  # the run must not end while it is being inspected
-    try:
-        children, folder = footprint(process)
-        addresses = listening([psutil.Process(process.pid), *children])
-        os.kill(victim, signal.SIGKILL)
-    finally:
-        process.send_signal(signal.SIGCONT)
+    os.kill(victim, signal.SIGKILL)
     rest, stderr = process.stdout.read(), process.stderr.read()
 
     assert process.wait() == 0, stderr
     assert comparable(first + rest) == job.alone
     assert re.search(rf"Lost worker 1 \(pid {victim} .* Redoing its [1-4] rows? on the 1 left", stderr)
-    assert f"{ROWS} answered" in stderr
     assert f"\n{sum(len(result['token_ids']) for result in job.alone)} tokens in" in stderr
-    assert addresses and all(address.is_loopback for address in addresses)
-    assert_gone(children, folder)
+    assert_end(children)
 
 
-@needs_ray
-def test_ctrl_c_leaves_nothing_behind_and_two_workers_on_a_cluster_finish_the_run(job, start, head, tmp_path):
+@pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+def test_workers_end_with_the_run_and_one_process_finishes_it(job, start, invoke, tmp_path, ending, status):
     output = tmp_path / "out.jsonl"
     process = start("--replicas", 1, "-o", output)
     workers(process)
-    left = footprint(process)
+    children = psutil.Process(process.pid).children()
     wait_for_a_row(process, output)
-    os.killpg(process.pid, signal.SIGINT)
+    (os.killpg if ending == signal.SIGINT else os.kill)(process.pid, ending)
     stderr = process.stderr.read()
-    assert process.wait() == 130, stderr
-    assert "To resume" in stderr and "Traceback" not in stderr
-    assert_gone(*left)
-
-    process = start("--replicas", 2, "--ray", head.address, "-o", output, **head.environment)
-    stderr = process.stderr.read()
-    assert process.wait() == 0, stderr
-    assert "on 2 CPU workers" in stderr and "from an earlier run" in stderr and "Lost" not in stderr
+    assert process.wait() == status and "Traceback" not in stderr, stderr
+    assert_end(children)
+    assert "from an earlier run" in invoke("-o", output).stderr
     assert comparable(output.read_text()) == job.alone
 
 
-@needs_ray
-def test_losing_every_worker_stops_a_run_that_one_process_can_finish(job, start, head, tmp_path, monkeypatch):
-    output = tmp_path / "out.jsonl"
-    process = start("--replicas", 1, "--ray", head.address, "-o", output, **head.environment)
-    [worker] = workers(process)
-    wait_for_a_row(process, output)
-    os.kill(worker, signal.SIGKILL)
-    stderr = process.stderr.read()
-    assert process.wait() == 3, stderr
-    assert "Every worker was lost" in stderr and "Traceback" not in stderr
+def test_a_cluster_whose_engines_fail_stops_a_run_that_can_be_resumed(job, invoke, ray, tmp_path, monkeypatch):
+    output, advance = tmp_path / "out.jsonl", Worker.advance
 
-    monkeypatch.chdir(job.folder)
-    assert "from an earlier run" in CliRunner().invoke(main, [*job.flags, "-o", str(output)]).stderr
+    def failing(worker, requests):
+        if output.stat().st_size:
+            worker._engine.fault = EngineError("The GPU fell off the bus.")
+        return advance(worker, requests)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Worker, "advance", failing)
+        stopped = invoke("--replicas", 2, "--ray", "auto", "-o", output)
+    assert stopped.exit_code == 3 and "Every worker was lost" in stopped.stderr
+    assert stopped.stderr.count("fell off the bus") == 2
+    assert (ray.calls[0], set(ray.calls[1:3]), ray.calls[3]) == ("auto", set(ray.actors), "shutdown")
+    resumed = invoke("--replicas", 1, "--ray", "auto", "-o", output)
+    assert "on 1 CPU worker" in resumed.stderr and "from an earlier run" in resumed.stderr
     assert comparable(output.read_text()) == job.alone
 
 
-@needs_ray
-def test_too_few_gpus_is_an_error(start, head):
-    process = start("--replicas", 2, "--ray", head.address, "--device", "cuda", **head.environment)
-    assert "needs 2 GPUs, and the cluster has 0 free of 0" in process.stderr.read()
-    assert process.wait() == 3
+def test_cpu_workers_in_bfloat16_record_the_torch_back_end(invoke, ray):
+    done = invoke("--replicas", 1, "--ray", "auto", "--dtype", "bfloat16", "--limit", 1)
+    assert json.loads(done.stdout)["laguna"]["settings"]["backend"] == "torch"
 
 
-@needs_ray
-def test_a_dead_address_is_an_error(run):
+def test_too_few_gpus_is_an_error(invoke, ray, monkeypatch):
+    monkeypatch.setattr(device, "card_count", lambda: 1)
+    for flags, found in ([], "this machine has 1"), (["--ray", "auto"], "the cluster has 0 free of 0"):
+        done = invoke("--replicas", 2, "--device", "cuda", *flags)
+        assert done.exit_code == 3 and f"needs 2 GPUs, and {found}" in done.stderr
+
+
+def test_workers_take_the_visible_cards_in_turn(monkeypatch):
+    monkeypatch.setattr(device, "card_count", lambda: 3)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert processes._cards(2, "auto") == ["0", "1"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, GPU-ab,2")
+    assert processes._cards(2, "cuda") == ["5", "GPU-ab"]
+
+
+def test_the_fingerprint_names_the_card(job, monkeypatch):
+    settings = Settings(model=str(job.folder / "model"), device="cpu")
+    assert "card" not in prepare(settings).fingerprint
+    fakes = {"is_available": True, "device_count": 1, "get_device_name": "RTX 3090", "get_device_capability": (8, 6)}
+    for name, value in (fakes | {"mem_get_info": (23 * 2**30, 24 * 2**30)}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *arguments, value=value: value)
+    assert prepare(replace(settings, device="cuda")).fingerprint["card"] == "RTX 3090"
+
+
+def test_a_dead_address_is_an_error(run, ray):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         result = run([{"prompt": "a"}], "--replicas", 1, "--ray", f"127.0.0.1:{closed.getsockname()[1]}")
     assert result.status == 3 and "Cannot join the Ray cluster" in result.stderr
 
 
-@needs_ray
 def test_workers_that_differ_are_refused_by_name():
-    from laguna_cli.batch.replicas import check_agreement
-
     same = {"model": "xs@1", "kv_pool": 4096}
     check_agreement({"worker 1": same, "worker 2": dict(same)})
     other = same | {"kv_pool": 512, "kv_policy": "scored"}
@@ -213,10 +224,7 @@ def test_workers_that_differ_are_refused_by_name():
         check_agreement({"worker 1": same, "worker 2": same, "worker 3": other})
 
 
-@needs_ray
 def test_a_note_names_the_machine_whose_ram_is_overplanned():
-    from laguna_cli.batch.replicas import memory_notes
-
     worker = SimpleNamespace(setup={"plan": SimpleNamespace(host_bytes=4 * 2**30)}, free_ram=10 * 2**30)
     [note] = memory_notes(["a", "b", "a", "b", "b"], [worker] * 5)
     assert "3 workers on b may use 12.0 GiB" in note
@@ -224,7 +232,7 @@ def test_a_note_names_the_machine_whose_ram_is_overplanned():
 
 def test_without_ray_the_error_names_the_install_command(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    result = run([{"prompt": "a"}], "--replicas", 2)
+    result = run([{"prompt": "a"}], "--replicas", 2, "--ray", "auto")
     assert result.status == 3 and "pip install 'ray" in result.stderr
 
 

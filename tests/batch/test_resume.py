@@ -12,6 +12,7 @@ import pytest
 
 from laguna_cli.batch import progress
 from laguna_core.errors import EngineError, ModelError, UsageError
+from tests.batch.scripted import CODEC, words_for
 
 ROWS = [{"id": number, "prompt": f"Question {number}"} for number in range(40)]
 OUT = Path("out.jsonl")
@@ -60,6 +61,50 @@ def test_a_stopped_run_keeps_its_rows_and_resumes(run, action, status):
     resumed = run(None)
     assert (resumed.status, resumed.results) == (0, whole)
     assert len(resumed.engine.requests) == 40 - len(stopped.results)
+
+
+def test_a_request_that_fails_is_an_error_row_and_the_others_finish(run):
+    whole = run(ROWS, out=None).results
+    done = run(
+        ROWS,
+        reply=lambda request: [19, None] if "n 7<" in CODEC.decode(request.prompt.token_ids) else words_for(request),
+    )
+    assert (done.status, done.results[:7], done.results[8:]) == (1, whole[:7], whole[8:])
+    assert done.results[7]["error"] == {"code": "generation_failed", "message": "line 8: The logits are not finite."}
+    assert "line 8: The logits" in done.stderr
+    assert run(None, "--retry-errors").results == whole
+
+
+def test_a_device_fault_stops_the_run_and_fails_no_row(run):
+    stopped = run(ROWS, fault_at=9)
+    assert stopped.status == 3 and "fell off the bus" in stopped.stderr
+    assert {result["error"] for result in stopped.results} == {None}
+    assert run(None).results == run(None, out=None).results
+
+
+PLAN = {"model": "xs@1", "card": "RTX 3090", "weights": "balanced", "max_context": 65536, "kv_pool": 20480}
+PAGED = PLAN | {"kv_policy": "scored", "prefill_chunk": 1024}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "now", "change", "status"),
+    [
+        ([], [], PLAN | {"kv_pool": 65536}, "kv_pool was 20480 and is now 65536; kv_policy was scored", 0),
+        ([], [], PAGED | {"card": "RTX 4090"}, "card was RTX 3090 and is now RTX 4090", 0),
+        ([], [], PAGED | {"weights": "shipped"}, "weights was balanced", 0),
+        ([], ["--kv-pool", 20480], PAGED | {"prefill_chunk": 8192}, "prefill_chunk was 1024", 0),
+        ([], ["--weights", "compact"], PAGED | {"weights": "compact"}, "weights was balanced", 2),
+        ([], ["--vram", "16G"], PAGED | {"weights": "compact"}, "weights was balanced", 2),
+        (["--kv-pool", 20480], [], PLAN | {"kv_pool": 65536}, "kv_pool was 20480", 2),
+    ],
+)
+def test_a_change_that_no_flag_asked_for_is_a_note(run, before, after, now, change, status):
+    begun = run(ROWS, "--limit", 3, *before, fingerprint=PAGED).results
+    done = run(None, *after, fingerprint=now)
+    assert (done.status, done.stderr.count(change)) == (status, 1)
+    if status == 0:
+        assert (done.results[:3], done.results[3]["laguna"]["settings"]) == (begun, now)
+        assert "Note" not in run(None, *after, fingerprint=now).stderr
 
 
 def test_a_file_cut_at_any_byte_is_repaired(run):

@@ -15,7 +15,15 @@ from laguna_core.errors import ContextError, MachineError, UsageError
 from laguna_core.plan.levels import check_packable
 from laguna_core.plan.memory import Machine, Plan, plan_memory
 from laguna_core.plan.split import check_size
-from laguna_core.platform.device import available_ram, check_cards, choose_device, measure, shares_card, usable_vram
+from laguna_core.platform.device import (
+    available_ram,
+    check_cards,
+    choose_device,
+    device_name,
+    measure,
+    shares_card,
+    usable_vram,
+)
 from laguna_core.settings import Settings
 from laguna_core.text.codec import Codec
 from laguna_core.text.synthetic import synthetic_codec
@@ -38,6 +46,7 @@ class Setup:
     location: Location | None = None
     drafter_location: Location | None = None
     drafter_identity: str = ""
+    card: str | None = None  # the GPU's name: kinds of card round differently
 
     @property
     def backend(self) -> str:
@@ -65,6 +74,8 @@ class Setup:
             "max_context": plan.max_context,
             "kv_pool": plan.kv_pool_tokens,
         }
+        if self.card is not None:
+            values["card"] = self.card
         if plan.ranks > 1:
             values["tp"] = plan.ranks
         if plan.kv_pool_tokens < plan.max_context:
@@ -108,6 +119,7 @@ def prepare(settings: Settings) -> Setup:
         settings, location.label, identity(location, folder), Codec.load(folder), plan, str(device),
         _drafter_kind(settings, drafter_shape), (*notes, *_plan_notes(settings, device, shape, plan)),
         shape, drafter_shape, location, drafter_location, drafter_identity,
+        None if device.type == "cpu" else device_name(device),
     )  # fmt: skip
 
 

@@ -33,3 +33,10 @@ def laguna_folder(request, tmp_path_factory):
 @pytest.fixture(scope="session")
 def laguna(laguna_folder):
     return Codec.load(laguna_folder)
+
+
+@pytest.fixture(scope="session")
+def smol_folder():
+    from laguna_core.checkpoint.download import fetch_metadata, locate
+
+    return fetch_metadata(locate("smol-135m"))

@@ -194,6 +194,24 @@ def test_configs_give_stop_ids_and_defaults(folder):
     assert (codec.stop_ids, codec.vocab_size, codec.defaults) == ({2, 9, 24}, 640, Sampling())
 
 
+@pytest.mark.parametrize(
+    ("generation", "changes"),
+    [
+        (None, {}),
+        ({"top_k": None, "temperature": 0.6}, {"temperature": 0.6}),
+        ({"do_sample": False, "top_k": 0}, {"temperature": 0.0, "top_k": 0}),
+    ],
+)
+def test_laguna_falls_back_to_its_published_defaults(folder, generation, changes):
+    edit_json(folder / "config.json", model_type="laguna")
+    (folder / "generation_config.json").unlink()
+    if generation:
+        edit_json(folder / "generation_config.json", **generation)
+    codec = Codec.load(folder)
+    assert codec.defaults == Sampling(**{"temperature": 1.0, "top_k": 20, "max_tokens": 32768} | changes)
+    assert (codec.think_default, codec.stop_ids) == (True, {2, 24})
+
+
 def test_the_template_file_beats_an_include_stub(folder):
     edit_json(folder / "tokenizer_config.json", chat_template="{% include 'chat_template.jinja' %}")
     assert Codec.load(folder).prompt([user("x")]).token_ids[-1] == 18
@@ -282,11 +300,8 @@ def test_the_package_imports_no_torch():
 
 
 @pytest.mark.hub
-def test_smollm2_equals_transformers():
-    from laguna_core.checkpoint.download import fetch_metadata, locate
-
-    folder = fetch_metadata(locate("smol-135m"))
-    codec, tokenizer = Codec.load(folder), oracle(folder)
+def test_smollm2_equals_transformers(smol_folder):
+    codec, tokenizer = Codec.load(smol_folder), oracle(smol_folder)
     assert (codec.stop_ids, codec.can_think, codec.can_call_tools, codec.defaults) == ({2}, False, False, Sampling())
     history = [user("\n\n  café 東京 🙂 12345"), {"role": "assistant", "content": " Sure.\n"}, user("<think> it's")]
     for messages in history[:1], history, [{"role": "system", "content": "Be brief."}, *history]:

@@ -4,18 +4,21 @@ import functools
 import itertools
 import json
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from laguna_core.errors import ModelError, UsageError
 from laguna_core.settings import Sampling
+from laguna_core.text.history import lift_reasoning
+from laguna_core.text.limit import join_within
 from laguna_core.text.messages import normalise_messages, normalise_tools
 from laguna_core.text.template import Template
 from laguna_core.text.vocabulary import MODEL_MARK, USER_MARK, Vocabulary, check_text, unquote
 
 _PROBE = "\ud802"  # stands for a user's text; like the marks, it cannot occur in real text
+_LAGUNA_GENERATION = {"temperature": 1.0, "top_k": 20, "top_p": 1.0, "max_new_tokens": 32768}  # as poolside publishes
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class Codec:
             raise ModelError(f"{folder} has no tokenizer.json. Copy it there from the model's repository.")
         vocabulary = Vocabulary(folder / "tokenizer.json")
         config, generation = _read_json(folder / "config.json"), _read_json(folder / "generation_config.json")
+        if config.get("model_type") == "laguna":
+            generation = _LAGUNA_GENERATION | {key: value for key, value in generation.items() if value is not None}
         tokenizer_config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
         names = _token_names(tokenizer_config)
         source = _template_source(folder, tokenizer_config)
@@ -70,10 +75,11 @@ class Codec:
             codec.vocab_size = config["vocab_size"]
         return codec
 
-    def encode(self, text: str) -> list[int]:
-        """Plain text: no BOS, and no control token even where the text spells one."""
+    def encode(self, text: str, *, limit: int | None = None) -> list[int]:
+        """Plain text: no BOS, and no control token even where the text spells one. `limit` is as in `prompt`."""
         check_text(text)
-        return self._vocabulary.encode_text(text)
+        encode = self._vocabulary.encode_text
+        return encode(join_within([text], encode, limit))
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, with control tokens spelled out."""
@@ -86,29 +92,42 @@ class Codec:
         think: bool | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         after: Sequence[int] = (),
+        limit: int | None = None,
+        continue_final: bool | None = None,
+        preserve_thinking: bool | None = None,
     ) -> Prompt:
         """The prompt for the next reply. The template supplies BOS, so the tokenizer adds none.
 
         `after` is the previous turn's prompt and reply. As far as the new prompt has the same text it gets those very
         ids: a model's own tokens are often not the ones its text encodes to, and the KV cache holds the former.
+
+        With `limit`, a prompt far longer than that raises ContextError before it is encoded whole. One that is only a
+        little too long may be returned.
+
+        A last message from the assistant is left open for the reply to continue, unless it has tool calls or
+        `continue_final` is false. The reply then holds only what is new.
         """
-        turns, functions = normalise_messages(messages), normalise_tools(tools) if tools else None
+        turns, functions = normalise_messages(messages), normalise_tools(tools) if tools else []
         template = self._template_for(turns, functions, think)
         think = self.think_default if think is None else think
-        declared = tuple(functions or ())
+        continued = _is_continued(turns[-1], continue_final)
+        if self.can_think:
+            turns = [lift_reasoning(turn, continued and turn is turns[-1]) for turn in turns]
         try:
             turns = [self._quote(turn, MODEL_MARK if turn["role"] == "assistant" else USER_MARK) for turn in turns]
-            functions = self._quote(functions, USER_MARK)
+            variables = {"tools": self._quote(functions, USER_MARK) or None, "enable_thinking": think}
         except RecursionError:
             raise UsageError("The tools or tool calls are nested too deeply. Flatten them.") from None
-        rendered = template.render(turns, functions, think)
-        ids = self._encode_after(rendered, after) if after else self._vocabulary.encode_rendered(rendered)
+        if preserve_thinking is not None:
+            variables["preserve_thinking"] = preserve_thinking
+        pieces = _render_open(template, turns, variables) if continued else template.render(turns, variables)
+        ids = self._encode_pieces(pieces, after, limit)
 
         system = list(itertools.takewhile(lambda turn: turn["role"] == "system", turns))
-        probe = template.render([*system, {"role": "user", "content": _PROBE}], functions, think)
+        probe = "".join(template.render([*system, {"role": "user", "content": _PROBE}], variables))
         head = self._encode_head(probe.partition(_PROBE)[0])
         shared = next((i for i, pair in enumerate(zip(head, ids, strict=False)) if pair[0] != pair[1]), len(head))
-        return Prompt(tuple(ids), min(shared, len(ids)), tools=declared)
+        return Prompt(tuple(ids), min(shared, len(ids)), tools=tuple(functions))
 
     def _template_for(self, turns: list[dict[str, Any]], functions: object, think: bool | None) -> Template:
         """The template, if it can render everything that was asked for."""
@@ -132,6 +151,12 @@ class Codec:
             return [self._quote(item, mark) for item in value]
         return value
 
+    def _encode_pieces(self, pieces: Iterable[str], after: Sequence[int], limit: int | None) -> list[int]:
+        # The text of `after` may have fewer ids than it encodes to, so it cannot be counted towards the limit.
+        free = 0 if limit is None else sum(map(len, map(self.token_bytes, after)))
+        rendered = join_within(pieces, self._vocabulary.encode_rendered, limit, free)
+        return self._encode_after(rendered, after) if after else self._vocabulary.encode_rendered(rendered)
+
     def _encode_after(self, rendered: str, after: Sequence[int]) -> list[int]:
         """Keep `after` one control token or one stretch of text at a time while it matches; encode the rest."""
         vocabulary = self._vocabulary
@@ -152,6 +177,36 @@ class Codec:
                     return kept + vocabulary.encode_parts([text, *parts])
                 kept += run
         return kept + vocabulary.encode_parts([text, *parts])
+
+
+def _is_continued(last: Mapping[str, Any], asked: bool | None) -> bool:
+    possible = last["role"] == "assistant" and "tool_calls" not in last
+    if asked and not possible:
+        raise UsageError(
+            "Only a last message from the assistant, with no tool calls, can be continued. "
+            "End the messages with one, or do not ask to continue."
+        )
+    return possible and asked is not False
+
+
+def _render_open(template: Template, turns: list[dict[str, Any]], variables: Mapping[str, Any]) -> Iterator[str]:
+    """The prompt up to the end of the last turn's text. With no answer yet, that is the end of its reasoning."""
+    last, think = turns[-1], variables["enable_thinking"]
+    if think and not last["content"]:
+        text, probe = last.get("reasoning", ""), {"reasoning": _PROBE, "reasoning_content": _PROBE}
+    elif last.get("reasoning") and not last["content"]:
+        raise UsageError(
+            "The last message has only reasoning to continue, but thinking is off. Turn it on, or add text."
+        )
+    else:
+        text, probe = last["content"], {"content": _PROBE}
+    for piece in template.render([*turns[:-1], last | probe], variables):
+        before, found, _ = piece.partition(_PROBE)
+        yield before
+        if found:
+            yield text
+            return
+    raise UsageError("The model's chat template leaves out the last message, so it cannot be continued. Remove it.")
 
 
 def _read_text(path: Path) -> str | None:

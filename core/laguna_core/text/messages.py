@@ -5,16 +5,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from laguna_core.errors import UsageError
+from laguna_core.text.history import find_reasoning, is_reasoning_part, order_results
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _UNSUPPORTED_KEYS = ("images", "audio", "function_call")
 
 
 def normalise_messages(messages: object) -> list[dict[str, Any]]:
-    """Content becomes one string, `developer` becomes `system`, and tool arguments become a dict."""
+    """Content becomes one string, `developer` becomes `system`, tool arguments become a dict, and tool results
+    take the order of their calls.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise UsageError('messages must be a list of one or more objects like {"role": "user", "content": "..."}.')
-    return [_message(message, f"Message {number}") for number, message in enumerate(messages, 1)]
+    turns = [_message(message, f"Message {number}") for number, message in enumerate(messages, 1)]
+    order_results(turns)
+    return turns
 
 
 def normalise_tools(tools: object) -> list[dict[str, Any]]:
@@ -36,6 +41,8 @@ def _message(message: object, where: str) -> dict[str, Any]:
     content = message.get("content")
     if content is None and role != "assistant":
         raise UsageError(f'{where} has no "content". Give it a string.')
+    if role == "assistant" and isinstance(content, list | tuple):
+        content = [part for part in content if not is_reasoning_part(part)]
     result: dict[str, Any] = {"role": _ROLES[role], "content": _content(content, where)}
     result |= {key: message[key] for key in ("name", "tool_call_id") if isinstance(message.get(key), str)}
     if role == "assistant":
@@ -67,12 +74,7 @@ def _part(part: object, where: str) -> str:
 
 def _assistant_fields(message: Mapping[str, Any], where: str) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    reasoning = message.get("reasoning")
-    if reasoning is None:
-        reasoning = message.get("reasoning_content")
-    if reasoning is not None:
-        if not isinstance(reasoning, str):
-            raise UsageError(f"{where}: reasoning must be a string; got {reasoning!r:.60}.")
+    if (reasoning := find_reasoning(message, where)) is not None:
         fields["reasoning"] = fields["reasoning_content"] = reasoning
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list | tuple):

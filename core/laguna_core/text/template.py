@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import jinja2
@@ -53,11 +53,10 @@ class Template:
                 "Download the model again, or correct its chat_template.jinja."
             ) from None
 
-    def render(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, think: bool) -> str:
+    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> Iterator[str]:
+        """The prompt for the next reply, piece by piece."""
         try:
-            return self._template.render(
-                messages=messages, tools=tools, enable_thinking=think, add_generation_prompt=True
-            )
+            yield from self._template.generate(variables, messages=messages, add_generation_prompt=True)
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
             raise UsageError(
                 f"The model's chat template fails on these messages ({type(error).__name__}: {error}). "

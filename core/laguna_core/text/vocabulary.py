@@ -79,7 +79,6 @@ class Vocabulary:
         self.control_ids = frozenset(self.controls.values())
         spellings = "|".join(map(re.escape, sorted(self.controls, key=len, reverse=True))) or "(?!)"
         self._control = re.compile(f"({spellings})")
-        self._control_start = re.compile(f"(?={spellings}).", re.DOTALL)
 
     @functools.cached_property
     def _encode_blind(self) -> Callable[..., Any]:
@@ -95,7 +94,10 @@ class Vocabulary:
 
     def quote(self, text: str, mark: str) -> str:
         check_text(text)
-        return self._control_start.sub(r"\g<0>" + mark, text) if self._control.search(text) else text
+        start = 0
+        while found := self._control.search(text, start):  # once for each kind of token, however often it is spelled
+            text, start = text.replace(found[0], found[0][0] + mark + found[0][1:]), found.start()
+        return text
 
     def split(self, rendered: str) -> list[str | int]:
         """A rendered prompt as control ids and the stretches of quoted text between them."""

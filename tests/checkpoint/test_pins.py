@@ -1,5 +1,6 @@
 """The pinned shapes account for every published byte, and equal the published configs."""
 
+import json
 import subprocess
 import sys
 from dataclasses import replace
@@ -7,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from laguna_core.checkpoint import download
-from laguna_core.checkpoint.config import read_drafter, read_model
+from laguna_core.checkpoint.config import parse_model, read_drafter, read_model
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.reader import open_model
 from laguna_core.checkpoint.tensors import drafter_tensors, model_tensors, payload_bytes
@@ -39,7 +40,15 @@ def test_pins_equal_the_published_configs(shared):
     assert xs == PINS["xs"].shape
     assert unquantised(xs) == PINS["xs-bf16"].shape
     assert read_drafter(shared / "reference/xs-2.1-dflash", xs) == PINS["xs"].drafter_shape
-    assert read_model(shared / "reference/s-2.1") == unquantised(PINS["s"].shape)
+    later = json.loads((shared / "reference/s-2.1/config.json").read_text()) | {"max_position_embeddings": 262_144}
+    later["rope_parameters"]["full_attention"] |= {"factor": 32.0, "attention_factor": None}
+    assert parse_model(later) == unquantised(PINS["s"].shape)
+
+
+def test_s_is_planned_as_its_pinned_revision():
+    shape = PINS["s"].shape
+    yarn = shape.layers[0].rope.yarn
+    assert (shape.max_positions, yarn.factor, round(yarn.attention_factor, 5)) == (262_144, 32, 1.34657)
 
 
 @pytest.mark.parametrize("name", ["smol", "smol-135m"])

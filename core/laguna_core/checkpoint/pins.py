@@ -44,7 +44,7 @@ def _smol(count: int, heads: int, mlp_width: int) -> ModelShape:
 
 _INT4, _INT8 = Integer(4, 128), Integer(8, 128)
 _XS_YARN = Yarn(32.0, 8192, 64.0, 1.0, 1.3465735902799727)
-_S_YARN = Yarn(128.0, 8192, 32.0, 1.0, 1.4852030263919618)
+_S_YARN = replace(_XS_YARN, beta_fast=32.0)  # later releases have factor 128
 _XS = _laguna(40, 2048, 64, _XS_YARN, lambda layer: Experts(256, 8, 512, 512, 2.5, _INT4 if layer <= 30 else _INT8))
 _XS_BF16 = _laguna(40, 2048, 64, _XS_YARN, lambda layer: Experts(256, 8, 512, 512, 2.5))
 _S = _laguna(48, 3072, 72, _S_YARN, lambda layer: Experts(256, 10, 1024, 1024, 2.5, Integer(4, 32)))

@@ -1,19 +1,14 @@
 """Checks of the host: the installed versions, Python, memory and the C compiler."""
 
-import os
 import platform
-import shutil
-import subprocess
 import sys
-import sysconfig
-import tempfile
 from importlib import metadata
-from pathlib import Path
 
 import psutil
 
-from laguna_cli.doctor.check import Check, Status
+from laguna_cli.doctor.check import Check
 from laguna_cli.startup import format_size
+from laguna_core.platform.compiler import compiler_problem, find_compiler
 
 
 def check_versions() -> Check:
@@ -46,25 +41,7 @@ def check_memory(needed: int | None) -> Check:
 
 
 def check_compiler(needed: bool) -> Check:
-    """Build a module against Python's headers, as Triton does before its first launch."""
-    bad: Status = "fail" if needed else "warn"
+    if (problem := compiler_problem()) is None:
+        return Check("compiler", "ok", f"{find_compiler()} builds against Python.h")
     aside = "" if needed else "; only a GPU needs it"
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    if compiler is None:
-        fix = "Install gcc (Debian, Ubuntu: apt install build-essential), or set CC."
-        return Check("compiler", bad, f"no C compiler on PATH{aside}", fix)
-    include = Path(sysconfig.get_path("include"))
-    if not (include / "Python.h").is_file():
-        fix = f"Install Python's headers (Debian, Ubuntu: apt install python{sysconfig.get_python_version()}-dev)."
-        return Check("compiler", bad, f"no Python.h in {include}{aside}", fix)
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "probe.c").write_text("#include <Python.h>\nint probe(void) { return PY_MAJOR_VERSION; }\n")
-            command = [compiler, "probe.c", "-shared", "-fPIC", f"-I{include}", "-o", "probe.so"]
-            built = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", timeout=60)
-        if built.returncode == 0:
-            return Check("compiler", "ok", f"{compiler} builds against Python.h")
-        reason = built.stderr.strip().partition("\n")[0] or f"exit status {built.returncode}"
-    except (OSError, subprocess.TimeoutExpired) as error:
-        reason = str(error)
-    return Check("compiler", bad, f"{compiler} fails ({reason}){aside}", "Reinstall it, or set CC to one that works.")
+    return Check("compiler", "fail" if needed else "warn", problem.cause + aside, problem.fix)

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -13,8 +14,8 @@ import torch
 
 from laguna_core.errors import MachineError, UsageError
 from laguna_core.plan.memory import CUDA_CONTEXT, GIB, MIB, Machine
+from laguna_core.platform.nvml import LEAST_CAPABILITY, why_unusable
 
-LEAST_CAPABILITY = 80  # bf16 tensor cores
 OUTSIDE_TORCH = 112 * MIB  # the graphs themselves, and half of the plan's margin
 KERNEL_CODE = 160 * MIB  # the part of the CUDA context that is loaded after the free memory is read
 
@@ -26,9 +27,11 @@ def choose_device(name: str) -> tuple[torch.device, str | None]:
     if name == "cpu":
         return torch.device("cpu"), None
     index = int(name.partition(":")[2] or 0)
-    if not torch.cuda.is_available():
-        problem = "this build of torch has no CUDA support" if torch.version.cuda is None else "no NVIDIA GPU was found"
-    elif index >= (count := torch.cuda.device_count()):
+    with warnings.catch_warnings(action="ignore"):  # torch's own, about the driver, names neither card nor command
+        count = card_count()
+    if not count:
+        problem = ". ".join(filter(None, why_unusable(toolkit_version())))
+    elif index >= count:
         problem = f"the GPUs here are numbered 0 to {count - 1}"
     elif capability(device := torch.device("cuda", index)) < LEAST_CAPABILITY:
         problem = f"{torch.cuda.get_device_name(index)} is older than the RTX 30 series"

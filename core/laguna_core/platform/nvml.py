@@ -1,5 +1,6 @@
 """Asks the NVIDIA driver about itself, its cards and who holds their memory. Imports no torch."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -7,6 +8,11 @@ from typing import Any, NamedTuple
 import pynvml
 
 from laguna_core.errors import MachineError
+
+LEAST_CAPABILITY = 80  # bf16 tensor cores
+_LEAST_DRIVER = {12: 525, 13: 580}  # by major version of CUDA
+_TORCH = "pip install --force-reinstall torch==2.13.0"
+_CUDA_12_TORCH = f"{_TORCH} --index-url https://download.pytorch.org/whl/cu126"
 
 
 class Driver(NamedTuple):
@@ -35,6 +41,34 @@ def holders() -> list[Holder]:
     with _cards() as cards:
         processes = [each for card in cards for each in pynvml.nvmlDeviceGetComputeRunningProcesses(card)]
         return [Holder(each.pid, _name(each.pid), each.usedGpuMemory) for each in processes]
+
+
+def why_unusable(toolkit: str | None) -> tuple[str, str | None]:
+    """Why a torch built for this CUDA sees no card, and the fix if there is one. Neither ends in a full stop."""
+    try:
+        found = driver()
+    except MachineError as error:
+        return str(error), "Reboot if it was just updated, or else reinstall it"
+    if found is None or not found.cards:
+        return "no NVIDIA GPU was found" if toolkit else "this build of torch has no CUDA support", None
+    card = f"the {found.cards[0]}"
+    # The build for CUDA 12.6 has no code for RTX 50 cards.
+    older_build = _CUDA_12_TORCH if found.cuda == 12 and found.capability < 100 else None
+    if found.capability < LEAST_CAPABILITY:
+        return f"{card} is older than the RTX 30 series", None
+    if toolkit is None:
+        return f"this torch was built without CUDA, so it cannot use {card}", f"Run `{older_build or _TORCH}`"
+    if found.cuda < (needed := int(toolkit.partition(".")[0])):
+        least = _LEAST_DRIVER.get(needed)
+        cause = (
+            f"{card} has driver {found.version}, but this torch needs {f'{least} or newer' if least else 'a newer one'}"
+        )
+        command = f"apt install nvidia-driver-{least}-open" if least else "ubuntu-drivers install"
+        fix = f"Update the driver and reboot (Ubuntu: `sudo {command}`)"
+        return f"{cause} for CUDA {toolkit}", f"{fix}, or run `{older_build}`" if older_build else fix
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return f"CUDA_VISIBLE_DEVICES={visible!r:.80} hides {card}", "Unset it to use the card"
+    return f"torch cannot start CUDA on {card} with driver {found.version}", "Reboot, or reinstall the driver"
 
 
 def _name(pid: int) -> str:

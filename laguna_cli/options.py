@@ -9,8 +9,10 @@ from fractions import Fraction
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
-from laguna_core.errors import UsageError
+from laguna_cli.defaults import provenance
+from laguna_core.errors import LagunaError, UsageError
 from laguna_core.settings import DTYPES, KV_POLICIES, MAX_DRAFT_TOKENS, WEIGHT_LEVELS, Sampling, Settings
 
 _AMOUNT = re.compile(r"\s*(\d{1,18}(?:\.\d{1,9})?)\s*([a-z]*)\s*", re.ASCII)
@@ -19,6 +21,8 @@ _BYTE_UNITS = {"b": 1} | {
     prefix + suffix: 1024**power for power, prefix in enumerate("kmgt", 1) for suffix in ("", "b", "ib")
 }
 _COUNT_UNITS = {"": 1, "k": 1024, "m": 1024**2}
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
+RANDOM_SEED = -1
 
 
 def _amount(text: str, units: dict[str, int]) -> Fraction | None:
@@ -51,8 +55,28 @@ def parse_text(text: str) -> str:
     return text
 
 
+def parse_stop(text: str) -> str:
+    """A stop string. A shell hands over '\\n' as two characters, which are meant as a newline."""
+    return re.sub(r"\\([nrt\\])", lambda match: _ESCAPES[match[1]], parse_text(text))
+
+
+def complete_model(context: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
+    from laguna_core.checkpoint.pins import PINS
+
+    names = [CompletionItem(name) for name in ("auto", *PINS) if name.startswith(typed)]
+    return names or [CompletionItem(typed, type="dir")]
+
+
+def quiet() -> bool:
+    """Whether the running command has --quiet, which leaves only warnings and errors on stderr."""
+    context = click.get_current_context(silent=True)
+    return bool(context and context.meta.get("laguna.quiet"))
+
+
 class _Parsed(click.ParamType):
     """A flag's value as `parse` reads it. Where `auto` is allowed it becomes None."""
+
+    envvar_list_splitter = "\0"  # a variable holds one value, spaces and all
 
     def __init__(self, name: str, parse: Callable[[str], Any], auto: bool = False) -> None:
         self.name, self._parse, self._auto = name, parse, auto
@@ -73,7 +97,9 @@ _AUTO_COUNT = _Parsed("n", parse_count, auto=True)
 
 _MODEL_FLAGS = (
     click.option(
+        "-m",
         "--model",
+        shell_complete=complete_model,
         default="auto",
         metavar="MODEL",
         help="auto, xs, xs-bf16, s, smol, smol-135m, a folder or OWNER/REPO[@REV]. "
@@ -113,7 +139,8 @@ _MODEL_FLAGS = (
         "--kv-pool",
         type=_AUTO_COUNT,
         metavar="auto|N",
-        help="Positions per sequence kept on the device. A longer context is paged.",
+        help="Tokens of each conversation that stay on the GPU. Past that, the rest moves to RAM and attention sees "
+        "only a chosen part of it, which is approximate.",
     ),
     click.option(
         "--kv-bits",
@@ -126,7 +153,14 @@ _MODEL_FLAGS = (
         "--kv-policy",
         type=click.Choice(KV_POLICIES),
         default="scored",
-        help="Which pages attention sees past the pool. scored is the default; exact sees all and is slow.",
+        help="Which tokens attention sees past --kv-pool. scored is the default; exact sees all and is slow.",
+    ),
+    click.option(
+        "-q",
+        "--quiet/--no-quiet",
+        expose_value=False,
+        callback=lambda ctx, param, value: ctx.meta.update({"laguna.quiet": value}),
+        help="Show no progress and no figures on stderr, only warnings and errors.",
     ),
 )
 
@@ -135,9 +169,14 @@ _SAMPLING_FLAGS = (
     click.option("--top-k", type=int, metavar="N", help="Sample from the N likeliest tokens. 0 is off."),
     click.option("--top-p", type=float, help="Sample from the likeliest tokens that sum to this probability."),
     click.option("--min-p", type=float, help="Drop tokens less likely than this share of the likeliest."),
-    click.option("--seed", type=int, metavar="N", help="Make sampling repeatable."),
+    click.option("--seed", type=int, metavar="N", help="Make sampling repeatable. -1 is a random seed."),
     click.option("--max-tokens", type=COUNT, help="Most tokens in one reply, reasoning included."),
-    click.option("--stop", type=TEXT, multiple=True, help="End the reply before this text. May be repeated."),
+    click.option(
+        "--stop",
+        type=_Parsed("text", parse_stop),
+        multiple=True,
+        help=r"End the reply before this text, where \n is a newline, \t a tab and \\ a backslash. May be repeated.",
+    ),
     click.option("--system", type=TEXT, help="The system prompt."),
     click.option("--think/--no-think", default=None, help="Reason before answering, if the model can."),
     click.option("--think-budget", type=COUNT, help="Close the reasoning after this many tokens."),
@@ -166,6 +205,8 @@ class SamplingChoices:
         """`defaults`, overridden by what the user gave."""
         values = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(Sampling)}
         given: dict[str, Any] = {name: value for name, value in values.items() if value not in (None, ())}
+        if self.seed == RANDOM_SEED:
+            given["seed"] = None
         return dataclasses.replace(defaults, **given)
 
 
@@ -179,7 +220,12 @@ def _gather(callback: Callback, flags: tuple[Callable[[Callback], Callback], ...
     @functools.wraps(callback)
     def gathered(*args: Any, **values: Any) -> Any:
         taken = {field: values.pop(field) for field in fields}
-        return callback(*args, **values, **{name: into(**taken)})
+        try:
+            return callback(*args, **values, **{name: into(**taken)})
+        except LagunaError as error:
+            if not hasattr(error, "__notes__"):
+                error.add_note(provenance(click.get_current_context(), str(error)))
+            raise
 
     command: Callback = gathered
     for flag in reversed(flags):

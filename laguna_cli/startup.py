@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from laguna_cli.options import quiet
 from laguna_cli.terminal import printable, stderr_console
-from laguna_core.events import OnProgress, Progress
+from laguna_core.events import OnProgress, Progress, no_progress
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -25,7 +26,8 @@ def announce(setup: Setup) -> None:
     console.soft_wrap = not console.is_terminal  # a terminal gets whole words, a log whole lines
     for note in setup.notes:
         console.print(printable(note), style="yellow")
-    console.print(printable(f"{setup.name} on {setup.device}: {setup.plan.summary()}"), style="dim")
+    if not quiet():
+        console.print(printable(f"{setup.name} on {setup.device}: {setup.plan.summary()}"), style="dim")
 
 
 def start(setup: Setup) -> Engine:
@@ -42,6 +44,9 @@ def progress_display() -> Iterator[OnProgress]:
     from rich import progress
     from rich.table import Column
 
+    if quiet():
+        yield no_progress
+        return
     console = stderr_console()
     if not console.is_interactive:
         yield _Display(console, None).show

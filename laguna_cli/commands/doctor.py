@@ -2,6 +2,7 @@
 
 import click
 
+from laguna_cli import main
 from laguna_cli.options import model_options
 from laguna_cli.terminal import stderr_console, stdout_console
 from laguna_core.errors import MachineError
@@ -24,9 +25,10 @@ def command(as_json: bool, self_test: bool, settings: Settings) -> None:
     The exit status is 3 if a check fails.
     """
     from laguna_cli.doctor import privacy, report, selftest
+    from laguna_cli.doctor.defaults import check_defaults
 
     with stderr_console().status("Checking this machine"):
-        findings = report.examine(settings)
+        findings = report.examine(settings, check_defaults(main.with_defaults()))
     if self_test:
         findings = privacy.anonymise(selftest.add_self_test(findings, settings))
     if as_json:

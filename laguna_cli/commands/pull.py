@@ -1,28 +1,35 @@
 """`laguna pull`: download a model and its drafter ahead of time."""
 
+from dataclasses import replace
+
 import click
 
-from laguna_cli.startup import progress_display
-from laguna_cli.terminal import printable
+from laguna_cli.options import complete_model, model_options
+from laguna_cli.startup import announce, progress_display
+from laguna_cli.terminal import printable, stderr_console
+from laguna_core.errors import MachineError
+from laguna_core.settings import Settings
 
 
 @click.command("pull")
-@click.argument("model", default="auto")
-def command(model: str) -> None:
+@click.argument("name", metavar="[MODEL]", required=False, shell_complete=complete_model)
+@model_options
+def command(name: str | None, settings: Settings) -> None:
     """Download MODEL and its drafter, so that later runs need no network.
 
-    MODEL is xs, xs-bf16, s, smol, smol-135m or OWNER/REPO[@REV]. The default is xs on a machine with an NVIDIA GPU,
-    and smol on any other. An interrupted download continues where it stopped.
+    MODEL is xs, xs-bf16, s, smol, smol-135m or OWNER/REPO[@REV]. The default is the one that chat would use on this
+    machine with the same flags. A named model is fetched even if it cannot run here, after a warning. An interrupted
+    download continues where it stopped.
 
     Files go to the Hugging Face cache; set HF_HUB_CACHE to move it, and HF_TOKEN for a repository that needs a login.
     """
     from laguna_core.checkpoint import config, download
 
-    if model == "auto":
-        model = _default_model()
-    target, drafter = download.locate(model), download.locate_drafter(model)
-    if target.folder is not None:
-        raise click.UsageError(f"{printable(model)} is a folder, so there is nothing to download. Pass it as --model.")
+    model = name or settings.model
+    if model != "auto" and download.locate(model).folder is not None:
+        raise click.UsageError(f"{model} is a folder, so there is nothing to download. Pass it as --model.")
+    model = _plan(replace(settings, model=model))
+    target, drafter = download.locate(model), download.locate_drafter(model) if settings.drafter == "auto" else None
     # What laguna cannot run is refused before its weights are fetched.
     shape = config.read_model(download.fetch_metadata(target))
     if drafter is not None:
@@ -33,15 +40,19 @@ def command(model: str) -> None:
         click.echo(printable(f"{location.label} is ready in {folder}"))
 
 
-def _default_model() -> str:
-    if _has_nvidia_gpu():
-        click.echo("Pulling xs, the default with an NVIDIA GPU.", err=True)
-        return "xs"
-    click.echo("Pulling smol, since no usable NVIDIA GPU was found. `laguna pull xs` fetches Laguna XS.", err=True)
-    return "smol"
+def _plan(settings: Settings) -> str:
+    """Say how the model will run here, or why it will not, and give its name."""
+    from laguna_core.load import prepare
+    from laguna_core.platform.compiler import require_compiler
 
-
-def _has_nvidia_gpu() -> bool:
-    from laguna_core.platform.device import card_count, toolkit_version
-
-    return toolkit_version() is not None and card_count() > 0
+    model = settings.model
+    try:
+        announce(setup := prepare(settings))
+        model = setup.name
+        if setup.backend == "triton":
+            require_compiler()
+    except MachineError as error:
+        if model == "auto":
+            raise
+        stderr_console().print(printable(f"{error}\nDownloading it all the same; Ctrl-C stops."), style="yellow")
+    return model

@@ -9,9 +9,9 @@ from safetensors import SafetensorError, safe_open
 from laguna_cli.doctor.check import Check
 from laguna_cli.startup import format_size
 from laguna_core.checkpoint.cache import metadata_folder
-from laguna_core.checkpoint.download import Location, is_cached, locate, locate_drafter
+from laguna_core.checkpoint.download import Location, is_cached, locate, locate_drafter, pinned_size
 from laguna_core.checkpoint.index import weight_files
-from laguna_core.checkpoint.pins import PINS
+from laguna_core.checkpoint.inventory import Download
 from laguna_core.errors import LagunaError, UsageError
 
 NAME = "model files"
@@ -32,7 +32,7 @@ def check_files(model: str, drafter: str) -> list[Check]:
     try:
         locations = [location for location in (locate(model), drafter_location(model, drafter)) if location]
         damaged = next(filter(None, (_check_shards(location, model) for location in locations)), None)
-        missing = [location.label for location in locations if location.repo and not is_cached(location)]
+        missing = [location for location in locations if location.repo and not is_cached(location)]
     except UsageError as error:
         fix = "Give --model a name from `laguna doctor --help`, a checkpoint folder or OWNER/REPO."
         return [Check(NAME, "fail", str(error), fix), check_disk(0)]
@@ -41,8 +41,14 @@ def check_files(model: str, drafter: str) -> list[Check]:
     if damaged or not missing:
         return [damaged or Check(NAME, "ok", f"{model} is on this machine, and no shard is cut short"), check_disk(0)]
     fix = f"`laguna pull {model}` downloads it now; otherwise the first use does."
-    files = Check(NAME, "warn", f"not downloaded: {', '.join(missing)}", fix)
-    return [files, check_disk(PINS[model].size if model in PINS else 0)]
+    files = Check(NAME, "warn", f"not downloaded: {', '.join(location.label for location in missing)}", fix)
+    return [files, check_disk(sum(map(_left_to_fetch, missing)))]
+
+
+def _left_to_fetch(location: Location) -> int:
+    """Known only for a pinned model."""
+    assert location.repo is not None
+    return max(pinned_size(location.repo) - Download(location.label, (location.repo,)).size, 0)
 
 
 def _check_shards(location: Location, model: str) -> Check | None:
@@ -81,7 +87,7 @@ def check_disk(needed: int) -> Check:
     free = shutil.disk_usage(existing).free
     detail = f"{format_size(free)} free in {cache}"
     if needed:
-        detail += f"; the whole download is {format_size(needed)}"
+        detail += f"; {format_size(needed)} is left to download"
     if needed and not (existing.is_dir() and os.access(existing, os.W_OK)):
         return Check("disk", "fail", f"{cache} is not writable", "Set HF_HOME to a folder that you can write to.")
     if needed > free:

@@ -22,6 +22,7 @@ _TIMEOUT_SECONDS = 300
 _FIXES = {
     "torch": REINSTALL,
     "plan": "Correct the model and memory flags; `laguna doctor --help` lists them.",
+    "what fits": "See the plan check.",
     "model files": "Check that config.json belongs to these weights, or fetch the model again.",
     "gpu": f"Check that `nvidia-smi` works, and reboot if the driver was just updated. {REINSTALL}",
     "pinned memory": "Free some host memory and raise the limit on locked memory (ulimit -l).",
@@ -70,7 +71,7 @@ def child(argument: str) -> None:
     values, has_driver, log = json.loads(argument)
     checks = TorchChecks(Settings(**values), has_driver)
     steps = (
-        *(checks.check_torch, checks.check_plan, checks.check_tensors, checks.check_gpu),
+        *(checks.check_torch, checks.check_plan, checks.check_models, checks.check_tensors, checks.check_gpu),
         *(checks.check_pinning, checks.check_triton, checks.check_bandwidth, checks.check_speed),
     )
     with open(log, "a", buffering=1) as file:

@@ -16,14 +16,22 @@ from laguna_core.settings import Settings
 
 JSON_VERSION = 1
 _STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
+_PARTS = {
+    "rings": "keys and values of the latest tokens, for sliding-window layers",
+    "pool": "keys and values of the context, for full-attention layers",
+    "paged KV": "keys and values of the context past --kv-pool",
+    "sketch": "summaries by which the tokens past --kv-pool are chosen",
+    "ring copies": "what /undo and /retry go back to",
+    "shared prefixes": "openings that several prompts have in common",
+}
 
 
-def examine(settings: Settings) -> Findings:
+def examine(settings: Settings, defaults: Check) -> Findings:
     nvidia = driver.check_driver()
     has_driver = nvidia.status == "ok"
     holders = [driver.check_holders()] if has_driver else []  # before the probe becomes one of them
     found = probe(settings, has_driver)
-    torch, plan, tensors, gpu, pinning, triton, bandwidth, estimate = found.checks
+    torch, plan, fit, tensors, gpu, pinning, triton, bandwidth, estimate = found.checks
     compiler = host.check_compiler(needed=gpu.status == "ok")
     memory = host.check_memory(found.plan["host_bytes"] if found.plan else None)
     model = found.plan["model"] if found.plan and settings.model == "auto" else settings.model
@@ -31,8 +39,8 @@ def examine(settings: Settings) -> Findings:
     shards, disk = unknown if model == "auto" else files.check_files(model, settings.drafter)
     if shards.status == "ok" and tensors.status != "skip":
         shards = tensors  # the deeper check, which needs torch
-    checks = [host.check_versions(), host.check_python(), torch, nvidia, gpu, *holders, compiler, triton]
-    return dataclasses.replace(found, checks=[*checks, bandwidth, memory, pinning, shards, disk, plan, estimate])
+    checks = [host.check_versions(), host.check_python(), defaults, torch, nvidia, gpu, *holders, compiler, triton]
+    return dataclasses.replace(found, checks=[*checks, bandwidth, memory, pinning, shards, disk, fit, plan, estimate])
 
 
 def as_json(findings: Findings) -> str:
@@ -62,18 +70,19 @@ def show(findings: Findings, console: Console) -> None:
 
 def _show_parts(plan: dict[str, Any], console: Console) -> None:
     sections = (("GPU", plan["parts"], plan["vram_bytes"]), ("Host", plan["host_parts"], plan["host_bytes"]))
-    each = f", in each of {plan['ranks']} ranks" if plan["ranks"] > 1 else ""
+    each = f", in each of --tp's {plan['ranks']} processes" if plan["ranks"] > 1 else ""
     for place, parts, total in sections:
         if not any(parts.values()):
             continue
         table = Table.grid(padding=(0, 2))
         table.add_column()
         table.add_column(justify="right")
+        table.add_column(style="dim")
         for name, size in parts.items():
             if size:
-                table.add_row(f"  {name}", f"{size / 2**20:,.0f} MiB")
+                table.add_row(f"  {name}", f"{size / 2**20:,.0f} MiB", _PARTS.get(name))
         table.add_row("  total", f"{sum(parts.values()) / 2**20:,.0f} MiB", style="bold")
         if total != sum(parts.values()):
-            table.add_row("  all ranks", f"{total / 2**20:,.0f} MiB", style="bold")
+            table.add_row("  all processes", f"{total / 2**20:,.0f} MiB", style="bold")
         console.print(f"\n{place} memory for {printable(plan['model'])}{each}", style="bold")
         console.print(table, soft_wrap=False)

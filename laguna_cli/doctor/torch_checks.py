@@ -4,7 +4,6 @@ import os
 import re
 import tempfile
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from laguna_cli.doctor import files
@@ -12,6 +11,8 @@ from laguna_cli.doctor.check import Check
 from laguna_cli.startup import format_size
 from laguna_core.checkpoint.download import fetch_metadata, is_cached, locate
 from laguna_core.errors import MachineError
+from laguna_core.platform.compiler import triton_cache
+from laguna_core.platform.nvml import why_unusable
 from laguna_core.settings import Settings
 
 if TYPE_CHECKING:
@@ -59,6 +60,11 @@ class TorchChecks:
         if plan.fits:
             return Check("plan", "ok", f"{model}: {plan.summary()}")
         return Check("plan", "fail", f"{model} does not fit", plan.problem)
+
+    def check_models(self) -> Check:
+        from laguna_cli.doctor.fit import check_fit
+
+        return check_fit(self._settings)
 
     def check_tensors(self) -> Check:
         """Opens the model as loading does, which reads no weights."""
@@ -118,18 +124,13 @@ class TorchChecks:
         )
 
     def _no_gpu(self, cuda: str | None) -> Check:
-        hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
         needed = self._settings.device != "auto"
         if not self._has_driver:
             fix = "See the driver check, or use --device cpu."
             return Check("gpu", "fail" if needed else "warn", "torch sees no CUDA device, so it uses the CPU", fix)
-        if cuda is None:
-            return Check("gpu", "fail", "there is a card, but this torch was built without CUDA", REINSTALL)
-        if hidden is not None:
-            detail = f"torch sees no card with CUDA_VISIBLE_DEVICES={hidden!r}"
-            return Check("gpu", "fail" if needed else "warn", detail, "Unset CUDA_VISIBLE_DEVICES.")
-        fix = f"Update the NVIDIA driver to one that supports CUDA {cuda}, or install a torch built for an older CUDA."
-        return Check("gpu", "fail", "there is a card, but torch cannot start CUDA on it", fix)
+        cause, fix = why_unusable(cuda)
+        chosen = cause.startswith("CUDA_VISIBLE_DEVICES") and not needed
+        return Check("gpu", "warn" if chosen else "fail", cause, f"{fix or 'Use --device cpu'}.")
 
     def check_pinning(self) -> Check:
         import torch
@@ -144,9 +145,7 @@ class TorchChecks:
 
         if self._card is None:
             return Check("triton", "skip", "no usable GPU; the CPU path does not use it")
-        home = Path(os.environ.get("TRITON_HOME") or Path.home())
-        cache = Path(os.environ.get("TRITON_CACHE_DIR") or home / ".triton" / "cache")
-        cache.mkdir(parents=True, exist_ok=True)
+        (cache := triton_cache()).mkdir(parents=True, exist_ok=True)
         # An empty cache inside the real one: an earlier build cannot hide a compiler that has since broken.
         with tempfile.TemporaryDirectory(dir=cache, ignore_cleanup_errors=True) as empty:
             os.environ["TRITON_CACHE_DIR"] = empty

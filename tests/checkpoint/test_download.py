@@ -4,15 +4,10 @@ import os
 import shutil
 import threading
 from collections import namedtuple
-from dataclasses import replace
 
 import pytest
-from click.testing import CliRunner
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
-from laguna_cli.commands import pull
-from laguna_cli.main import main
-from laguna_core.checkpoint import download
 from laguna_core.checkpoint import hub as client
 from laguna_core.checkpoint.download import fetch_metadata, fetch_weights, identity, is_cached, locate, locate_drafter
 from laguna_core.checkpoint.pins import PINS, Repo
@@ -244,28 +239,3 @@ def test_repositories_in_other_formats(hub, name, words):
     hub.repos["test/small"] = (COMMIT, {"config.json": b"{}", name: b"weights"})
     with pytest.raises(ModelError, match=words):
         fetch_weights(BRANCH)
-
-
-@pytest.mark.parametrize(("gpu", "name"), [(True, "xs"), (False, "smol")])
-def test_pull_announces_and_fetches_the_default(hub, files, small_drafter, monkeypatch, gpu, name):
-    hub.publish("test/drafter", small_drafter[0])
-    monkeypatch.setitem(PINS, name, replace(PINS[name], target=PINNED.repo, drafter=Repo("test/drafter", COMMIT)))
-    monkeypatch.setattr(pull, "_has_nvidia_gpu", lambda: gpu)
-    result = CliRunner().invoke(main, ["pull"])
-    assert result.exit_code == 0, result.output
-    assert f"Pulling {name}," in result.stderr
-    assert f"Downloading {name} ({weight_bytes(files) / 2**20:.1f} MiB)" in result.stderr
-    assert [line.split(" is ready")[0] for line in result.stdout.splitlines()] == [name, f"{name} drafter"]
-    assert is_cached(locate(name)) and is_cached(download.locate_drafter(name))
-
-
-def test_pull_refuses_an_unsupported_model_before_its_weights(hub, files):
-    files["config.json"] = b'{"model_type": "qwen2"}'
-    result = CliRunner().invoke(main, ["pull", "test/small"])
-    assert (result.exit_code, "model_type" in result.stderr) == (3, True)
-    assert SHARD not in hub.fetched()
-
-
-def test_pull_of_a_folder_is_a_usage_error(small_folder):
-    result = CliRunner().invoke(main, ["pull", str(small_folder)])
-    assert (result.exit_code, "nothing to download" in result.stderr) == (2, True)

@@ -3,8 +3,9 @@
 import sys
 
 import pytest
+from click.testing import CliRunner
 
-from laguna_cli.main import COMMANDS
+from laguna_cli.main import COMMANDS, main
 from laguna_cli.terminal import printable
 
 
@@ -35,3 +36,21 @@ def test_no_control_code_survives_but_newline_and_tab():
     shown = printable("".join(map(chr, range(0xA0))) + "\udcff é漢🙂")
     assert [character for character in shown if not character.isprintable()] == ["\t", "\n"]
     assert shown.endswith(" é漢🙂")
+
+
+@pytest.mark.parametrize(
+    "before", ["", "--", "chat --", "chat hi ", "chat --dtype ", "run a ", "models ", "models rm "]
+)
+def test_usage_errors_show_escape_codes_as_text(before):
+    result = CliRunner().invoke(main, f"{before}\x1b]0;x\x07\x9b31m".split(" "), color=True)
+    assert result.exit_code == 2 and "31m" in result.stderr
+    assert result.stderr.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [("mod", ["plain,models"]), ("chat -m xs", ["plain,xs", "plain,xs-bf16"]), ("pull ./", ["dir,./"])],
+)
+def test_completion(line, offered):
+    env = {"_LAGUNA_COMPLETE": "bash_complete", "COMP_WORDS": f"laguna {line}", "COMP_CWORD": str(len(line.split()))}
+    assert CliRunner().invoke(main, env=env).stdout.split() == offered

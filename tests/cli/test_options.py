@@ -48,6 +48,15 @@ def test_zero_overrides_a_default():
     assert choices.think is False
 
 
+def test_escapes_in_a_stop_string():
+    assert parse(r"--stop \n --stop a\r\n\t --stop \\n --stop \d+\ ")[1].stop == ("\n", "a\r\n\t", "\\n", "\\d+\\")
+
+
+def test_seed_minus_one_is_random():
+    assert parse("--seed -1")[1].apply(Sampling(seed=7)).seed is None
+    assert parse("--seed -2")[1].apply(Sampling()).seed == -2
+
+
 @pytest.mark.parametrize(
     ("flags", "hint"),
     [

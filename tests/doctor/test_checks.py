@@ -1,5 +1,6 @@
 """Single checks, against stand-ins for the tools and cards that they ask."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -10,9 +11,12 @@ import pytest
 import torch
 
 from laguna_cli.doctor import driver, files, host
+from laguna_cli.doctor.fit import check_fit
 from laguna_cli.doctor.torch_checks import TorchChecks
 from laguna_core.checkpoint import cache
 from laguna_core.checkpoint.pins import PINS
+from laguna_core.errors import MachineError
+from laguna_core.platform.device import choose_device
 from laguna_core.settings import Settings
 
 
@@ -63,21 +67,56 @@ def test_too_little_memory_or_disk_is_reported():
     assert files.check_disk(0).status == "ok" and "HF_HOME" in files.check_disk(2**60).fix
 
 
+def test_the_download_size_counts_the_drafter_and_not_what_has_arrived(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert [files.check_files("xs", drafter)[1].detail.split("; ")[1][:8] for drafter in ("auto", "none")] == [
+        "23.1 GiB",
+        "22.2 GiB",
+    ]
+    (blobs := cache.storage(PINS["xs"].target) / "blobs").mkdir(parents=True)
+    with (blobs / f"shard{cache.PARTIAL}").open("wb") as partial:
+        partial.truncate(2**30)
+    assert "22.1 GiB is left" in files.check_files("xs", "auto")[1].detail
+
+
+def test_which_models_fit_is_said_plainly(monkeypatch):
+    monkeypatch.setattr("laguna_core.plan.setup.available_ram", lambda: 64 * 2**30)
+    large, small = (check_fit(Settings(vram=size * 2**30)) for size in (80, 2))
+    assert large.status == "ok" and "\ns fits, with shipped weights and up to 262,144 tokens" in large.detail
+    assert small.status == "warn" and small.detail.startswith("on a card of 2.0 GiB")
+    assert "\nsmol-135m fits" in small.detail and "xs, xs-bf16, s" in small.detail.splitlines()[-1]
+
+
 @pytest.mark.parametrize(
-    ("has_driver", "cuda", "device", "status", "words"),
+    ("cuda", "capability", "words"),
     [
-        (False, None, "auto", "warn", "uses the CPU"),
-        (False, None, "cuda", "fail", "no CUDA device"),
-        (True, None, "auto", "fail", "built without CUDA"),
-        (True, "13.0", "auto", "fail", "supports CUDA 13.0"),
+        ("13.0", (8, 6), "RTX 3090 has driver 550.120.* 580 or newer.*nvidia-driver-580.*pip install .*/cu126`"),
+        ("13.0", (12, 0), r"580 or newer.*nvidia-driver-580-open`\)\.?$"),
+        ("13.0", (7, 5), "older than the RTX 30"),
+        ("12.6", (8, 6), "cannot start CUDA on the RTX 3090 with driver 550.120"),
+        (None, (8, 6), "built without CUDA.*RTX 3090.*pip install .*/cu126`"),
     ],
 )
-def test_each_reason_for_no_gpu_has_its_own_fix(monkeypatch, has_driver, cuda, device, status, words):
+def test_a_card_that_torch_cannot_use_is_named_with_the_fix(monkeypatch, nvidia, cuda, capability, words):
+    nvidia(nvmlDeviceGetCudaComputeCapability=capability)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", cuda)
+    check = TorchChecks(Settings(), True).check_gpu()
+    assert check.status == "fail" and re.search(words, f"{check.detail} {check.fix}")
+    assert re.search(words, choose_device("auto")[1])
+    with pytest.raises(MachineError, match="RTX 3090"):
+        choose_device("cuda")
+
+
+@pytest.mark.parametrize(("device", "status"), [("auto", "warn"), ("cuda", "fail")])
+@pytest.mark.parametrize(("has_driver", "words"), [(False, "uses the CPU"), (True, "hides the RTX 3090")])
+def test_no_card_or_a_hidden_one_fails_only_if_asked_for(monkeypatch, nvidia, has_driver, words, device, status):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", "12.6")
     check = TorchChecks(Settings(device=device), has_driver).check_gpu()
-    assert check.status == status and words in check.detail + check.fix
+    assert check.status == status and words in check.detail
 
 
 @pytest.mark.parametrize(

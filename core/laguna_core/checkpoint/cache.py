@@ -12,6 +12,7 @@ from laguna_core.checkpoint.index import weight_files
 from laguna_core.checkpoint.pins import Repo
 from laguna_core.errors import ModelError
 
+PARTIAL = ".laguna.incomplete"  # ends the name of a file that is still arriving
 _LISTING_VERSION = 1
 
 
@@ -19,8 +20,23 @@ def is_commit(revision: str) -> bool:
     return re.fullmatch(r"[0-9a-f]{40}", revision) is not None
 
 
+def root() -> Path:
+    return Path(constants.HF_HUB_CACHE).expanduser()
+
+
 def storage(repo: Repo) -> Path:
-    return Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repo.name.replace('/', '--')}"
+    return root() / f"models--{repo.name.replace('/', '--')}"
+
+
+def snapshot(repo: Repo) -> Path:
+    """Of a repository whose revision is a commit."""
+    return storage(repo) / "snapshots" / repo.revision
+
+
+def listed() -> list[Repo]:
+    """Every commit that laguna has fetched from."""
+    paths = sorted(root().glob("models--*/laguna/*.json"))
+    return [Repo(path.parents[1].name.removeprefix("models--").replace("--", "/"), path.stem) for path in paths]
 
 
 def metadata_folder(repo: Repo) -> Path | None:
@@ -29,10 +45,10 @@ def metadata_folder(repo: Repo) -> Path | None:
         commit = repo.revision
         if not is_commit(commit):
             commit = (storage(repo) / "refs" / commit).read_text(encoding="utf-8").strip()
-        folder = storage(repo) / "snapshots" / commit
-        if not _listing(folder).exists():
+        folder = snapshot(Repo(repo.name, commit))
+        if not listing_path(folder).exists():
             return folder if _filled_by_another_tool(folder) else None
-        listing = read_json(_listing(folder))
+        listing = read_json(listing_path(folder))
         if listing.get("version") != _LISTING_VERSION:
             return None
         return folder if all((folder / name).exists() for name in listing["files"]) else None
@@ -46,14 +62,14 @@ def missing_weights(folder: Path) -> list[str]:
 
 def remember(repo: Repo, commit: str, files: list[str]) -> Path:
     """Records which small files a commit has, since an absent file may be unfetched or may not exist."""
-    folder = storage(repo) / "snapshots" / commit
-    _replace(_listing(folder), json.dumps({"version": _LISTING_VERSION, "files": files}))
+    folder = snapshot(Repo(repo.name, commit))
+    _replace(listing_path(folder), json.dumps({"version": _LISTING_VERSION, "files": files}))
     if repo.revision != commit:
         _replace(storage(repo) / "refs" / repo.revision, commit)
     return folder
 
 
-def _listing(folder: Path) -> Path:
+def listing_path(folder: Path) -> Path:
     return folder.parent.parent / "laguna" / f"{folder.name}.json"
 
 

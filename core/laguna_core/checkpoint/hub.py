@@ -44,7 +44,7 @@ class RemoteFile:
 
     @property
     def partial(self) -> Path:
-        return self.blob.with_name(f"{self.blob.name}.laguna.incomplete")
+        return self.blob.with_name(self.blob.name + cache.PARTIAL)
 
     def on_disk(self) -> int:
         for path in (self.partial, self.blob, self.path):
@@ -90,8 +90,7 @@ def describe(repo: Repo, name: str) -> RemoteFile:
         metadata = get_hf_file_metadata(hf_hub_url(repo.name, name, revision=repo.revision), retry_on_errors=True)
     if not re.fullmatch(r"[\w-]+", etag := metadata.etag or ""):
         raise ModelError(f"{constants.ENDPOINT} gave no usable ETag for {name}. Check HF_ENDPOINT and any proxy.")
-    storage = cache.storage(repo)
-    return RemoteFile(name, metadata.size, storage / "blobs" / etag, storage / "snapshots" / repo.revision / name)
+    return RemoteFile(name, metadata.size, cache.storage(repo) / "blobs" / etag, cache.snapshot(repo) / name)
 
 
 def fetch(repo: Repo, name: str) -> None:

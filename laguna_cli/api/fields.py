@@ -10,6 +10,7 @@ import msgspec
 from laguna_core.errors import UsageError
 
 PROMPT_KEYS = ("prompt", "messages", "prompt_token_ids")
+RANDOM_SEED = -1
 
 
 class UnsupportedError(UsageError):
@@ -35,29 +36,43 @@ class Fields(msgspec.Struct, frozen=True):
     ignore_eos: bool | None = None
     think_budget: int | None = None
     stop_loops: bool | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    preserve_thinking: bool | None = None
+    reasoning_effort: str | None = None  # Laguna has no levels: any but "none" turns thinking on
 
 
-_SPELLINGS = ("max_completion_tokens", "tool_choice", "reasoning_effort", "chat_template_kwargs")
-# Requests that laguna cannot honour, each with the values that ask for nothing.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "response_format": ({"type": "text"},),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "logit_bias": ({},),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "repetition_penalty": (1,),
-    "parallel_tool_calls": (True,),
-    "tool_choice": ("auto", "none"),
-    "reasoning_effort": ("none",),
-    "chat_template_kwargs": ({}, {"enable_thinking": True}, {"enable_thinking": False}),
-    "modalities": (["text"],),
-    "images": ([],),
+# Other programs' names for those fields.
+_SPELLINGS = {
+    **dict.fromkeys(("max_completion_tokens", "max_new_tokens", "max_output_tokens"), "max_tokens"),
+    "stop_sequences": "stop",
+    "enable_thinking": "think",
 }
-_READ_KEYS = ("id", *Fields.__struct_fields__, *_SPELLINGS)
+_TEMPLATE_KEYS = {"enable_thinking": "think", "preserve_thinking": "preserve_thinking"}
+# What other engines can be asked for and laguna cannot, by the values that ask for nothing.
+_NEUTRAL_VALUES: tuple[tuple[tuple[object, ...], str], ...] = (
+    ((1,), "n best_of num_beams num_return_sequences repetition_penalty repeat_penalty length_penalty typical_p"),
+    ((0,), "top_logprobs n_probs presence_penalty frequency_penalty min_tokens min_new_tokens no_repeat_ngram_size"),
+    ((0,), "mirostat dry_multiplier xtc_probability dynatemp_range top_a"),
+    ((False,), "logprobs return_logprob use_beam_search include_stop_str_in_output no_stop_trim add_special_tokens"),
+    ((True,), "parallel_tool_calls skip_special_tokens"),
+    (({}, []), "logit_bias stop_token_ids bad_words logits_processors images"),
+    (({},), "structured_outputs extra_body sampling_params generation_config generation_kwargs"),
+    ((), "guided_json guided_choice guided_regex guided_grammar structural_tag prompt_logprobs allowed_token_ids"),
+    ((), "truncate_prompt_tokens prompt_embeds chat_template web_search_options lora_path do_sample"),
+    ((-1,), "num_predict n_predict"),
+    (({"type": "text"},), "response_format"),
+    ((["text"],), "modalities"),
+    (("auto", "none"), "tool_choice"),
+)
+_NEUTRAL = {key: values for values, keys in _NEUTRAL_VALUES for key in keys.split()}
+_READ_KEYS = ("id", *Fields.__struct_fields__, *_SPELLINGS, "tool_choice", "chat_template_kwargs")
 KNOWN_KEYS = frozenset((*_READ_KEYS, *_NEUTRAL))
+# Request fields elsewhere, but as likely to be a data set's own columns.
+DOUBTFUL_KEYS = frozenset(
+    ("audio", "documents", "echo", "ebnf", "format", "function", "function_call", "functions", "grammar", "raw")
+    + ("instructions", "json_schema", "options", "reasoning", "regex", "suffix", "system_prompt", "thinking")
+)
 
 
 def read_fields(given: Mapping[str, Any]) -> Fields:
@@ -72,7 +87,7 @@ def read_fields(given: Mapping[str, Any]) -> Fields:
         raise UsageError(f"Give exactly one of prompt, messages and prompt_token_ids; this has {found}.")
     if values.get("prompt") == "":
         raise UsageError("The prompt is empty. Give it some text.")
-    for key in ("system", "think"):
+    for key in ("system", "think", "preserve_thinking", "continue_final_message"):
         if key in values and "prompt_token_ids" in values:
             raise UsageError(f"prompt_token_ids are used as they are, so {key} cannot apply. Remove one of them.")
     try:
@@ -84,11 +99,18 @@ def read_fields(given: Mapping[str, Any]) -> Fields:
 
 def _respell(values: dict[str, Any]) -> None:
     """Adds laguna's spelling of each field that came in another's."""
-    spelled = [
-        ("max_tokens", values.get("max_completion_tokens")),
-        ("think", values.get("chat_template_kwargs", {}).get("enable_thinking")),
-        ("think", False if "reasoning_effort" in values else None),
-    ]
+    template = values.get("chat_template_kwargs", {})
+    if not isinstance(template, dict) or template.keys() - _TEMPLATE_KEYS:
+        raise UnsupportedError(
+            f"chat_template_kwargs = {template!r:.60} is not supported. It may hold {' and '.join(_TEMPLATE_KEYS)}."
+        )
+    spelled = [(key, values.get(other)) for other, key in _SPELLINGS.items()]
+    spelled += [(key, template.get(other)) for other, key in _TEMPLATE_KEYS.items()]
+    if values.get("reasoning_effort") == "none":
+        spelled.append(("think", False))
+    opens = values.get("add_generation_prompt")
+    if isinstance(opens, bool) and values.setdefault("continue_final_message", not opens) == opens:
+        raise UsageError(f"continue_final_message and add_generation_prompt cannot both be {str(opens).lower()}.")
     for key, value in spelled:
         if value is not None and values.setdefault(key, value) != value:
             raise UsageError(f"There are two different values for {key}. Keep one.")

@@ -11,7 +11,7 @@ from laguna_core.events import Finished
 # Keys that have no bearing on the reply.
 _BOOKKEEPING = frozenset(
     ("model", "user", "metadata", "store", "stream", "stream_options", "service_tier", "prediction")
-    + ("prompt_cache_key", "prompt_cache_retention", "safety_identifier")
+    + ("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "safety_identifier")
 )
 
 

@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from laguna_cli.api.fields import Fields
+from laguna_cli.api.fields import RANDOM_SEED, Fields
 from laguna_cli.options import SamplingChoices
 from laguna_core.errors import UsageError
 from laguna_core.settings import Sampling
@@ -32,8 +32,17 @@ def ask(fields: Fields, setup: Setup, choices: SamplingChoices) -> Question:
     if fields.prompt_token_ids is not None:
         prompt = Prompt(tuple(fields.prompt_token_ids), tools=tuple(tools))
     else:
-        think = choices.think if fields.think is None else fields.think
-        prompt = setup.codec.prompt(_messages(fields, choices.system), think=think, tools=tools)
+        think = fields.think
+        if think is None:
+            think = True if fields.reasoning_effort and setup.codec.can_think else choices.think
+        prompt = setup.codec.prompt(
+            _messages(fields, choices.system),
+            think=think,
+            tools=tools,
+            limit=setup.plan.max_context,
+            continue_final=fields.continue_final_message,
+            preserve_thinking=fields.preserve_thinking,
+        )
     setup.check_prompt(prompt.token_ids)
     return Question(prompt, sampling)
 
@@ -45,6 +54,8 @@ def _sampling(fields: Fields, defaults: Sampling) -> Sampling:
         given["stop"] = (fields.stop,)
     if fields.top_k == -1:  # vLLM's spelling of "off"
         given["top_k"] = 0
+    if given.get("seed", defaults.seed) == RANDOM_SEED:
+        given["seed"] = None
     return dataclasses.replace(defaults, **given)
 
 

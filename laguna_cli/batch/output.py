@@ -20,6 +20,7 @@ class ResultStream:
 
     resumable = False
     drift = ()
+    unclaimed = 0
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
 from laguna_cli.api.fields import KNOWN_KEYS, PROMPT_KEYS, Fields, UnsupportedError, read_fields
 from laguna_cli.api.openai import read_body
+from laguna_cli.batch.scratch import DiskMap
 from laguna_cli.batch.source import Record
 from laguna_core.errors import ContextError, UsageError
 
@@ -66,31 +67,34 @@ def digest(text: str) -> str:
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
 
 
+def id_key(row_id: object) -> str:
+    """One string for ids that are equal, such as 1 and 1.0."""
+    return "id " + repr(int(row_id) if isinstance(row_id, float) and row_id.is_integer() else row_id)
+
+
 def identify(records: Iterable[Record]) -> Iterator[Row]:
     """Repeats of a row that has no id are numbered, so that each is sampled and stored on its own."""
-    first_lines: dict[object, int] = {}
-    repeats: Counter[str] = Counter()
-    for index, record in enumerate(records):
-        fields = record.value if isinstance(record.value, dict) else {}
-        content, problem = _content(record)
-        openai = _is_openai(fields)
-        id_key = "custom_id" if openai else "id"
-        row_id = fields.get(id_key)
-        if row_id is not None and not _is_id(row_id):
-            row_id, problem = (
-                None,
-                Problem("invalid_row", f"{id_key} must be a string or a number; got {row_id!r:.60}."),
-            )
-        if row_id in first_lines:
-            message = f"The {id_key} {row_id!r:.60} is already used by {record.unit} {first_lines[row_id]}."
-            problem = problem or Problem("duplicate_id", f"{message} Give each row its own.")
-        elif row_id is not None:
-            first_lines[row_id] = record.line
-        if row_id is None or problem:
-            content = digest(content)
-            repeats[content] += 1
-            content += f"#{repeats[content]}"
-        yield Row(index, record.line, f"{record.unit} {record.line}", digest(content), row_id, openai, fields, problem)
+    with closing(DiskMap()) as seen:  # the first line of each id, and how often each content has come
+        for index, record in enumerate(records):
+            fields = record.value if isinstance(record.value, dict) else {}
+            content, problem = _content(record)
+            openai = is_openai(fields)
+            key = "custom_id" if openai else "id"
+            row_id = fields.get(key)
+            if row_id is not None and not _is_id(row_id):
+                problem = Problem("invalid_row", f"{key} must be a string or a number; got {row_id!r:.60}.")
+                row_id = None
+            if row_id is not None and (first := seen.get(id_key(row_id))):
+                message = f"The {key} {row_id!r:.60} is already used by {record.unit} {first}. Give each row its own."
+                problem = problem or Problem("duplicate_id", message)
+            elif row_id is not None:
+                seen[id_key(row_id)] = record.line
+            if row_id is None or problem:
+                content = digest(content)
+                seen[content] = repeats = (seen.get(content) or 0) + 1
+                content += f"#{repeats}"
+            place = f"{record.unit} {record.line}"
+            yield Row(index, record.line, place, digest(content), row_id, openai, fields, problem)
 
 
 def _content(record: Record) -> tuple[str, Problem | None]:
@@ -121,7 +125,7 @@ def _is_id(value: object) -> bool:
     return type(value) in (str, int) or (type(value) is float and _is_finite(value))
 
 
-def _is_openai(fields: dict[str, Any]) -> bool:
+def is_openai(fields: dict[str, Any]) -> bool:
     if any(key in fields for key in PROMPT_KEYS):
         return False
     return "custom_id" in fields or ("url" in fields and isinstance(fields.get("body"), dict))

@@ -13,7 +13,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any, TextIO
 
-from laguna_core.errors import MachineError, UsageError
+from laguna_cli.batch.scratch import temporary_disk
+from laguna_core.errors import UsageError
 
 MAX_ROW_CHARS = 16 * 2**20
 MAX_DEPTH = 64
@@ -47,12 +48,10 @@ def open_input(name: str) -> Iterator[IO[bytes]]:
         if name == "-" and file.isatty():
             raise UsageError("stdin is a terminal. Pipe the rows in, or give a file.")
         if not file.seekable():
-            try:
+            with temporary_disk():
                 copy = stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(file, copy)
                 copy.seek(0)
-            except OSError as error:
-                raise MachineError(f"Cannot keep a copy of the input: {error.strerror}. Set TMPDIR.") from None
             file = copy
         yield file
 

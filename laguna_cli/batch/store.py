@@ -6,23 +6,44 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 from laguna_cli.batch.journal import Journal
 from laguna_cli.batch.provenance import Provenance
 from laguna_cli.batch.results import FORMAT, Outcome, Result, encode, line_holder, outcome, result_id
-from laguna_cli.batch.rows import Row
+from laguna_cli.batch.rows import Row, id_key
+from laguna_cli.batch.scratch import DiskMap
 from laguna_core.errors import MachineError, UsageError
 
 _WAYS_OUT = "Choose another --output, or add --overwrite to start afresh."
 _LINE_START = b'{"id":'
 
 
-class _Stored(NamedTuple):
-    offset: int
-    length: int
-    line: int
-    outcome: Outcome
+class _Earlier:
+    """The results that the file holds, found by their rows' digests. It takes a few bytes of memory for each."""
+
+    def __init__(self) -> None:
+        self.numbers = DiskMap()  # by digest, and by id
+        self.offsets, self.lengths, self.lines = array("q"), array("q"), array("q")
+        self.outcomes: list[Outcome | None] = []  # None once a row has claimed the result
+        self.unclaimed = 0
+        self._kinds: dict[Outcome, Outcome] = {}  # one object for each kind, not for each row
+
+    def add(self, result: Result, offset: int, length: int, kind: Outcome) -> None:
+        row = result["laguna"]["row"]
+        if (same := self.numbers.get(row)) is not None:
+            self.claim(same)
+        self.numbers[row] = len(self.outcomes)
+        if (row_id := result_id(result)) is not None:
+            self.numbers[id_key(row_id)] = len(self.outcomes)
+        self.offsets.append(offset)
+        self.lengths.append(length)
+        self.lines.append(line_holder(result)["line"])
+        self.outcomes.append(self._kinds.setdefault(kind, kind))
+        self.unclaimed += 1
+
+    def claim(self, number: int) -> None:
+        self.unclaimed -= self.outcomes[number] is not None
+        self.outcomes[number] = None
 
 
 class ResultFile:
@@ -39,12 +60,16 @@ class ResultFile:
             self._journal = Journal(path)
         except OSError as error:
             raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from None
-        self._unclaimed: dict[str, _Stored] = {}  # by row digest
-        self._ids: set[object] = set()
+        self._earlier = _Earlier()
         self._related = False
         self.drift: dict[str, None] = {}  # the settings that changed by no doing of the user's, each said once
         self._offsets, self._lengths = array("q"), array("q")  # by row index; a length of 0 is no result
-        self._new_lines: dict[int, int] = {}  # kept rows that moved in the input
+        self._new_lines = array("q")  # by row index: the line of a kept row that moved in the input, or 0
+
+    @property
+    def unclaimed(self) -> int:
+        """How many earlier results have not met their rows yet."""
+        return self._earlier.unclaimed
 
     def scan(self, provenance: Provenance) -> list[str]:
         """Index the results of earlier runs, refuse a file that this run cannot continue, and return any notes."""
@@ -53,26 +78,23 @@ class ResultFile:
         with self._disk():
             if self._journal.read(0, 1) not in (b"", b"{", b"\n", b"\0"):
                 raise self._unrelated(1)
-            outcomes: dict[Outcome, Outcome] = {}  # one object for each kind, not for each row
             for number, (offset, line) in enumerate(self._journal.lines(), 1):
                 if line.isspace():
                     continue
                 try:
                     result = json.loads(line)
                 except (ValueError, RecursionError):
-                    ours = self._unclaimed or _LINE_START.startswith(line.strip(b"\0")[: len(_LINE_START)])
+                    ours = self._earlier.outcomes or _LINE_START.startswith(line.strip(b"\0")[: len(_LINE_START)])
                     if ours and offset + len(line) == self._journal.size:
                         return [f"The last line of {self._name} is incomplete; its row will be redone."]
                     raise self._unrelated(number) from None
                 try:
                     kind = self._check(result, provenance)
-                    stored = _Stored(offset, len(line), line_holder(result)["line"], outcomes.setdefault(kind, kind))
-                    self._unclaimed[result["laguna"]["row"]] = stored
-                    self._ids.add(result_id(result))
-                except (LookupError, TypeError, AttributeError):
+                    self._earlier.add(result, offset, len(line), kind)
+                    if kind.failed and result["laguna"]["settings"] != provenance.settings:
+                        self._earlier.claim(len(self._earlier.outcomes) - 1)
+                except (LookupError, TypeError, AttributeError, OverflowError):
                     raise self._unrelated(number) from None
-                if kind.failed and result["laguna"]["settings"] != provenance.settings:
-                    del self._unclaimed[result["laguna"]["row"]]
         return []
 
     def _check(self, result: Result, provenance: Provenance) -> Outcome:
@@ -93,30 +115,36 @@ class ResultFile:
         return kind
 
     def _unrelated(self, number: int) -> UsageError:
-        if self._unclaimed:
+        if self._earlier.outcomes:
             return UsageError(f"Line {number} of {self._name} is not a result. Delete that line to resume.")
         return UsageError(f"{self._name} exists and does not hold results of laguna run. {_WAYS_OUT}")
 
     def find(self, row: Row) -> Outcome | None:
         """How this very row ended on an earlier run."""
-        self._offsets.append(0)
-        self._lengths.append(0)
-        stored = self._unclaimed.get(row.digest)
-        self._related = self._related or stored is not None or (row.id is not None and row.id in self._ids)
-        return stored.outcome if stored else None
+        for column in (self._offsets, self._lengths, self._new_lines):
+            column.append(0)
+        if not self._earlier.outcomes:
+            return None
+        numbers = self._earlier.numbers
+        number = numbers.get(row.digest)
+        self._related = self._related or number is not None or numbers.get(id_key(row.id)) is not None
+        return None if number is None else self._earlier.outcomes[number]
 
     def keep(self, row: Row) -> None:
-        stored = self._unclaimed.pop(row.digest)
-        self._offsets[row.index], self._lengths[row.index] = stored.offset, stored.length
-        if stored.line != row.line:
+        earlier = self._earlier
+        number = earlier.numbers.get(row.digest)
+        assert number is not None
+        earlier.claim(number)
+        self._offsets[row.index], self._lengths[row.index] = earlier.offsets[number], earlier.lengths[number]
+        if earlier.lines[number] != row.line:
             self._new_lines[row.index] = row.line
 
     def confirm(self) -> None:
         if not self._related and self._superseded():
             raise UsageError(f"{self._name} holds the results of a different input. {_WAYS_OUT}")
 
-    def _superseded(self) -> list[_Stored]:
-        return [stored for stored in self._unclaimed.values() if not stored.outcome.failed]
+    def _superseded(self) -> list[int]:
+        return [number for number, kind in enumerate(self._earlier.outcomes) if kind and not kind.failed]
 
     def begin(self) -> list[str]:
         """Leave only the kept results in the file, and return any notes. Replies that lost their row are set aside."""
@@ -125,11 +153,10 @@ class ResultFile:
             if superseded := self._superseded():
                 aside = self._name.with_name(self._name.name + ".superseded")
                 with aside.open("ab") as file:
-                    file.writelines(self._line(stored.offset, stored.length) for stored in superseded)
+                    file.writelines(self._line(self._earlier.offsets[n], self._earlier.lengths[n]) for n in superseded)
                     file.flush()
                     os.fsync(file.fileno())
                 notes.append(f"Results of rows that were edited or removed ({len(superseded):,}) are now in {aside}.")
-            self._unclaimed, self._ids = {}, set()
             self._sort()
         return notes
 
@@ -143,6 +170,7 @@ class ResultFile:
             self._sort()
 
     def close(self) -> None:
+        self._earlier.numbers.close()
         self._journal.close()
 
     def _line(self, offset: int, length: int) -> bytes:
@@ -161,16 +189,16 @@ class ResultFile:
                 return False
             end += length
         whole = end == 0 or self._journal.read(end - 1, 1) == b"\n"
-        return whole and end == self._journal.size and not self._new_lines
+        return whole and end == self._journal.size and not any(self._new_lines)
 
     def _sorted_lines(self) -> Iterator[bytes]:
         end = 0
         for index, length in enumerate(self._lengths):
             if length:
                 line = self._line(self._offsets[index], length)
-                if index in self._new_lines:
+                if self._new_lines[index]:
                     result = json.loads(line)
-                    line_holder(result)["line"] = self._new_lines.pop(index)
+                    line_holder(result)["line"], self._new_lines[index] = self._new_lines[index], 0
                     line = encode(result)
                 self._offsets[index], self._lengths[index] = end, len(line)
                 end += len(line)

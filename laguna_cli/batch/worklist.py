@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import pickle
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from laguna_cli.api.fields import likely_meant
+from laguna_cli.api.fields import DOUBTFUL_KEYS, RANDOM_SEED, likely_meant
 from laguna_cli.api.requests import Question, ask
 from laguna_cli.batch.output import Output
 from laguna_cli.batch.progress import Tally
+from laguna_cli.batch.results import Outcome
 from laguna_cli.batch.rows import Problem, Row, problem_from
+from laguna_cli.batch.scratch import Spool
 from laguna_cli.options import SamplingChoices
-from laguna_core.errors import MachineError, UsageError
+from laguna_core.errors import UsageError
 
 if TYPE_CHECKING:
     from laguna_core.load import Setup
@@ -34,8 +33,7 @@ class Worklist:
 
     def __init__(self, setup: Setup, choices: SamplingChoices, say: Callable[[str], None]) -> None:
         self._setup, self._choices, self._say = setup, choices, say
-        with _temporary_disk():
-            self._spool = tempfile.TemporaryFile()  # noqa: SIM115 - closed by close()
+        self._spool = Spool()
         self._misspelt: Counter[str] = Counter()
         self.kept = Tally()  # rows that an earlier run finished
         self.questions = 0
@@ -53,24 +51,29 @@ class Worklist:
             if limit is not None and row.index >= limit:
                 if earlier:
                     output.keep(row)
-                continue
-            if earlier is None or earlier.failed:
+            elif earlier is None or earlier.failed:
                 self._warn(row)
                 task = self._task(row)
                 if earlier is None or retry_errors or isinstance(task, Problem):
                     self._add(row, task)
-                    continue
-            output.keep(row)
-            self.kept.add(earlier)
+                else:
+                    self._keep(row, earlier, output)
+            else:
+                self._keep(row, earlier, output)
+            if limit is not None and row.index + 1 >= limit and not output.unclaimed:
+                break  # the rest of the input is read only to find the rows of earlier results
         for key, count in self._misspelt.items():
-            if count > _WARNINGS_PER_KEY:
+            if count > _WARNINGS_PER_KEY and likely_meant(key):
                 self._say(f"warning: {key!r:.60} is in {count - _WARNINGS_PER_KEY:,} more rows.")
-        with _temporary_disk():
-            self._spool.flush()
+        self._spool.seal()
+
+    def _keep(self, row: Row, earlier: Outcome, output: Output) -> None:
+        output.keep(row)
+        self.kept.add(earlier)
 
     def _task(self, row: Row) -> Question | Problem:
         choices = self._choices
-        if choices.seed is not None:
+        if choices.seed is not None and choices.seed != RANDOM_SEED:
             choices = dataclasses.replace(choices, seed=row.seed(choices.seed))
         try:
             return row.problem or ask(row.request(), self._setup, choices)
@@ -80,12 +83,17 @@ class Worklist:
     def _warn(self, row: Row) -> None:
         for key in row.extra:
             if meant := likely_meant(key):
-                self._misspelt[key] += 1
-                if self._misspelt[key] <= _WARNINGS_PER_KEY:
-                    self._say(
-                        f"{row.place}: warning: {key!r:.60} looks like {meant!r}. "
-                        'It has no effect, and is carried into the result under "extra".'
-                    )
+                doubt, times = f"looks like {meant!r}", _WARNINGS_PER_KEY
+            elif key in DOUBTFUL_KEYS:
+                doubt, times = "is a request field in some other programs", 1
+            else:
+                continue
+            self._misspelt[key] += 1
+            if self._misspelt[key] <= times:
+                self._say(
+                    f"{row.place}: warning: {key!r:.60} {doubt}. "
+                    'It has no effect, and is carried into the result under "extra".'
+                )
 
     def _add(self, row: Row, task: Question | Problem) -> None:
         if isinstance(task, Problem):
@@ -95,24 +103,10 @@ class Worklist:
             self.questions += 1
             self.prompt_tokens += len(task.prompt.token_ids)
             self.longest_prompt = max(self.longest_prompt, len(task.prompt.token_ids))
-        with _temporary_disk():
-            pickle.dump((dataclasses.replace(row, fields=row.extra), task), self._spool)
+        self._spool.append((dataclasses.replace(row, fields=row.extra), task))
 
     def __iter__(self) -> Iterator[Job]:
-        self._spool.seek(0)
-        for _ in range(self.questions + self.problems):
-            yield pickle.load(self._spool)
+        return iter(self._spool)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # a full disk has been reported already
-            self._spool.close()
-
-
-@contextlib.contextmanager
-def _temporary_disk() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise MachineError(
-            f"Cannot write a temporary file: {error.strerror}. Set TMPDIR to a folder with room for the input."
-        ) from None
+        self._spool.close()

@@ -55,7 +55,7 @@ class Script:
 
     def prepare(self, settings):
         self.settings = settings
-        plan = SimpleNamespace(summary=lambda: "no weights")
+        plan = SimpleNamespace(summary=lambda: "no weights", max_context=CONTEXT)
         shown = {"name": "scripted", "device": "cpu", "notes": (), "plan": plan}
         return SimpleNamespace(codec=CODEC, fingerprint=self.fingerprint, check_prompt=check_prompt, **shown)
 

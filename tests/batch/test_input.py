@@ -3,11 +3,13 @@
 import gzip
 import io
 import json
+import os
 from pathlib import Path
 
 import pytest
 
 from laguna_cli.batch import source
+from laguna_cli.batch.scratch import Spool
 from laguna_core.settings import Sampling
 from tests.batch.scripted import CODEC
 
@@ -141,6 +143,24 @@ def test_the_reference_inputs(run, shared):
         ({"prompt_token_ids": [99999]}, "invalid_row", "vocabulary"),
         ({"prompt_token_ids": [1], "system": "a"}, "invalid_row", "as they are"),
         ({"prompt": "a" * 3000}, "context_length_exceeded", "2,000"),
+        *(
+            ({"prompt": "a", key: value}, "unsupported", key)
+            for key, value in {
+                "guided_json": {},
+                "guided_choice": ["a"],
+                "structured_outputs": {"regex": "a"},
+                "prompt_logprobs": 0,
+                "min_tokens": 5,
+                "stop_token_ids": [7],
+                "extra_body": {"top_k": 1},
+                "chat_template_kwargs": {"tone": "dry"},
+            }.items()
+        ),
+        ({"prompt": "a", "continue_final_message": True}, "invalid_row", "assistant"),
+        ({"prompt": "a", "add_generation_prompt": False}, "invalid_row", "assistant"),
+        ({"prompt": "a", "continue_final_message": True, "add_generation_prompt": True}, "invalid_row", "both"),
+        ({"prompt": "a", "temperature": 10**400}, "invalid_row", "temperature"),
+        ({"prompt": "1,2," * 2**20}, "context_length_exceeded", "more than"),
         ({"prompt": "a", "n": 2}, "unsupported", "n = 2"),
         ({"prompt": "a", "logprobs": 0}, "unsupported", "logprobs"),
         (openai_line(response_format={"type": "json_object"}), "unsupported", "response_format"),
@@ -213,6 +233,66 @@ def test_a_row_overrides_the_flags_which_override_the_model(run):
     assert seen(plain).endswith("<system>Flag</system>\n<user>hi</user>\n<assistant></think>")
     assert seen(custom).endswith("<system>Mine</system>\n<user>b</user>\n<assistant><think>")
     assert raw.prompt.token_ids == (70, 71)
+
+
+@pytest.mark.parametrize(
+    ("fields", "ending"),
+    [
+        ({}, "One,"),
+        ({"continue_final_message": True, "add_generation_prompt": False}, "One,"),
+        ({"continue_final_message": False}, "One,</assistant>\n<assistant></think>"),
+        ({"add_generation_prompt": True}, "One,</assistant>\n<assistant></think>"),
+    ],
+)
+def test_a_last_message_from_the_assistant_is_continued(run, fields, ending):
+    body = {"messages": [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "One,"}]} | fields
+    plain, openai = run([body, openai_line(**body)], "--no-think").engine.requests
+    assert seen(plain).endswith(ending) and seen(openai) == seen(plain)
+
+
+def test_other_programs_spellings_are_honoured(run):
+    efforts = "none", "minimal", "low", "medium", "high", "xhigh", "max"
+    rows = [openai_line(effort, reasoning_effort=effort, prompt_cache_options={"ttl": "30m"}) for effort in efforts]
+    rows.append({"prompt": "a", "max_new_tokens": 3, "stop_sequences": ["x"], "enable_thinking": True, "min_tokens": 0})
+    requests = run(rows, "--no-think").engine.requests
+    assert [seen(request).endswith("<think>") for request in requests] == [False] + [True] * 7
+    assert (requests[7].sampling.max_tokens, requests[7].sampling.stop) == (3, ("x",))
+
+
+def test_preserve_thinking_reaches_the_template(run, monkeypatch):
+    given, prompt = [], CODEC.prompt
+    monkeypatch.setattr(CODEC, "prompt", lambda *args, **kwargs: given.append(kwargs) or prompt(*args, **kwargs))
+    run([openai_line(chat_template_kwargs={"preserve_thinking": True}), GOOD | {"preserve_thinking": False}])
+    assert [options["preserve_thinking"] for options in given] == [True, False]
+
+
+def test_a_key_that_may_be_a_request_or_data_is_carried_with_one_warning(run):
+    done = run([{"prompt": "a", "options": ["x", "y"]}] * 9)
+    assert (done.status, done.results[8]["extra"]) == (0, {"options": ["x", "y"]})
+    assert done.stderr.count("warning: 'options'") == 1
+
+
+def test_a_seed_of_minus_one_is_random(run):
+    assert run([GOOD | {"seed": -1}], "--seed", 5, out=None).engine.requests[0].sampling.seed is None
+    assert run([GOOD], "--seed", -1, out=None).engine.requests[0].sampling.seed is None
+
+
+def test_limit_reads_no_further_than_it_must(run, monkeypatch):
+    read, parse = [], source._parse_line
+    monkeypatch.setattr(source, "_parse_line", lambda number, line: read.append(number) or parse(number, line))
+    rows = [{"prompt": "a"}] * 100
+    for limit, furthest in (1, 1), (5, 5), (2, 5):
+        read.clear()
+        assert len(run(rows, "--limit", limit).results) == max(read) == furthest
+
+
+def test_waiting_rows_take_little_temporary_space(run, monkeypatch):
+    sizes, seal = [], Spool.seal
+    monkeypatch.setattr(
+        Spool, "seal", lambda spool: (seal(spool), sizes.append(os.fstat(spool._file.fileno()).st_size))
+    )
+    run([{"prompt": f"Name {n}."} for n in range(500)], "--dry-run", "--seed", 1, "--system", "Be brief. " * 30)
+    assert sizes[0] < 3 * Path("in.jsonl").stat().st_size
 
 
 def test_seeds_follow_the_row_and_not_its_place(run):

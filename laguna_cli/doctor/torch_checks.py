@@ -12,15 +12,13 @@ from laguna_cli.startup import format_size
 from laguna_core.checkpoint.download import fetch_metadata, is_cached, locate
 from laguna_core.errors import MachineError
 from laguna_core.platform.compiler import triton_cache
-from laguna_core.platform.nvml import why_unusable
+from laguna_core.platform.nvml import reinstall_torch, why_unusable
 from laguna_core.settings import Settings
 
 if TYPE_CHECKING:
     from laguna_core.plan.memory import Plan
 
-REINSTALL = (
-    "Reinstall torch: `pip install --force-reinstall torch`, or the build that pytorch.org names for your driver."
-)
+REINSTALL = f"Reinstall torch: `{reinstall_torch()}`."
 _PLAN_FIELDS = (
     *("fits", "weights", "dtype", "kv_bits", "kv_policy", "kv_pool_tokens", "max_context"),
     *("vram_bytes", "host_bytes", "parts", "host_parts", "problem", "ranks"),
@@ -46,7 +44,7 @@ class TorchChecks:
 
         detail = f"{torch.__version__}, built for {f'CUDA {toolkit_version()}' if toolkit_version() else 'no CUDA'}"
         if [int(part) for part in re.findall(r"\d+", torch.__version__)[:2]] < [2, 11]:
-            return Check("torch", "fail", f"{detail}; laguna needs 2.11 or newer", "Run `pip install --upgrade torch`.")
+            return Check("torch", "fail", f"{detail}; laguna needs 2.11 or newer", REINSTALL)
         if (torch.ones(4, 4) @ torch.ones(4)).tolist() != [4.0] * 4:
             return Check("torch", "fail", f"{detail}; it gives a wrong matrix product", REINSTALL)
         return Check("torch", "ok", detail)
@@ -126,8 +124,8 @@ class TorchChecks:
     def _no_gpu(self, cuda: str | None) -> Check:
         needed = self._settings.device != "auto"
         if not self._has_driver:
-            fix = "See the driver check, or use --device cpu."
-            return Check("gpu", "fail" if needed else "warn", "torch sees no CUDA device, so it uses the CPU", fix)
+            detail = "torch sees no CUDA device, so it uses the CPU"
+            return Check("gpu", "fail" if needed else "warn", detail, "See the driver check, or use --device cpu.")
         cause, fix = why_unusable(cuda)
         chosen = cause.startswith("CUDA_VISIBLE_DEVICES") and not needed
         return Check("gpu", "warn" if chosen else "fail", cause, f"{fix or 'Use --device cpu'}.")

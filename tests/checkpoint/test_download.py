@@ -146,11 +146,11 @@ def test_a_busy_hub_is_waited_for(hub, files, call, status):
     assert hub.faults[call] == [] and hub.pauses
 
 
-def test_the_hub_sets_the_pause_and_a_cached_branch_does_not_wait(hub, files):
+def test_the_hub_sets_the_pause_and_a_cached_branch_does_not_wait(hub, files, caplog):
     hub.retry_after, hub.faults["GET", "listing"] = True, [429]
     folder = fetch_weights(BRANCH)
     hub.refusal = (503, "")
-    assert fetch_metadata(BRANCH) == folder and hub.pauses == [7]
+    assert fetch_metadata(BRANCH) == folder and hub.pauses == [7] and "again in 7 s" in caplog.text
 
 
 def test_a_file_servers_refusal_is_retried_and_is_no_gate(hub, files, file_server):

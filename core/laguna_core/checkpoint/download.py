@@ -166,8 +166,8 @@ def pinned_size(repo: Repo | None) -> int:
 
 def _stated_size(repo: Repo, folder: Path) -> int | None:
     """For mirrors that give no sizes."""
-    if size := pinned_size(repo):
-        return size
+    if pinned := pinned_size(repo):
+        return pinned
     metadata = read_json(folder / INDEX_FILE).get("metadata") if (folder / INDEX_FILE).exists() else None
     size = metadata.get("total_size") if isinstance(metadata, dict) else None
     return size if isinstance(size, int) else None

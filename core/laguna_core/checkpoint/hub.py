@@ -7,6 +7,7 @@ through its `http_get`, into a file that outlives the process.
 import errno
 import hashlib
 import io
+import logging
 import re
 import threading
 import time
@@ -139,7 +140,9 @@ def _retried(call: Callable[[], T], patient: bool = True) -> T:
             if error.response.status_code not in _BUSY and not _from_file_server(error):
                 raise
             asked = error.response.headers.get("Retry-After", "")
-            time.sleep(min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause)
+            seconds = min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause
+            logging.getLogger(__name__).warning("HTTP %s. Trying again in %s s.", error.response.status_code, seconds)
+            time.sleep(seconds)
     return call()
 
 

@@ -1,8 +1,11 @@
 """Asks the NVIDIA driver about itself, its cards and who holds their memory. Imports no torch."""
 
 import os
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import pynvml
@@ -11,8 +14,7 @@ from laguna_core.errors import MachineError
 
 LEAST_CAPABILITY = 80  # bf16 tensor cores
 _LEAST_DRIVER = {12: 525, 13: 580}  # by major version of CUDA
-_TORCH = "pip install --force-reinstall torch==2.13.0"
-_CUDA_12_TORCH = f"{_TORCH} --index-url https://download.pytorch.org/whl/cu126"
+_CUDA_12_INDEX = "https://download.pytorch.org/whl/cu126"
 
 
 class Driver(NamedTuple):
@@ -43,6 +45,13 @@ def holders() -> list[Holder]:
         return [Holder(each.pid, _name(each.pid), each.usedGpuMemory) for each in processes]
 
 
+def reinstall_torch() -> str:
+    """The command for laguna's own environment, which the `pip` on PATH seldom serves and `uv tool` gives none."""
+    python = shlex.quote(sys.executable)
+    install = f"{python} -m pip install" if find_spec("pip") else f"uv pip install --python {python}"
+    return f"{install} --force-reinstall torch==2.13.0"
+
+
 def why_unusable(toolkit: str | None) -> tuple[str, str | None]:
     """Why a torch built for this CUDA sees no card, and the fix if there is one. Neither ends in a full stop."""
     try:
@@ -53,11 +62,16 @@ def why_unusable(toolkit: str | None) -> tuple[str, str | None]:
         return "no NVIDIA GPU was found" if toolkit else "this build of torch has no CUDA support", None
     card = f"the {found.cards[0]}"
     # The build for CUDA 12.6 has no code for RTX 50 cards.
-    older_build = _CUDA_12_TORCH if found.cuda == 12 and found.capability < 100 else None
+    older_build = (
+        f"{reinstall_torch()} --index-url {_CUDA_12_INDEX}" if found.cuda == 12 and found.capability < 100 else None
+    )
     if found.capability < LEAST_CAPABILITY:
         return f"{card} is older than the RTX 30 series", None
     if toolkit is None:
-        return f"this torch was built without CUDA, so it cannot use {card}", f"Run `{older_build or _TORCH}`"
+        return (
+            f"this torch was built without CUDA, so it cannot use {card}",
+            f"Run `{older_build or reinstall_torch()}`",
+        )
     if found.cuda < (needed := int(toolkit.partition(".")[0])):
         least = _LEAST_DRIVER.get(needed)
         cause = (

@@ -6,9 +6,9 @@ import pytest
 
 from laguna_core.events import ToolCall
 from laguna_core.settings import Sampling
-from laguna_core.text.reply import ReplyParser
+from laguna_core.text.reply import ReplyParser, continuation
+from tests.text.replies import CALL, END, END_CALL, END_THINK, THINK, call, feed, parse
 
-THINK, END_THINK, END, CALL, END_CALL = 18, 19, 24, 25, 26
 PROPERTIES = {
     "text": {"type": "string"},
     "count": {"type": "integer"},
@@ -21,20 +21,6 @@ PROPERTIES = {
 }
 SCHEMA = {"properties": PROPERTIES, "$defs": {"Code": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}]
-
-
-def parse(codec, *parts, think=False, tools=None, **sampling):
-    """Feed text and ids to a parser, and check that what it streamed is what it ends with."""
-    parser = ReplyParser(codec, [2, 23, THINK if think else END_THINK], Sampling(**sampling), tools)
-    tokens = [token for part in parts for token in (codec.encode(part) if isinstance(part, str) else [part])]
-    pieces = [parser.push(token) for token in tokens] + [parser.flush()]
-    assert "".join(text for text, _ in pieces) == parser.text
-    assert "".join(reasoning for _, reasoning in pieces) == (parser.reasoning or "")
-    return parser
-
-
-def call(name, **arguments):
-    return name + "".join(f"<arg_key>{k}</arg_key><arg_value>{v}</arg_value>" for k, v in arguments.items())
 
 
 @pytest.mark.parametrize(
@@ -178,3 +164,63 @@ def test_a_malformed_or_cut_off_call_stays_visible(codec, parts):
 def test_a_call_inside_reasoning_is_ignored(codec):
     parser = parse(codec, CALL, "f", END_CALL, END_THINK, "no", think=True, tools=TOOLS)
     assert (parser.tool_calls, parser.reasoning, parser.text) == ((), "<tool_call>f</tool_call>", "no")
+
+
+@pytest.mark.parametrize(
+    ("parts", "text", "stopped"),
+    [
+        (["Four.</assistant>\n<user>More"], "Four.", True),
+        (['Say "hi"</assistant>x'], 'Say "hi"', True),
+        (["```\n1\n```\n</assistant>x"], "```\n1\n```\n", True),
+        (["A stray ` mark.\nDone. </assistant>x"], "A stray ` mark.\nDone. ", True),
+        (["It is `</assistant>`.<</assistant>x"], "It is `</assistant>`.<", True),
+        (["It ends with </assistant> as usual."], None, False),
+        (['END = "</assistant>"'], None, False),
+        (["````md\n```\nHi.</assistant>\n````"], None, False),
+        (["a </assist"], None, False),
+    ],
+)
+def test_a_spelled_end_stops_unless_it_is_mentioned(codec, parts, text, stopped):
+    for stop in (), ("</assistant>!",):
+        parser = parse(codec, *parts, stop=stop)
+        assert (parser.text, parser.stopped) == (text or parts[0], stopped)
+
+
+def test_a_spelled_end_is_text_in_reasoning_and_under_ignore_eos(codec):
+    assert parse(codec, "a.</assistant>b", END_THINK, "so", think=True).reasoning == "a.</assistant>b"
+    assert parse(codec, "a.</assistant>b", ignore_eos=True).text == "a.</assistant>b"
+
+
+@pytest.mark.parametrize(
+    ("parts", "text"),
+    [
+        (["Check.", END_THINK, "So"], "Check.So"),
+        (["a\n", END_THINK, "b\n", END_THINK, "c"], "a\nb\nc"),
+        (["The tag ", END_THINK, " ends it"], "The tag </think> ends it"),
+        (["```\n", END_THINK, "\n```"], "```\n</think>\n```"),
+        (["As in ", THINK, "Hmm.", END_THINK, "."], "As in <think>Hmm.</think>."),
+    ],
+)
+def test_a_second_end_of_reasoning_is_dropped_unless_it_is_text(codec, parts, text):
+    assert parse(codec, "why", END_THINK, *parts, think=True).text == text
+
+
+def test_a_stop_string_sees_a_second_end_of_reasoning(codec):
+    assert parse(codec, "a.", END_THINK, "b", stop=("</think>",)).text == "a."
+
+
+@pytest.mark.parametrize(
+    ("start", "parts", "text"),
+    [("```\n", ["</assistant>\n", END_THINK], "</assistant>\n</think>"), ("Use ", [THINK, "."], "<think>.")],
+)
+def test_a_continued_answer_is_read_with_its_start(codec, start, parts, text):
+    prompt = codec.prompt([{"role": "user", "content": "x"}, {"role": "assistant", "content": start}], think=False)
+    parser = feed(codec, ReplyParser(codec, prompt.token_ids, Sampling()), parts)
+    assert (parser.text, parser.reasoning) == (text, None)
+
+
+def test_an_answer_that_goes_on_keeps_all_that_was_shown(codec):
+    shown = "a.</assistant>b <"
+    prompt = continuation(codec, codec.prompt([{"role": "user", "content": "x"}], think=False), shown, None)
+    parser = ReplyParser(codec, prompt.token_ids, Sampling(), begun=prompt.reply_tokens)
+    assert (parser.text, parser.stopped, parser.push(*codec.encode("c"))) == (shown, False, ("c", ""))

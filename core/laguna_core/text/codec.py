@@ -145,10 +145,10 @@ class Codec:
     def _quote(self, value: Any, mark: str) -> Any:
         if isinstance(value, str):
             return self._vocabulary.quote(value, mark)
-        if isinstance(value, Mapping):
+        if isinstance(value, (list, tuple)):
+            return [item if type(item) is int else self._quote(item, mark) for item in value]
+        if isinstance(value, (dict, Mapping)):  # dict is the quick check
             return {self._quote(key, mark): self._quote(item, mark) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._quote(item, mark) for item in value]
         return value
 
     def _encode_pieces(self, pieces: Iterable[str], after: Sequence[int], limit: int | None) -> list[int]:

@@ -6,7 +6,7 @@ from laguna_core.errors import ContextError
 from laguna_core.text.vocabulary import unquote
 
 BLOCK = 1 << 15  # characters that are counted at a time
-# A cut changes only the tokens beside it. This many a block go uncounted, so that the sum is a lower bound.
+# A cut changes only the few tokens beside it. This many a block go uncounted, so that the sum is a lower bound.
 CUT_TOKENS = 32
 
 

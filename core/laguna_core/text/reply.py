@@ -1,55 +1,35 @@
 """A stream of generated ids, split into reasoning, answer and tool calls as it arrives."""
 
 import codecs
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from laguna_core.events import ToolCall
 from laguna_core.settings import Sampling
+from laguna_core.text.answer import TURN_END, Answer
 from laguna_core.text.codec import Codec, Prompt
 from laguna_core.text.messages import normalise_tools
-from laguna_core.text.tool_calls import parse_call
-
-_NOTHING = ("", "")
+from laguna_core.text.tool_calls import VALUE_END, CallReader
 
 
-class _StopStrings:
-    """Passes text on, except for an end that may be the start of a stop string."""
+@dataclass(frozen=True)
+class _Attempt:
+    """A call as it was written, and as it was read if it is well formed."""
 
-    def __init__(self, stops: tuple[str, ...]) -> None:
-        self._stops = stops
-        self._longest = max(map(len, stops))
-        self._whole = re.compile("|".join(map(re.escape, stops)))
-        self._first_letter = re.compile("|".join({re.escape(stop[0]) for stop in stops}))
-        self._held = ""
-        self.found = False
-
-    def push(self, text: str) -> str:
-        text, self._held = self._held + text, ""
-        if self._first_letter.search(text) is None:
-            return text
-        if match := self._whole.search(text):
-            self.found = True
-            return text[: match.start()]
-        for letter in self._first_letter.finditer(text, max(0, len(text) - self._longest + 1)):
-            tail = text[letter.start() :]
-            if any(stop.startswith(tail) for stop in self._stops):
-                self._held = tail
-                return text[: letter.start()]
-        return text
-
-    def release(self) -> str:
-        text, self._held = self._held, ""
-        return text
+    text: str
+    call: ToolCall | None
+    stray_end: bool = False
 
 
 class ReplyParser:
     """One reply. The pieces that `push` and `flush` return join to exactly `text` and `reasoning`.
 
-    The parts are told apart by token id, so a tag that the model spells out is text. Stop strings apply to the
-    answer alone: not to the reasoning, and not to a call's arguments. Without `tools`, a call is text.
+    The parts are told apart by token id. Stop strings apply to the answer alone: not to the reasoning, and not to a
+    call's arguments. Without `tools`, a call is text. docs/tools.md has the rules.
+
+    What follows a call can show that it was only drafted, or that it had not really ended. So from the first call on,
+    everything is held, and `tool_calls` is filled when the reply ends.
 
     The last `begun` prompt ids are the start of this reply: their text is in `text` and `reasoning` from the outset.
     """
@@ -65,108 +45,165 @@ class ReplyParser:
         start = len(prompt_ids) - begun
         self._codec = codec
         self._token_bytes = codec.token_bytes
-        self._ignore_eos = sampling.ignore_eos
+        self._sampling = sampling
         self._tools = normalise_tools(tools) if tools else []
         self._signals = {*codec.stop_ids, codec.think_start, codec.think_end}
         if self._tools:
             self._signals |= {codec.call_start, codec.call_end}
-        self._stops = _StopStrings(sampling.stop) if sampling.stop else None
+        self.in_reasoning, before = _turn_so_far(codec, prompt_ids[:start])
+        self._answer = Answer(sampling.stop, before)
         self._partial = b""  # the bytes so far of an unfinished character
-        self._answer: list[str] = []
-        self._answered = False  # whether anything but white space has followed the reasoning
-        self._call: list[str] | None = None
-        self.in_reasoning = _opens_reasoning(codec, prompt_ids[:start])
-        self._reasoning: list[str] | None = [] if self.in_reasoning else None
+        self._reader: CallReader | None = None
+        self._held: list[_Attempt | str] = []
+        self._maybe_end = ""  # after a call in the reasoning, what may be the start of TURN_END
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._reasoned = self.in_reasoning
+        self._given = (0, 0)  # how many pieces of each were returned
         self.tool_calls: tuple[ToolCall, ...] = ()
         self.stopped = False
         for token in prompt_ids[start:]:
             self.push(token)
+        self._answer.watch_end = not sampling.ignore_eos and any(
+            codec.decode([end]) == TURN_END for end in codec.stop_ids
+        )
 
     @property
     def text(self) -> str:
-        return "".join(self._answer)
+        return "".join(self._text)
 
     @property
     def reasoning(self) -> str | None:
-        return None if self._reasoning is None else "".join(self._reasoning)
+        return "".join(self._reasoning) if self._reasoned else None
 
     def push(self, token: int) -> tuple[str, str]:
         """The answer text and the reasoning text that this token completes."""
         if self.stopped:
-            return _NOTHING
+            return "", ""
         if token in self._signals:
-            answer, reasoning = self._finish_character()
-            more = _NOTHING if self.stopped else self._signal(token)
-            return answer + more[0], reasoning + more[1]
-        data = self._partial + self._token_bytes(token)
-        text, used = codecs.utf_8_decode(data, "replace", False)
-        self._partial = data[used:]
-        return self._route(text)
+            self._finish_character()
+            if not self.stopped:
+                self._signal(token)
+        else:
+            data = self._partial + self._token_bytes(token)
+            text, used = codecs.utf_8_decode(data, "replace", False)
+            self._partial = data[used:]
+            self._route(text)
+        return self.flush() if self.stopped else self._news()
 
     def flush(self) -> tuple[str, str]:
         """What was still held back when the reply ended."""
-        if self._stops and self._stops.found:
-            return _NOTHING
-        answer, reasoning = self._finish_character()
-        return answer + self._abandon_call() + self._release(), reasoning
+        self._finish_character()
+        if self.in_reasoning and not self.stopped:  # cut off, so its calls may have been drafts
+            self._keep_as_reasoning()
+        if self._reader is not None:
+            self._held.append(_Attempt(self._reader.text, None))
+        self._reader = None
+        self._say(self._maybe_end + self._answer.release())
+        self._maybe_end = ""
+        self._settle()
+        return self._news()
 
-    def _finish_character(self) -> tuple[str, str]:
+    def _news(self) -> tuple[str, str]:
+        (text, reasoning), self._given = self._given, (len(self._text), len(self._reasoning))
+        return "".join(self._text[text:]), "".join(self._reasoning[reasoning:])
+
+    def _finish_character(self) -> None:
         data, self._partial = self._partial, b""
-        return self._route(data.decode(errors="replace"))
+        self._route(data.decode(errors="replace"))
 
-    def _route(self, text: str) -> tuple[str, str]:
+    def _route(self, text: str) -> None:
         if not text:
-            return _NOTHING
-        if self.in_reasoning and self._reasoning is not None:
+            return
+        if self._reader is None:
+            self._prose(text)
+        elif not self._reader.add(text):
+            self._give_up_call()
+
+    def _prose(self, text: str) -> None:
+        if not self.in_reasoning:
+            self._say(self._answer.push(text))
+        elif not self._held:
             self._reasoning.append(text)
-            return "", text
-        if self._call is not None:
-            self._call.append(text)
-            return _NOTHING
-        self._answered = self._answered or not text.isspace()
-        if self._stops:
-            text = self._stops.push(text)
-            self.stopped = self._stops.found
-        self._answer.append(text)
-        return text, ""
+        elif text.isspace() and not self._maybe_end:
+            self._held.append(text)
+        else:
+            self._maybe_end += text
+            if self._answer.watch_end and self._maybe_end.lstrip().startswith(TURN_END):
+                self.stopped, self._maybe_end = True, ""
+            elif not TURN_END.startswith(self._maybe_end.lstrip()):
+                self._keep_as_reasoning()
 
-    def _signal(self, token: int) -> tuple[str, str]:
+    def _say(self, text: str) -> None:
+        self.stopped |= self._answer.stopped
+        if text:
+            (self._held if self._held else self._text).append(text)
+
+    def _signal(self, token: int) -> None:
         """Act on a control token. One that means nothing where it stands is shown as it is spelled."""
-        codec = self._codec
+        codec, reader = self._codec, self._reader
         if token in codec.stop_ids:
-            self.stopped = not self._ignore_eos
-            return _NOTHING
-        if token == codec.think_end and not self._answered:  # also a repeated one, before the answer begins
+            self.stopped = not self._sampling.ignore_eos
+        elif token == codec.think_end and self.in_reasoning:  # in a call too: a think budget must be able to close it
+            self._keep_as_reasoning()
             self.in_reasoning = False
-            return _NOTHING
-        if token == codec.think_start and not self._answered and self._reasoning is None:
-            self.in_reasoning, self._reasoning = True, []
-            return _NOTHING
-        if token == codec.call_start and self._tools and not self.in_reasoning:
-            text = self._abandon_call() + self._release()
-            self._call, self._answered = [], True
-            return text, ""
-        if token == codec.call_end and self._call is not None:
-            call = parse_call("".join(self._call), self._tools)
-            if call is None:
-                self._call.append(codec.decode([token]))
-                return self._abandon_call(), ""
-            self.tool_calls, self._call = (*self.tool_calls, call), None
-            return _NOTHING
-        return self._route(codec.decode([token]))
+        elif token == codec.think_end and reader is None:
+            self._close_reasoning_again(codec.decode([token]))
+        elif token == codec.think_start and not self._answer.begun and not self._reasoned:
+            self.in_reasoning = self._reasoned = True
+        elif token == codec.call_start and self._tools and not (reader and reader.begun):
+            self._open_call()
+        elif token == codec.call_end and reader is not None:
+            if reader.close():
+                self._held.append(_Attempt(reader.text, reader.call(self._tools), reader.stray_end))
+                self._reader = None
+        else:
+            self._route(codec.decode([token]))
 
-    def _abandon_call(self) -> str:
-        """A call that is malformed or cut off stays visible in the answer."""
-        if self._call is None:
-            return ""
-        text, self._call = "<tool_call>" + "".join(self._call), None
-        self._answer.append(text)
-        return text
+    def _close_reasoning_again(self, tag: str) -> None:
+        """The model sometimes reasons on and closes a second time. The text has been shown; the tag need not be."""
+        if not self._answer.begun:
+            return
+        if not any(tag in stop for stop in self._sampling.stop):
+            self._say(self._answer.release())
+            if self.stopped or self._answer.may_end_reasoning():
+                return
+        self._prose(tag)
 
-    def _release(self) -> str:
-        text = self._stops.release() if self._stops else ""
-        self._answer.append(text)
-        return text
+    def _open_call(self) -> None:
+        self._give_up_call()
+        if not self.in_reasoning:
+            self._say(self._answer.release())
+            self._answer.begun = True
+        elif self._maybe_end:
+            self._keep_as_reasoning()
+        self._reader = None if self.stopped else CallReader()
+
+    def _give_up_call(self) -> None:
+        reader, self._reader = self._reader, None
+        if reader is not None:
+            self._prose(reader.text)
+
+    def _keep_as_reasoning(self) -> None:
+        """The reasoning went on, so the calls in it were drafts."""
+        self._reasoning += [part if isinstance(part, str) else part.text for part in self._held]
+        self._reasoning += [self._maybe_end, self._reader.text if self._reader else ""]
+        self._held, self._maybe_end, self._reader = [], "", None
+
+    def _settle(self) -> None:
+        """A value that ends where none is open shows that a call before it closed too early. Then none is trusted."""
+        held, self._held = self._held, []
+        trusted = VALUE_END not in "".join(part for part in held if isinstance(part, str))
+        trusted &= not any(isinstance(part, _Attempt) and part.stray_end for part in held)
+        calls = []
+        for part in held:
+            if isinstance(part, str):
+                self._text.append(part)
+            elif part.call is not None and trusted:
+                calls.append(part.call)
+            else:
+                self._text.append(part.text)
+        self.tool_calls += tuple(calls)
 
 
 def continuation(codec: Codec, prompt: Prompt, text: str, reasoning: str | None, after: Sequence[int] = ()) -> Prompt:
@@ -178,15 +215,18 @@ def continuation(codec: Codec, prompt: Prompt, text: str, reasoning: str | None,
         if not parser.stopped and (parser.text, parser.reasoning) == (text, reasoning):
             return replace(prompt, token_ids=tuple(after), reply_tokens=len(after) - len(ids))
     reply = []
-    if _opens_reasoning(codec, ids) and codec.think_end is not None:
+    if _turn_so_far(codec, ids)[0] and codec.think_end is not None:
         reply = codec.encode(reasoning or "") + [codec.think_end] * bool(text)
     reply += codec.encode(text)
     return replace(prompt, token_ids=(*ids, *reply), reply_tokens=len(reply))
 
 
-def _opens_reasoning(codec: Codec, prompt_ids: Sequence[int]) -> bool:
-    """Whether the prompt's last turn has a `<think>` that is still open."""
-    if codec.think_start is None:
-        return False
-    markers = {codec.think_start, codec.think_end, *codec.stop_ids}
-    return next((token for token in reversed(prompt_ids) if token in markers), None) == codec.think_start
+def _turn_so_far(codec: Codec, prompt_ids: Sequence[int]) -> tuple[bool, str]:
+    """Whether the prompt's last turn has a `<think>` that is still open, and its answer after a closed one."""
+    if codec.think_start is not None:
+        markers = {codec.think_start, codec.think_end, *codec.stop_ids}
+        for index in reversed(range(len(prompt_ids))):
+            if (token := prompt_ids[index]) in markers:
+                answer = codec.decode(prompt_ids[index + 1 :]) if token == codec.think_end else ""
+                return token == codec.think_start, answer
+    return False, ""

@@ -17,7 +17,7 @@ from laguna_core.errors import LagunaError, MachineError
 # Listed here so that `laguna --help` imports no command.
 COMMANDS = {
     "chat": "Talk to the model, or ask it one question.",
-    "run": "Answer every prompt in a JSONL file.",
+    "run": "Answer every prompt in a JSONL file or a table.",
     "doctor": "Check this machine and show the memory plan.",
     "pull": "Download a model ahead of time.",
     "models": "List or remove downloaded models.",

@@ -10,7 +10,6 @@ import msgspec
 from laguna_core.errors import UsageError
 
 PROMPT_KEYS = ("prompt", "messages", "prompt_token_ids")
-RANDOM_SEED = -1
 
 
 class UnsupportedError(UsageError):

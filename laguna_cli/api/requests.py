@@ -6,8 +6,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from laguna_cli.api.fields import RANDOM_SEED, Fields
-from laguna_cli.options import SamplingChoices
+from laguna_cli.api.fields import Fields
+from laguna_cli.options import RANDOM_SEED, SamplingChoices
 from laguna_core.errors import UsageError
 from laguna_core.settings import Sampling
 from laguna_core.text.codec import Prompt
@@ -54,7 +54,7 @@ def _sampling(fields: Fields, defaults: Sampling) -> Sampling:
         given["stop"] = (fields.stop,)
     if fields.top_k == -1:  # vLLM's spelling of "off"
         given["top_k"] = 0
-    if given.get("seed", defaults.seed) == RANDOM_SEED:
+    if fields.seed == RANDOM_SEED:
         given["seed"] = None
     return dataclasses.replace(defaults, **given)
 

@@ -11,15 +11,20 @@ from typing import TYPE_CHECKING
 import click
 
 from laguna_cli import startup
+from laguna_cli.api.requests import Question
+from laguna_cli.batch.columns import Column, Prompter, Template
+from laguna_cli.batch.export import Table, is_table
+from laguna_cli.batch.layout import Source
 from laguna_cli.batch.output import Output, ResultStream, open_output
 from laguna_cli.batch.progress import Meter, count
 from laguna_cli.batch.provenance import Provenance
 from laguna_cli.batch.results import ResultFormat
 from laguna_cli.batch.rows import identify
 from laguna_cli.batch.runner import Answerer, Runner
-from laguna_cli.batch.source import open_input, read_records
+from laguna_cli.batch.source import open_input
+from laguna_cli.batch.store import ResultFile
 from laguna_cli.batch.worklist import Worklist
-from laguna_cli.options import SamplingChoices
+from laguna_cli.options import SamplingChoices, quiet
 from laguna_cli.terminal import printable, stderr_console
 from laguna_core.errors import UsageError
 from laguna_core.settings import Settings
@@ -42,41 +47,82 @@ class BatchOptions:
     token_ids: bool
     replicas: int | None
     ray: str | None
+    template: str | None
+    column: str | None
+    input_format: str | None
+
+    @property
+    def prompter(self) -> Prompter | None:
+        if self.template is not None:
+            return Template(self.template)
+        return None if self.column is None else Column(self.column)
 
 
 def run_batch(options: BatchOptions, settings: Settings, choices: SamplingChoices) -> int:
     """Returns how many rows failed."""
-    name = "stdin" if options.file == "-" else options.file
     with ExitStack() as stack:
-        source = stack.enter_context(open_input(options.file))
+        source = _open_source(options, stack)
         output: Output = ResultStream(io.BytesIO())
+        table = None
         if not options.dry_run:
-            output = stack.enter_context(open_output(options.output, source, options.overwrite))
+            table = Table(options.output, source, options.overwrite) if is_table(options.output) else None
+            name = str(table.record) if table else options.output
+            output = stack.enter_context(open_output(name, source.file, options.overwrite))
         setup, start = _prepare(options, settings, stack)
         if choices.think and not setup.codec.can_think:
             raise UsageError(f"{setup.name} has no thinking mode. Leave out --think, or use a Laguna model.")
-        provenance = Provenance.of(setup.fingerprint, settings, choices, options.token_ids)
-        form = ResultFormat(setup.name, provenance, options.token_ids)
-        _say(*output.scan(provenance))
+        own = {"token_ids": options.token_ids or None, "template": options.template, "column": options.column}
+        form = ResultFormat(setup.name, Provenance.of(setup.fingerprint, settings, choices, own), options.token_ids)
+        _say(*output.scan(form.provenance))
 
-        work = stack.enter_context(closing(Worklist(setup, choices, _say)))
-        work.check(identify(read_records(source, name)), output, options.limit, options.retry_errors)
-        if not work.rows:
-            raise UsageError(f'{name} has no rows. Put one JSON object on each line, such as {{"prompt": "Hello"}}.')
-        output.confirm()
-        _say(_findings(work))
-        if options.strict and work.problems:
-            raise UsageError(f"--strict refuses {name}: correct the {count(work.problems, 'bad row')} listed above.")
+        work = stack.enter_context(closing(Worklist(setup, choices, source.prompter, _say)))
+        with closing(source.records()) as records:
+            rows = identify(records, is_data=source.prompter is not None, whole=table is not None)
+            work.check(rows, output, options.limit, options.retry_errors)
+        _report(work, source.name, output, options)
         if options.dry_run:
+            if source.prompter:
+                _show_first(work, setup)
             return work.problems
-        if work.questions and output.drift:
-            _say(
-                f"Note: {options.output} was begun with other settings, though not by your flags: "
-                f"{'; '.join(output.drift)}. Its results are kept. New ones may differ from what the earlier "
-                "settings would give, and each records its own. To redo them all, add --overwrite."
-            )
         engine = start(setup) if work.questions else None
-        return _answer(work, engine, settings.concurrency * (options.replicas or 1), form, output, options.overwrite)
+        failed = _answer(work, engine, settings.concurrency * (options.replicas or 1), form, output, options.overwrite)
+        if table and isinstance(output, ResultFile):
+            _say(*table.write(output.results))
+        return failed
+
+
+def _open_source(options: BatchOptions, stack: ExitStack) -> Source:
+    name = "stdin" if options.file == "-" else options.file
+    source = Source(stack.enter_context(open_input(options.file)), name, options.input_format, options.prompter)
+    source.check()
+    if source.header is not None and source.header.titles:
+        _say(f"The header is on line {source.header.line} of {name}; what is above it is left out.")
+    return source
+
+
+def _report(work: Worklist, name: str, output: Output, options: BatchOptions) -> None:
+    """Says what the check found, and refuses to go on if that is called for."""
+    if not work.rows:
+        raise UsageError(f'{name} has no rows. Give it some, such as the JSON line {{"prompt": "Hello"}}.')
+    output.confirm()
+    if options.dry_run or not quiet():
+        _say(_findings(work))
+    if options.strict and work.problems:
+        raise UsageError(f"--strict refuses {name}: correct the {count(work.problems, 'bad row')} listed above.")
+    if work.questions and output.drift:
+        _say(
+            f"Note: {options.output} was begun with other settings, though not by your flags: "
+            f"{'; '.join(output.drift)}. Its results are kept. New ones may differ from what the earlier "
+            "settings would give, and each records its own. To redo them all, add --overwrite."
+        )
+
+
+def _show_first(work: Worklist, setup: Setup) -> None:
+    for row, task in work:
+        if isinstance(task, Question):
+            _say(f"The prompt of {row.place}, as the model gets it:")
+            click.echo(printable(setup.codec.decode(task.prompt.token_ids)))
+            return
 
 
 def _prepare(options: BatchOptions, settings: Settings, stack: ExitStack) -> tuple[Setup, Callable[[Setup], Answerer]]:
@@ -106,7 +152,7 @@ def _answer(
     work: Worklist, engine: Answerer | None, concurrency: int, form: ResultFormat, output: Output, overwrite: bool
 ) -> int:
     _say(*output.begin())  # only now, so that --overwrite costs nothing if the model does not load
-    meter = Meter(stderr_console(), work.kept, work.rows)
+    meter = Meter(stderr_console(), work.kept, work.rows, quiet())
     try:
         # The rows that wait in the engine's queue let it see which prefixes are worth keeping.
         Runner(engine, 2 * concurrency, form, output, meter).run(work)
@@ -117,7 +163,8 @@ def _answer(
                 _say(f"To resume, run the same command again{' without --overwrite' if overwrite else ''}.")
         raise
     output.finish()
-    _say(meter.summary())
+    if not quiet() or meter.tally.failed:
+        _say(meter.summary())
     return meter.tally.failed
 
 

@@ -78,16 +78,13 @@ Output = ResultFile | ResultStream
 @contextlib.contextmanager
 def open_output(name: str, source: IO[bytes], overwrite: bool) -> Iterator[Output]:
     """`name` is a path, or "-" for stdout."""
-    stdout = _status(sys.stdout)
-    status = stdout if name == "-" else _status(name)
-    regular = status is not None and stat.S_ISREG(status.st_mode)
-    if status and regular and (read := _status(source)) and os.path.samestat(status, read):
-        raise UsageError("The output is the input file. Choose another --output.")
+    refuse_input(name, source)
+    status = _status(name)
     with contextlib.ExitStack() as stack:
         output: Output
         if name in ("-", "/dev/stdout"):
             output = ResultStream(sys.stdout.buffer)
-        elif status is None or regular:
+        elif status is None or stat.S_ISREG(status.st_mode):
             output = ResultFile(Path(name), overwrite)
         else:
             try:
@@ -95,6 +92,12 @@ def open_output(name: str, source: IO[bytes], overwrite: bool) -> Iterator[Outpu
             except OSError as error:
                 raise UsageError(f"Cannot write {name}: {error.strerror}. Give --output a file's name.") from None
         yield stack.enter_context(contextlib.closing(output))
+
+
+def refuse_input(name: str, source: IO[bytes]) -> None:
+    status, read = _status(sys.stdout if name == "-" else name), _status(source)
+    if status and read and stat.S_ISREG(status.st_mode) and os.path.samestat(status, read):
+        raise UsageError("The output is the input file. Choose another --output.")
 
 
 def _status(file: str | IO[Any]) -> os.stat_result | None:

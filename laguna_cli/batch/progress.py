@@ -46,7 +46,8 @@ class Tally:
 class Meter:
     """The whole run's counters. `tally` starts with the rows that an earlier run finished."""
 
-    def __init__(self, console: Console, tally: Tally, total: int) -> None:
+    def __init__(self, console: Console, tally: Tally, total: int, quiet: bool) -> None:
+        self._quiet = quiet
         self._console, self.tally, self._total = console, tally, total
         self._earlier = tally.rows
         self._bars: Bars | None = None
@@ -67,7 +68,7 @@ class Meter:
 
     @contextmanager
     def showing(self) -> Iterator[None]:
-        if not self._console.is_interactive:
+        if self._quiet or not self._console.is_interactive:
             yield
             return
         from rich import progress
@@ -84,7 +85,7 @@ class Meter:
     def refresh(self) -> None:
         """Cheap enough to call after every step."""
         now = time.monotonic()
-        if now - self._shown < (_LINE_SECONDS if self._bars is None else _BAR_SECONDS):
+        if self._quiet or now - self._shown < (_LINE_SECONDS if self._bars is None else _BAR_SECONDS):
             return
         self._shown = now
         if self._bars is None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from laguna_cli.batch.rows import digest
-from laguna_cli.options import SamplingChoices
+from laguna_cli.options import SamplingChoices, parse_stop
 from laguna_core.settings import Settings
 
 # The fingerprint's keys that a flag can set, and those flags. The others follow from the machine and laguna's version.
@@ -31,11 +31,11 @@ class Provenance:
 
     @classmethod
     def of(
-        cls, fingerprint: Mapping[str, Any], settings: Settings, choices: SamplingChoices, token_ids: bool
+        cls, fingerprint: Mapping[str, Any], settings: Settings, choices: SamplingChoices, own: Mapping[str, Any]
     ) -> "Provenance":
-        flags = dataclasses.asdict(choices) | {"token_ids": token_ids or None}
-        if choices.system is not None:
-            flags["system"] = digest(choices.system)
+        """`own` holds the flags of `laguna run` itself that shape a result; None is not given."""
+        flags = dataclasses.asdict(choices) | dict(own)
+        flags |= {name: digest(flags[name]) for name in ("system", "template") if flags.get(name) is not None}
         given = {"--" + name.replace("_", "-"): value for name, value in flags.items() if value not in (None, ())}
         values = {name: getattr(settings, name) for names in _SET_BY.values() for name in names}
         chosen = {name: value for name, value in values.items() if value != getattr(Settings, name)}
@@ -52,7 +52,10 @@ class Provenance:
                 if before.get(key) != now.get(key):
                     moved = any(chosen.get(name) != self.chosen.get(name) for name in _SET_BY.get(key, ()))
                     change = f"{key} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
-                    (asked if moved or key == "model" or key.startswith("--") else unasked).append(change)
+                    moved |= key == "model" or key.startswith("--")
+                    if key == "--stop" and "chosen" not in mark:  # the first release read no escapes in it
+                        moved = list(map(parse_stop, before.get(key, ()))) != now.get(key)
+                    (asked if moved else unasked).append(change)
         return asked, unasked
 
     def _presumably_chosen(self, before: Mapping[str, Any]) -> dict[str, Any]:

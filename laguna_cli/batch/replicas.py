@@ -20,6 +20,7 @@ from laguna_cli.batch.pool import Pool, Replica
 from laguna_cli.batch.processes import local_workers
 from laguna_cli.batch.progress import count
 from laguna_cli.batch.worker import Handle, Prepared, cause
+from laguna_cli.options import quiet
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.errors import LagunaError, MachineError, UsageError
 from laguna_core.settings import Settings
@@ -90,7 +91,8 @@ class Replicas:
                 if loading[0] is self._replicas[0] and states[0][1] != shown:
                     on_progress(shown := states[0][1])
                 loading = [replica for replica, (done, _) in zip(loading, states, strict=True) if not done]
-        self._say(f"Ready: {', '.join(replica.name for replica in self._replicas)}.")
+        if not quiet():
+            self._say(f"Ready: {', '.join(replica.name for replica in self._replicas)}.")
         return Pool(self._replicas, 2 * setup.settings.concurrency, self._say)
 
 

@@ -12,6 +12,7 @@ from laguna_cli.batch.rows import Problem, Row
 from laguna_core.events import Finished, Stats
 
 FORMAT = 1
+LINE_START = b'{"id":'
 
 Result = dict[str, Any]
 
@@ -37,13 +38,22 @@ class Outcome:
 def outcome(result: Result) -> Outcome:
     if result["error"] is not None:
         return Outcome(failed=True)
-    if "response" in result:
+    reply = reply_of(result)
+    empty = not reply["tool_calls"] and not (reply["text"] or "").strip()
+    return Outcome(False, reply["finish_reason"] in ("length", "loop"), empty, bool(reply["paged"]))
+
+
+def reply_of(result: Result) -> dict[str, Any]:
+    """The fields of `reply_fields` and "paged", from a result in either form."""
+    if "response" not in result:
+        return result | {"paged": result["stats"]["paged"]}
+    reply = reply_fields(None) | {"paged": result["laguna"]["stats"]["paged"]}
+    if result["response"] is not None:
         choice = result["response"]["body"]["choices"][0]
-        reason, stats = choice["finish_reason"], result["laguna"]["stats"]
-        text, calls = choice["message"]["content"], choice["message"].get("tool_calls")
-    else:
-        reason, stats, text, calls = result["finish_reason"], result["stats"], result["text"], result["tool_calls"]
-    return Outcome(False, reason in ("length", "loop"), not calls and not (text or "").strip(), bool(stats["paged"]))
+        message = choice["message"]
+        reply |= {key: message.get(key) for key in ("reasoning", "tool_calls")}
+        reply |= {"text": message["content"], "finish_reason": choice["finish_reason"]}
+    return reply
 
 
 def result_id(result: Result) -> object:

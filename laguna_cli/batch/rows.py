@@ -40,12 +40,18 @@ class Row:
     openai: bool = False
     fields: dict[str, Any] = field(default_factory=dict)
     problem: Problem | None = None
+    is_data: bool = False  # its fields are the user's own columns, from which a prompt is made
+    whole: bool = False  # its result carries every field
+
+    @property
+    def unread(self) -> dict[str, Any]:
+        known = () if self.is_data else _OPENAI_ENVELOPE if self.openai else KNOWN_KEYS
+        return {key: value for key, value in self.fields.items() if key not in known}
 
     @property
     def extra(self) -> dict[str, Any]:
-        """The keys that laguna does not read, which are carried into the result."""
-        known = _OPENAI_ENVELOPE if self.openai else KNOWN_KEYS
-        return {key: value for key, value in self.fields.items() if key not in known}
+        """What is carried into the result."""
+        return self.fields if self.whole else self.unread
 
     def request(self) -> Fields:
         if not self.openai:
@@ -59,7 +65,7 @@ class Row:
 
     def seed(self, base: int) -> int:
         """This row's own seed under `--seed base`."""
-        name = self.digest if self.id is None else self.id
+        name = self.digest if self.id is None or self.is_data else self.id
         return int(digest(f"{base}:{name}"), 16) >> 65
 
 
@@ -72,29 +78,34 @@ def id_key(row_id: object) -> str:
     return "id " + repr(int(row_id) if isinstance(row_id, float) and row_id.is_integer() else row_id)
 
 
-def identify(records: Iterable[Record]) -> Iterator[Row]:
-    """Repeats of a row that has no id are numbered, so that each is sampled and stored on its own."""
+def identify(records: Iterable[Record], is_data: bool, whole: bool) -> Iterator[Row]:
+    """Repeats of a row that has no id are numbered, so that each is sampled and stored on its own.
+
+    The ids of data need not be unique: they only label the results.
+    """
     with closing(DiskMap()) as seen:  # the first line of each id, and how often each content has come
         for index, record in enumerate(records):
             fields = record.value if isinstance(record.value, dict) else {}
             content, problem = _content(record)
-            openai = is_openai(fields)
+            openai = not is_data and is_openai(fields)
             key = "custom_id" if openai else "id"
             row_id = fields.get(key)
-            if row_id is not None and not _is_id(row_id):
+            if is_data:
+                row_id = row_id if _is_id(row_id) else None
+            elif row_id is not None and not _is_id(row_id):
                 problem = Problem("invalid_row", f"{key} must be a string or a number; got {row_id!r:.60}.")
                 row_id = None
-            if row_id is not None and (first := seen.get(id_key(row_id))):
+            elif row_id is not None and (first := seen.get(id_key(row_id))):
                 message = f"The {key} {row_id!r:.60} is already used by {record.unit} {first}. Give each row its own."
                 problem = problem or Problem("duplicate_id", message)
             elif row_id is not None:
                 seen[id_key(row_id)] = record.line
-            if row_id is None or problem:
+            if row_id is None or problem or is_data:
                 content = digest(content)
                 seen[content] = repeats = (seen.get(content) or 0) + 1
                 content += f"#{repeats}"
             place = f"{record.unit} {record.line}"
-            yield Row(index, record.line, place, digest(content), row_id, openai, fields, problem)
+            yield Row(index, record.line, place, digest(content), row_id, openai, fields, problem, is_data, whole)
 
 
 def _content(record: Record) -> tuple[str, Problem | None]:

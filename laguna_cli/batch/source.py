@@ -1,4 +1,4 @@
-"""The records of a batch file, read one at a time, in the encodings and layouts that people save."""
+"""Opening the input as text, and its JSON records one at a time, in the encodings and layouts that people save."""
 
 import io
 import itertools
@@ -8,7 +8,7 @@ import shutil
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any, TextIO
@@ -21,7 +21,7 @@ MAX_DEPTH = 64
 
 _TOO_LONG = f"The row is longer than the limit of {MAX_ROW_CHARS:,} characters. Split it."
 _TOO_DEEP = f"The row is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
-_BINARY = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Excel", b"PAR1": "Parquet", b"\x28\xb5\x2f\xfd": "zstd"}
+_BINARY = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Excel", b"\x28\xb5\x2f\xfd": "zstd"}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _VISIBLE = re.compile(r"\S")
 _CHUNK = 2**16
@@ -44,7 +44,7 @@ def open_input(name: str) -> Iterator[IO[bytes]]:
         try:
             file: IO[bytes] = sys.stdin.buffer if name == "-" else stack.enter_context(open(name, "rb"))
         except OSError as error:
-            raise UsageError(f"Cannot read {name}: {error.strerror}. Give a JSONL file, or - for stdin.") from None
+            raise UsageError(f"Cannot read {name}: {error.strerror}. Give a file, or - for stdin.") from None
         if name == "-" and file.isatty():
             raise UsageError("stdin is a terminal. Pipe the rows in, or give a file.")
         if not file.seekable():
@@ -56,19 +56,20 @@ def open_input(name: str) -> Iterator[IO[bytes]]:
         yield file
 
 
-def read_records(file: IO[bytes], name: str) -> Iterator[Record]:
-    """A bad line is a record with a problem. A file that cannot be followed to its end is a UsageError."""
-    start = file.tell()
+@contextmanager
+def decoded(file: IO[bytes], name: str, start: int) -> Iterator[TextIO]:
+    """The text from offset `start`. A byte that is not UTF-8 stays in it as a surrogate, to spoil only its row."""
+    file.seek(start)
     head = file.read(4)
     file.seek(start)
     for magic, kind in _BINARY.items():
         if head.startswith(magic):
-            raise UsageError(f"{name} is a {kind} file. Unpack or convert it to JSONL, one JSON object a line.")
+            raise UsageError(f"{name} is a {kind} file. Unpack it, or save it as JSONL or CSV.")
     encoding = json.detect_encoding(head)
     errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
     text = io.TextIOWrapper(file, encoding, errors)  # type: ignore[type-var]
     try:
-        yield from _lines(text) if (prefix := _row_prefix(text)) is None else _items(text, name, prefix)
+        yield text
     except UnicodeError:
         raise UsageError(f"{name} starts as {encoding} but is not valid {encoding}. Save it as UTF-8.") from None
     except OSError as error:
@@ -76,6 +77,10 @@ def read_records(file: IO[bytes], name: str) -> Iterator[Record]:
     finally:
         if not file.closed:
             text.detach()
+
+
+def json_records(text: TextIO, name: str) -> Iterator[Record]:
+    return numbered_lines(text, _parse_line) if (prefix := _row_prefix(text)) is None else _items(text, name, prefix)
 
 
 def _row_prefix(text: TextIO) -> str | None:
@@ -99,19 +104,19 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
 
-def _lines(text: TextIO) -> Iterator[Record]:
+def numbered_lines(text: TextIO, parse: Callable[[int, str], Record]) -> Iterator[Record]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARS and not line.endswith("\n"):
             while (rest := text.readline(_CHUNK)) and not rest.endswith("\n"):
                 pass
             yield Record(number, line[:_CHUNK], _TOO_LONG)
         elif line := line.lstrip("\ufeff").rstrip():  # files joined with cat keep their BOMs
-            yield _parse_line(number, line)
+            yield parse(number, line)
 
 
 def _parse_line(number: int, line: str) -> Record:
     try:
-        return _checked(number, _DECODER.decode(line), line, "line")
+        return checked(number, _DECODER.decode(line), line, "line")
     except RecursionError:
         return Record(number, line, _TOO_DEEP)
     except ValueError as error:
@@ -124,7 +129,7 @@ def _cause(error: ValueError) -> str:
     return str(error).partition(";")[0]
 
 
-def _checked(number: int, value: Any, text: str, unit: str) -> Record:
+def checked(number: int, value: Any, text: str, unit: str) -> Record:
     if not text.isascii() and (byte := _UNDECODED.search(text)):
         problem = f"The byte 0x{ord(byte[0]) & 0xFF:02X} is not UTF-8. Save the file as UTF-8."
         return Record(number, text, problem, unit)
@@ -168,7 +173,7 @@ def _items(text: TextIO, name: str, prefix: str) -> Iterator[Record]:
     try:
         for number, value in enumerate(backend.items(backend.parse(events()), prefix, map_type=_Object), 1):
             held = 0
-            yield _checked(number, json.loads(plain := json.dumps(value)), plain, "item")
+            yield checked(number, json.loads(plain := json.dumps(value)), plain, "item")
     except (ijson.JSONError, ValueError, RecursionError):
         text.seek(start)
         yield from itertools.islice(_whole(text.read(), name), number, None)
@@ -198,4 +203,4 @@ def _whole(text: str, name: str) -> Iterator[Record]:
         cause = f"Not valid JSON: {_cause(error)}." if isinstance(error, ValueError) else _TOO_DEEP
         raise UsageError(f"{name}{line}: {cause} Correct it; no row was run.") from None
     for number, value in enumerate(values, 1):
-        yield _checked(number, value, json.dumps(value, ensure_ascii=not damaged), "item")
+        yield checked(number, value, json.dumps(value, ensure_ascii=not damaged), "item")

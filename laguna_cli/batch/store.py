@@ -9,13 +9,12 @@ from pathlib import Path
 
 from laguna_cli.batch.journal import Journal
 from laguna_cli.batch.provenance import Provenance
-from laguna_cli.batch.results import FORMAT, Outcome, Result, encode, line_holder, outcome, result_id
+from laguna_cli.batch.results import FORMAT, LINE_START, Outcome, Result, encode, line_holder, outcome, result_id
 from laguna_cli.batch.rows import Row, id_key
 from laguna_cli.batch.scratch import DiskMap
 from laguna_core.errors import MachineError, UsageError
 
 _WAYS_OUT = "Choose another --output, or add --overwrite to start afresh."
-_LINE_START = b'{"id":'
 
 
 class _Earlier:
@@ -84,7 +83,7 @@ class ResultFile:
                 try:
                     result = json.loads(line)
                 except (ValueError, RecursionError):
-                    ours = self._earlier.outcomes or _LINE_START.startswith(line.strip(b"\0")[: len(_LINE_START)])
+                    ours = self._earlier.outcomes or LINE_START.startswith(line.strip(b"\0")[: len(LINE_START)])
                     if ours and offset + len(line) == self._journal.size:
                         return [f"The last line of {self._name} is incomplete; its row will be redone."]
                     raise self._unrelated(number) from None
@@ -168,6 +167,10 @@ class ResultFile:
     def finish(self) -> None:
         with self._disk():
             self._sort()
+
+    def results(self) -> Iterator[Result]:
+        """After `finish`, in input order."""
+        return (json.loads(line) for _, line in self._journal.lines())
 
     def close(self) -> None:
         self._earlier.numbers.close()

@@ -7,14 +7,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from laguna_cli.api.fields import DOUBTFUL_KEYS, RANDOM_SEED, likely_meant
+from laguna_cli.api.fields import DOUBTFUL_KEYS, KNOWN_KEYS, likely_meant, read_fields
 from laguna_cli.api.requests import Question, ask
+from laguna_cli.batch.columns import Prompter
 from laguna_cli.batch.output import Output
 from laguna_cli.batch.progress import Tally
 from laguna_cli.batch.results import Outcome
 from laguna_cli.batch.rows import Problem, Row, problem_from
 from laguna_cli.batch.scratch import Spool
-from laguna_cli.options import SamplingChoices
+from laguna_cli.options import RANDOM_SEED, SamplingChoices
 from laguna_core.errors import UsageError
 
 if TYPE_CHECKING:
@@ -31,8 +32,10 @@ class Worklist:
     The run reads them from there, so it does not matter if the input changes meanwhile.
     """
 
-    def __init__(self, setup: Setup, choices: SamplingChoices, say: Callable[[str], None]) -> None:
-        self._setup, self._choices, self._say = setup, choices, say
+    def __init__(
+        self, setup: Setup, choices: SamplingChoices, prompter: Prompter | None, say: Callable[[str], None]
+    ) -> None:
+        self._setup, self._choices, self._prompter, self._say = setup, choices, prompter, say
         self._spool = Spool()
         self._misspelt: Counter[str] = Counter()
         self.kept = Tally()  # rows that an earlier run finished
@@ -63,7 +66,7 @@ class Worklist:
             if limit is not None and row.index + 1 >= limit and not output.unclaimed:
                 break  # the rest of the input is read only to find the rows of earlier results
         for key, count in self._misspelt.items():
-            if count > _WARNINGS_PER_KEY and likely_meant(key):
+            if count > _WARNINGS_PER_KEY and not self._prompter and likely_meant(key):
                 self._say(f"warning: {key!r:.60} is in {count - _WARNINGS_PER_KEY:,} more rows.")
         self._spool.seal()
 
@@ -75,14 +78,21 @@ class Worklist:
         choices = self._choices
         if choices.seed is not None and choices.seed != RANDOM_SEED:
             choices = dataclasses.replace(choices, seed=row.seed(choices.seed))
+        if row.problem:
+            return row.problem
         try:
-            return row.problem or ask(row.request(), self._setup, choices)
+            fields = read_fields(self._prompter.fields(row.fields)) if self._prompter else row.request()
+            return ask(fields, self._setup, choices)
         except UsageError as error:
             return problem_from(error)
 
     def _warn(self, row: Row) -> None:
-        for key in row.extra:
-            if meant := likely_meant(key):
+        for key in row.unread:
+            if self._prompter:
+                if key == "id" or key in self._prompter.columns or not (key in KNOWN_KEYS or key == "function"):
+                    continue
+                doubt, times = "is taken for data here, and not for a request field", 1
+            elif meant := likely_meant(key):
                 doubt, times = f"looks like {meant!r}", _WARNINGS_PER_KEY
             elif key in DOUBTFUL_KEYS:
                 doubt, times = "is a request field in some other programs", 1
@@ -90,10 +100,7 @@ class Worklist:
                 continue
             self._misspelt[key] += 1
             if self._misspelt[key] <= times:
-                self._say(
-                    f"{row.place}: warning: {key!r:.60} {doubt}. "
-                    'It has no effect, and is carried into the result under "extra".'
-                )
+                self._say(f"{row.place}: warning: {key!r:.60} {doubt}. It has no effect, and is copied to the result.")
 
     def _add(self, row: Row, task: Question | Problem) -> None:
         if isinstance(task, Problem):

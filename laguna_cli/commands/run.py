@@ -1,11 +1,11 @@
-"""`laguna run`: answer every prompt in a JSONL file."""
+"""`laguna run`: answer every prompt in a file."""
 
 import dataclasses
 from typing import Any
 
 import click
 
-from laguna_cli.options import SamplingChoices, model_options, sampling_options
+from laguna_cli.options import TEXT, SamplingChoices, model_options, sampling_options
 from laguna_core.errors import UsageError
 from laguna_core.settings import Settings
 
@@ -21,12 +21,22 @@ MAX_REPLICAS = 256
     type=click.Path(allow_dash=True, readable=False),
     default="-",
     metavar="OUT",
-    help="The result file. With it, the same command resumes an unfinished run. The default is stdout.",
+    help="The result file: JSON lines, or a table if it ends in .csv, .tsv or .parquet. "
+    "With it, the same command resumes an unfinished run. The default is stdout.",
+)
+@click.option("--template", type=TEXT, help="Make each prompt from a row's columns, as in 'Classify: {{ text }}'.")
+@click.option("--column", metavar="NAME", help="Take each prompt from this column or key. A plain line's is text.")
+@click.option(
+    "--input-format",
+    type=click.Choice(("json", "csv", "tsv", "parquet", "lines")),
+    help="What FILE is, where its name and its start do not say.",
 )
 @click.option("--overwrite", is_flag=True, help="Discard what OUT holds and start afresh.")
 @click.option("--retry-errors", is_flag=True, help="Redo the rows that failed in an earlier run.")
 @click.option("--strict", is_flag=True, help="Run nothing if any row is bad.")
-@click.option("--dry-run", is_flag=True, help="Only check the rows and count their tokens.")
+@click.option(
+    "--dry-run", is_flag=True, help="Only check the rows, count their tokens and show a table's first prompt."
+)
 @click.option("--limit", type=click.IntRange(min=1), metavar="N", help="Answer only the first N rows.")
 @click.option(
     "--concurrency",
@@ -52,12 +62,15 @@ MAX_REPLICAS = 256
 def command(settings: Settings, choices: SamplingChoices, concurrency: int, **flags: Any) -> None:
     """Answer every prompt in FILE, or in stdin if FILE is -.
 
-    Each line is a JSON object such as {"id": "a", "prompt": "Name a colour."}, or an OpenAI batch line. Results
-    are JSON lines in input order. The exit status is 1 if any row failed.
+    Each line is a JSON object such as {"id": "a", "prompt": "Name a colour."}, or an OpenAI batch line. With
+    --template or --column, FILE may be CSV, TSV, Parquet, plain lines or JSON with any keys. Results are in input
+    order. The exit status is 1 if any row failed.
     """
     from laguna_cli.batch.job import BatchOptions, run_batch
 
     options = BatchOptions(**flags)
+    if options.template is not None and options.column is not None:
+        raise UsageError("--template and --column both say where the prompt is. Keep one.")
     if options.ray is not None and options.replicas is None:
         raise UsageError("--ray needs the number of workers. Add --replicas N.")
     if options.replicas is not None and settings.tp > 1:

@@ -27,8 +27,13 @@ def run(tmp_path, monkeypatch):
                 patch.setitem(sys.modules, name, module)
             arguments = ["run", str(file), *(["-o", out] if out else []), *map(str, flags)]
             result = CliRunner().invoke(main, arguments, input=stdin, catch_exceptions=False)
+        if out and (tmp_path / f"{out}.results.jsonl").exists():
+            out = f"{out}.results.jsonl"
         written = (tmp_path / out).read_text() if out and (tmp_path / out).is_file() else result.stdout
-        results = [json.loads(line) for line in written.splitlines()] if result.exit_code != 2 else None
-        return SimpleNamespace(status=result.exit_code, stderr=result.stderr, results=results, engine=engine)
+        shown = result.exit_code == 2 or "--dry-run" in flags
+        results = None if shown else [json.loads(line) for line in written.splitlines()]
+        return SimpleNamespace(
+            status=result.exit_code, stdout=result.stdout, stderr=result.stderr, results=results, engine=engine
+        )
 
     return run

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from laguna_cli.batch import source
+from laguna_cli.batch.layout import Source
 from laguna_cli.batch.scratch import Spool
 from laguna_core.settings import Sampling
 from tests.batch.scripted import CODEC
@@ -85,7 +86,7 @@ def test_a_value_reads_the_same_in_any_layout(run, odd, layout):
 
 def test_an_array_is_not_read_whole():
     file = io.BytesIO(json.dumps([GOOD] * 100_000).replace("},", "},\n").encode())
-    records = source.read_records(file, "in")
+    records = Source(file, "in", None, None).records()
     assert next(records).value == GOOD
     assert file.tell() < 200_000
 
@@ -220,7 +221,7 @@ def test_strict_and_dry_run_list_every_problem_and_load_nothing(run, flag, statu
 
 
 def test_a_file_of_bad_rows_loads_no_model(run):
-    done = run(["nonsense"])
+    done = run(["{nonsense"])
     assert (done.status, done.engine.loads, len(done.results)) == (1, 0, 1)
 
 

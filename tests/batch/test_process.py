@@ -65,6 +65,25 @@ def test_kill_9_again_and_again_then_resume(run, whole, start):
     assert len(done.engine.requests) <= 300 - before
 
 
+@pytest.mark.parametrize(("file", "out"), [("in.csv", "out.parquet"), ("in.parquet", "out.csv"), ("in.txt", "out.tsv")])
+def test_a_table_resumes_after_kill_9(run, start, file, out):
+    arrow = pytest.importorskip("pyarrow")
+    parquet = pytest.importorskip("pyarrow.parquet")
+    texts = [f"Question {number % 50}" for number in range(60)]
+    parquet.write_table(arrow.table({"text": texts}), "in.parquet")
+    Path("in.csv").write_text("\n".join(["text", *texts]))
+    Path("in.txt").write_text("\n".join(texts))
+    process = start("--column", "text", "-o", out, "--concurrency", "2", file=file, pause=0.01)
+    record = Path(f"{out}.results.jsonl")
+    while process.poll() is None and not (record.exists() and b"\n" in record.read_bytes()):
+        time.sleep(0.002)
+    process.kill()
+    assert process.wait() == -signal.SIGKILL and not Path(out).exists()
+    assert 0 < len(run(None, "--column", "text", "--seed", 3, file=file, out=out).engine.requests) < 60
+    run(None, "--column", "text", "--seed", 3, file=file, out=f"whole-{out}")
+    assert Path(out).read_bytes() == Path(f"whole-{out}").read_bytes()
+
+
 def test_a_second_writer_is_refused(run, whole, start):
     OUT.write_text("old")  # so that the first writer's lock has to survive a rewrite
     process = start("-o", OUT, "--overwrite", pause=0.1)

@@ -78,6 +78,15 @@ def test_changed_flags_are_still_refused(resume, flags, changes):
     assert Path("out.jsonl").read_bytes() == (FOLDER / "killed.jsonl").read_bytes()
 
 
+def test_a_stop_flag_that_is_now_read_with_escapes_is_a_note(run):
+    Path("out.jsonl").write_bytes(
+        (FOLDER / "killed.jsonl").read_bytes().replace(b'"--seed"', rb'"--stop": ["\\n"], "--seed"')
+    )
+    for stop, status in ("x", 2), (r"\n", 1):
+        done = run(None, *FLAGS, "--stop", stop, file=FOLDER / "rows.jsonl", fingerprint=fingerprint("killed.jsonl"))
+        assert done.status == status and "--stop was" in done.stderr
+
+
 @pytest.mark.hub
 def test_the_real_model_finishes_the_killed_run_as_the_first_release_would(tmp_path):
     output = shutil.copyfile(FOLDER / "killed.jsonl", tmp_path / "out.jsonl")

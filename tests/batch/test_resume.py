@@ -242,6 +242,12 @@ def test_a_disk_fault_is_never_success(run, monkeypatch, call):
     assert run(None).results == run(None, out=None).results
 
 
+def test_quiet_leaves_only_warnings_and_errors(run, monkeypatch):
+    monkeypatch.setattr(progress, "_LINE_SECONDS", 0)
+    assert run(ROWS, "-q").stderr == ""
+    assert "line 41: " in run([*ROWS, "{"], "-q").stderr
+
+
 def test_progress_is_plain_lines_when_stderr_is_not_a_terminal(run, monkeypatch):
     monkeypatch.setattr(progress, "_LINE_SECONDS", 0)
     stderr = run(ROWS).stderr

@@ -24,6 +24,7 @@ _TOO_DEEP = f"The row is nested deeper than the limit of {MAX_DEPTH} levels. Fla
 _BINARY = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Excel", b"\x28\xb5\x2f\xfd": "zstd"}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _VISIBLE = re.compile(r"\S")
+_LAST_COMMA = re.compile(r",(?=\s*\]\s*\Z)")  # left after an array's last row by editing it
 _CHUNK = 2**16
 
 
@@ -192,6 +193,7 @@ class _Object(dict[str, Any]):
 
 
 def _whole(text: str, name: str) -> Iterator[Record]:
+    text = _LAST_COMMA.sub(" ", text)
     values: list[Any] = []
     at, damaged = 0, bool(_UNDECODED.search(text))
     try:

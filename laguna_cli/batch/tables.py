@@ -24,6 +24,7 @@ class Header:
     line: int  # on which it ends
     names: tuple[str, ...]
     titles: int = 0  # rows above it that are not empty
+    padded: bool = False  # a space follows each delimiter, as people type it
 
 
 def find_header(text: TextIO, usual: str, wanted: Collection[str]) -> Header:
@@ -31,7 +32,7 @@ def find_header(text: TextIO, usual: str, wanted: Collection[str]) -> Header:
     lines = list(itertools.islice(iter(lambda: text.readline(MAX_ROW_CHARS), ""), _HEAD_LINES))
     ranked = [((-1, False, 0, 0), Header(usual, 0, ()))]
     for delimiter in (usual, *_DELIMITERS):
-        reader = _reader(lines, delimiter, strict=False)
+        reader = _reader(lines, delimiter=delimiter)
         rows: list[tuple[int, list[str]]] = []
         with suppress(csv.Error):  # reading the whole file reports it
             rows += ((reader.line_num, _trimmed(cells)) for cells in reader if _trimmed(cells))
@@ -42,14 +43,16 @@ def find_header(text: TextIO, usual: str, wanted: Collection[str]) -> Header:
                 named, below = len(set(names) & set(wanted)), rows[titles + 1 :]
                 # With none of the wanted names, the likeliest header is still needed, to list the columns.
                 regular = not named and width > 1 and {len(others) for _, others in below} == {len(cells)}
-                ranked.append(((named, regular, -titles, width), Header(delimiter, line, names, titles)))
+                padded = width > 1 and all(cell.startswith(" ") for cell in cells[1:])
+                ranked.append(((named, regular, -titles, width), Header(delimiter, line, names, titles, padded)))
     return max(ranked, key=lambda pair: pair[0])[1]
 
 
 def csv_records(text: TextIO, name: str, header: Header) -> Iterator[Record]:
     names = [column or f"column_{number}" for number, column in enumerate(header.names, 1)]
     _check_unique(names, name)
-    reader = _reader(_whole_lines(text, name, header.line), header.delimiter, strict=True)
+    lines = _whole_lines(text, name, header.line)
+    reader = _reader(lines, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
     line = header.line + 1  # on which the next row starts
     try:
         for cells in reader:
@@ -66,9 +69,9 @@ def csv_records(text: TextIO, name: str, header: Header) -> Iterator[Record]:
         ) from None
 
 
-def _reader(lines: Iterable[str], delimiter: str, strict: bool) -> Any:
+def _reader(lines: Iterable[str], **dialect: Any) -> Any:
     csv.field_size_limit(MAX_ROW_CHARS)
-    return csv.reader(lines, delimiter=delimiter, strict=strict)
+    return csv.reader(lines, **dialect)
 
 
 def _whole_lines(text: TextIO, name: str, skip: int) -> Iterator[str]:

@@ -45,9 +45,10 @@ def openai_line(name="r", url="/v1/chat/completions", **body):
         json.dumps(ROWS).encode(),
         json.dumps(ROWS, indent=2).encode("utf-16"),
         ("[" + ",\n".join(LINES) + "]").encode(),
+        ("[" + ",\n".join(LINES) + ",\n]\n").encode(),
         "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_every_way_of_saving_gives_the_same_results(run, data):
     clean = run(ROWS, "--seed", 1, out=None)

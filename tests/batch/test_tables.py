@@ -45,6 +45,7 @@ def arrow():
         ("in.csv", CLEAN.encode()),
         ("in.CSV", CLEAN.replace("\n", "\r\n").encode("utf-8-sig")),
         ("in.csv", SEMICOLONS.encode()),
+        ("in.csv", CLEAN.replace("d,t", "d, t").replace(',"', ', "').encode()),
         ("in.csv", ("sep=;\n" + SEMICOLONS).encode()),
         ("in.tsv", SEMICOLONS.replace(';"', '\t"').replace("d;", "d\t").encode("utf-16")),
         ("in.csv", ("Reviews 2024,\n,\n" + CLEAN + ",\n\n").encode()),
@@ -52,7 +53,7 @@ def arrow():
         ("in.jsonl", "".join(json.dumps(row) + "\n" for row in CELLS).encode()),
         ("misnamed.csv", json.dumps(CELLS).encode()),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_every_way_of_saving_a_table_gives_the_same_rows(run, file, data):
     done = run(data, *TEMPLATE, file=file)

@@ -13,11 +13,11 @@ from laguna_core.checkpoint.source import TensorSource
 from laguna_core.checkpoint.synthetic import RandomSource
 from laguna_core.errors import LagunaError, MachineError
 from laguna_core.events import OnProgress, Progress
-from laguna_core.kv.storage import Store
+from laguna_core.kv.storage import Storage
 from laguna_core.model.share import Share
 from laguna_core.model.weights import Builder
 from laguna_core.plan.levels import LEVELS, Scale
-from laguna_core.plan.memory import geometry_of
+from laguna_core.plan.memory import layout_of
 from laguna_core.plan.setup import Setup
 from laguna_core.platform import device as devices
 from laguna_core.platform.graphs import Graphs
@@ -110,8 +110,8 @@ def _runner(
     graphs: Graphs | None,
     on_progress: OnProgress,
 ) -> Runner:
-    plan, geometry, done = setup.plan, geometry_of(setup.plan, setup.shape, setup.drafter_shape), count()
-    shape, drafter_shape = geometry.shape, geometry.drafter
+    plan, layout, done = setup.plan, layout_of(setup.plan, setup.shape, setup.drafter_shape), count()
+    shape, drafter_shape = layout.shape, layout.drafter
     layers = len(shape.layers) + (len(drafter_shape.body.layers) if drafter_shape else 0)
 
     def on_layer() -> None:
@@ -124,4 +124,4 @@ def _runner(
     model = builder.target(target, shape)
     dflash = DFlash.build(builder, drafter, drafter_shape) if drafter and drafter_shape else None
     devices.release_cache()
-    return Runner(model, dflash, Store(ops, geometry, plan.lanes, plan.frames, plan.archive_pages), graphs)
+    return Runner(model, dflash, Storage(ops, layout, plan.slots, plan.pages, plan.host_pages), graphs)

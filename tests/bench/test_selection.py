@@ -16,7 +16,7 @@ def engine(small):
     engine.context = engine.open_context()
     engine.generate(request(random_tokens(SEALED * PAGE), 2, engine.context))
     engine.context.queries = range(QUERY_HISTORY)
-    engine.runner.store.ops.page_mass = lambda queries, *_: queries[:, :2, :SEALED].transpose(0, 1)
+    engine.runner.storage.ops.page_mass = lambda queries, *_: queries[:, :2, :SEALED].transpose(0, 1)
     return engine
 
 
@@ -30,13 +30,13 @@ def want(queries, wants):
 
 
 def kept(engine):
-    return engine.runner.store.held[engine.context.lane, ..., : SEALED - engine.context.dropped].tolist()
+    return engine.runner.storage.held[engine.context.slot, ..., : SEALED - engine.context.dropped].tolist()
 
 
 @pytest.fixture
 def choose(engine):
     def run(wants):
-        engine.residency.choose(engine.context, [want(torch.empty(len(wants), 2, 64), wants)])
+        engine.pager.choose(engine.context, [want(torch.empty(len(wants), 2, 64), wants)])
         return kept(engine)[0][0]
 
     return run
@@ -47,12 +47,12 @@ def reply(engine):
     """Gives every head's pages, when only one head's latest queries and question want any."""
 
     def run(latest, question=()):
-        store, lane = engine.runner.store, engine.context.lane
-        for parts, wants in ((store.histories, latest), (store.questions, question)):
+        storage, lane = engine.runner.storage, engine.context.slot
+        for parts, wants in ((storage.histories, latest), (storage.questions, question)):
             for part in parts:
                 want(part[lane], ())
             want(parts[0][lane, :, 0], wants)
-        engine.residency.choose_for_reply(engine.context)
+        engine.pager.choose_for_reply(engine.context)
         return [head for layer in kept(engine) for head in layer]
 
     return run

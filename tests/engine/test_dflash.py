@@ -16,7 +16,7 @@ def draft_logits(engine, context, anchor):
     mailbox.write([Block(context, request([0]).sampling, [anchor], 15)])
     board = mailbox.board
     runner.ops.begin_cycle(board, None, runner.dflash.shape.mask_token)
-    return runner.dflash.logits(runner.target, board.masked, board.rows, runner.store.drafter_rings)[1:]
+    return runner.dflash.logits(runner.target, board.masked, board.rows, runner.storage.drafter_rings)[1:]
 
 
 def after_prefill(engine, tokens):

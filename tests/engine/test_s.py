@@ -119,7 +119,7 @@ def test_the_drafter_at_position_32_000_matches_a_computation_from_scratch(tmp_p
     mailbox = Mailbox(1, 16, runner.ops.device)
     mailbox.write([Block(context, request([0]).sampling, truth[-1:], 15)])
     runner.ops.begin_cycle(mailbox.board, None, shape.mask_token)
-    actual = runner.dflash.logits(runner.target, mailbox.board.masked, mailbox.board.rows, runner.store.drafter_rings)
+    actual = runner.dflash.logits(runner.target, mailbox.board.masked, mailbox.board.rows, runner.storage.drafter_rings)
 
     weights = {name: value.float() for name, value in stored.items()}
     block = oracle.model.embed_tokens(torch.tensor([truth[-1], *[shape.mask_token] * 15]))

@@ -180,8 +180,8 @@ def test_chained_cycles_give_the_plain_tokens_and_the_same_next_turn(tiny, draft
 def test_a_wasted_cycle_costs_the_next_page_turn_no_query(tiny):
     engine, seen = engine_for(tiny, kv_pool=512), []
     prompt = (*random_tokens(629), engine.setup.codec.think_start)  # the budget ends just before position 640
-    choose = engine.residency.choose_for_reply
-    engine.residency.choose_for_reply = lambda context: (seen.append(context.queries), choose(context))
+    choose = engine.pager.choose_for_reply
+    engine.pager.choose_for_reply = lambda context: (seen.append(context.queries), choose(context))
     for engine.overlaps in (False, True):
         reply = engine.generate(request(prompt, 20, engine.open_context(), think_budget=6))
         assert reply.token_ids[6] == engine.setup.codec.think_end

@@ -12,7 +12,7 @@ QUESTION = 128  # the longest last chunk of a paged prompt
 
 def ask(engine, context, prompt, tokens=12, **options):
     reply = engine.generate(request(prompt, tokens, context, temperature=1.0, **options))
-    assert_tables(engine.runner.store, context)
+    assert_tables(engine.runner.storage, context)
     return reply
 
 
@@ -40,20 +40,20 @@ def test_a_cancelled_prefill_goes_on_where_it_stopped(engine):
     assert reply.token_ids == expected.token_ids and reply.stats.cached_tokens == 768
     engine.close_context(context)
     cancel_after(engine, request(prompt), 3)
-    assert_owned(engine.runner.store, [])
+    assert_owned(engine.runner.storage, [])
 
 
 @pytest.mark.parametrize("length", [505, 515, 1000])
 def test_retry_and_cancel_give_the_same_reply_and_prefill_little(engine, length):
-    prompt, context, store = random_tokens(length), engine.open_context(), engine.runner.store
+    prompt, context, storage = random_tokens(length), engine.open_context(), engine.runner.storage
     first = ask(engine, context, prompt, 40)
-    pages = resident_pages(store, context).tolist()
+    pages = resident_pages(storage, context).tolist()
     for cancel in (False, True):
         if cancel:
             cut, _ = cancel_after(engine, request(prompt, 40, context, temperature=1.0), 9)
             assert cut.token_ids == first.token_ids[:9]
         again = ask(engine, context, prompt, 40)
-        assert again.token_ids == first.token_ids and resident_pages(store, context).tolist() == pages
+        assert again.token_ids == first.token_ids and resident_pages(storage, context).tolist() == pages
         assert again.stats.prefilled_tokens <= QUESTION and again.stats.paged
 
 
@@ -92,7 +92,7 @@ def test_rejected_drafts_do_not_reach_the_next_turn(tiny, cut):
         proposer = right_up_to(0, prompt, truth)
         said, _ = cancel_after(engine, request(prompt, 40, context, proposer, temperature=1.0), 9 + 20)
         reply = ask(engine, context, prompt + said.token_ids[: len(said.token_ids) - cut] + (40, 41), 8)
-        pages = resident_pages(engine.runner.store, context).tolist()
+        pages = resident_pages(engine.runner.storage, context).tolist()
         outcomes.append((len(said.token_ids), reply.token_ids, reply.stats.cached_tokens, pages))
     assert outcomes[0] == outcomes[1] and outcomes[0][0] > 16
 
@@ -108,4 +108,4 @@ def test_a_turn_that_was_cancelled_while_waiting_keeps_its_context(tiny):
     engine.cancel(other)
     run_all(engine, [])
     assert ask(engine, context, turn).stats.prefilled_tokens == 3
-    assert_owned(engine.runner.store, [context])
+    assert_owned(engine.runner.storage, [context])

@@ -40,8 +40,8 @@ def test_a_restored_chat_gives_the_same_tokens_and_drafts(tiny, drafter, tmp_pat
     restored = reopened.open_context()
     turn(reopened, restored, random_tokens(70, 9))  # what it held before is gone
     assert restore_context(reopened, restored, tmp_path / "kv").note is None
-    stores = [(engine.runner.store, each) for engine, each in ((unbroken, context), (reopened, restored))]
-    assert torch.equal(*(store.lanes[each.lane, : store.geometry.mark_bytes] for store, each in stores))
+    stores = [(engine.runner.storage, each) for engine, each in ((unbroken, context), (reopened, restored))]
+    assert torch.equal(*(storage.lanes[each.slot, : storage.layout.checkpoint_bytes] for storage, each in stores))
     for prompt in prompts:
         wanted, got = turn(unbroken, context, prompt), turn(reopened, restored, prompt)
         assert (got.token_ids, got.stats.accepted) == (wanted.token_ids, wanted.stats.accepted)
@@ -86,7 +86,7 @@ def test_damage_anywhere_is_refused_and_leaves_the_engine_whole(tiny, tmp_path):
     engine, path = engine_for(tiny, kv_pool=512), tmp_path / "kv"
     context, prompts = saved_chat(engine, path, 520)
     engine.close_context(context)
-    good, space = path.read_bytes(), engine.runner.store.space
+    good, space = path.read_bytes(), engine.runner.storage.space
     free = len(space.free_frames), len(space.free_entries)
     flips = [0, 7, 40, *range(1000, len(good), len(good) // 20), len(good) - 1]
     for data in [b"", good[:-1], good + b"x", *(good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in flips)]:

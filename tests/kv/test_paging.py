@@ -54,7 +54,7 @@ def test_draft_width_changes_neither_tokens_nor_pages(tiny, drafter, policy, dfl
     def run(width, proposer=None):
         engine.decoder.draft_tokens = width
         reply = engine.generate(request(prompt, 92, context, proposer, temperature=1.0))
-        pages = resident_pages(engine.runner.store, context).tolist()
+        pages = resident_pages(engine.runner.storage, context).tolist()
         engine.close_context(context)
         return reply, pages
 
@@ -76,7 +76,7 @@ def test_a_probe_ends_early_with_the_queries_of_a_whole_pass(tmp_path):
     block, seen = Block(asked.context, asked.sampling, random_tokens(16, 1)), []
     for probing in (True, False):
         runner.start([block], drafting=False, probing=probing)
-        seen.append([part.clone() for part in (*runner.store.histories, runner.store.caches[-1].records)])
+        seen.append([part.clone() for part in (*runner.storage.histories, runner.storage.caches[-1].records)])
     assert [torch.equal(*pair) for pair in zip(*seen, strict=True)] == [True, True, False]
 
 
@@ -84,12 +84,12 @@ def test_a_probe_ends_early_with_the_queries_of_a_whole_pass(tmp_path):
 @pytest.mark.parametrize("system", [0, 150])
 def test_first_page_system_prompt_and_newest_pages_stay(tiny, policy, system):
     engine = engine_for(tiny, kv_pool=POOL, kv_policy=policy)
-    store, context, differing = engine.runner.store, engine.open_context(), 0
+    storage, context, differing = engine.runner.storage, engine.open_context(), 0
     engine.submit(request(random_tokens(1520), 25, context, system_tokens=system))
     while engine.busy:
         engine.step()
-        assert_tables(store, context)
-        heads = [set(head) for head in resident_pages(store, context).flatten(0, 1).tolist()]
+        assert_tables(storage, context)
+        heads = [set(head) for head in resident_pages(storage, context).flatten(0, 1).tolist()]
         pages = pages_for(context.length)
         assert set.intersection(*heads) >= {0, *range(pages_for(system)), *range(pages - 1 - NEWEST_PAGES, pages)}
         differing = max(differing, len(set(map(frozenset, heads))))
@@ -99,14 +99,14 @@ def test_first_page_system_prompt_and_newest_pages_stay(tiny, policy, system):
 @pytest.mark.parametrize("length", [490, 1000], ids=["paging starts in the reply", "paged prompt"])
 def test_the_question_lasts_through_the_reply_and_its_continuation(tiny, length):
     engine, prompt = engine_for(tiny, kv_pool=POOL), random_tokens(length)
-    store, context = engine.runner.store, engine.open_context()
+    storage, context = engine.runner.storage, engine.open_context()
 
     def stored():
-        return torch.stack([question[context.lane] for question in store.questions])
+        return torch.stack([question[context.slot] for question in storage.questions])
 
     engine.generate(request(prompt, 1, context))
     slots = [position % QUERY_HISTORY for position in range(length - QUESTION_QUERIES, length)]
-    asked = torch.stack([history[context.lane, slots] for history in store.histories])
+    asked = torch.stack([history[context.slot, slots] for history in storage.histories])
     said = engine.generate(request(prompt, 70, context)).token_ids
     assert torch.allclose(stored(), asked, atol=1e-4)  # a retry may compute the last row alone
     asked = stored()
@@ -118,11 +118,11 @@ def test_the_question_lasts_through_the_reply_and_its_continuation(tiny, length)
 
 def test_a_paged_prompt_ends_with_the_choice_for_its_reply(tiny):
     engine = engine_for(tiny, kv_pool=POOL)
-    store, context = engine.runner.store, engine.open_context()
+    storage, context = engine.runner.storage, engine.open_context()
     engine.generate(request(random_tokens(1500), 1, context))
-    pages = resident_pages(store, context)
-    engine.residency.choose_for_reply(context)
-    assert context.archived == 1500 // 64 and torch.equal(resident_pages(store, context), pages)
+    pages = resident_pages(storage, context)
+    engine.pager.choose_for_reply(context)
+    assert context.archived == 1500 // 64 and torch.equal(resident_pages(storage, context), pages)
 
 
 def test_stats_count_what_is_resident_and_what_is_on_the_host(tiny):
@@ -160,5 +160,7 @@ def test_triton_back_end_pages_like_the_reference(tiny):
         engine.generate(request(prompt[:-3], 1, context))
         runner.target, runner.ops = own
         reply = engine.generate(request(prompt, 3, context))
-        outcomes.append((reply.token_ids, resident_pages(runner.store, context).tolist(), reply.stats.prefilled_tokens))
+        outcomes.append(
+            (reply.token_ids, resident_pages(runner.storage, context).tolist(), reply.stats.prefilled_tokens)
+        )
     assert outcomes[0] == outcomes[1] and outcomes[0][2] == 3

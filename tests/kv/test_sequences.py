@@ -1,4 +1,4 @@
-"""Several sequences in one store, with room to spare and without."""
+"""Several sequences in one storage, with room to spare and without."""
 
 import random
 from collections import Counter
@@ -8,7 +8,7 @@ import pytest
 
 from laguna_core.events import Finished, Generated
 from laguna_core.load import load, prepare
-from laguna_core.plan.memory import geometry_of
+from laguna_core.plan.memory import layout_of
 from laguna_core.settings import Settings
 from tests.support.engines import random_tokens, request, right_up_to, run_all
 from tests.support.stores import assert_owned
@@ -21,21 +21,21 @@ MIXED = [
 GROWING = [request(random_tokens(length, length), 340, seed=length, temperature=1.0) for length in (250, 30, 31, 400)]
 
 
-def build(model, concurrency, spare_frames=None, archive_pages=None, sharing=True, suspend=1 << 30, drafter="none"):
+def build(model, concurrency, spare_frames=None, host_pages=None, sharing=True, suspend=1 << 30, drafter="none"):
     settings = Settings(str(model), str(drafter), device="cpu", kv_pool=512, max_context=1280, concurrency=concurrency)
     setup = prepare(settings)
-    plan, geometry = setup.plan, geometry_of(setup.plan, setup.shape, setup.drafter_shape)
-    assert plan.lanes == concurrency
+    plan, layout = setup.plan, layout_of(setup.plan, setup.shape, setup.drafter_shape)
+    assert plan.slots == concurrency
     if spare_frames is not None:
-        plan = replace(plan, frames=geometry.lane_frames(1) + geometry.table_length + spare_frames)
+        plan = replace(plan, pages=layout.slot_pages(1) + layout.table_length + spare_frames)
     budgets = {"shared prefixes": sharing << 30, "suspended rows": suspend}
-    plan = replace(plan, archive_pages=archive_pages or plan.archive_pages, host_parts=plan.host_parts | budgets)
+    plan = replace(plan, host_pages=host_pages or plan.host_pages, host_parts=plan.host_parts | budgets)
     return load(replace(setup, plan=plan))
 
 
 def drive(engine, requests, between=lambda: None):
     """Checks ownership after every step, and counts the most rows that were ever in each state."""
-    scheduler, store = engine.scheduler, engine.runner.store
+    scheduler, storage = engine.scheduler, engine.runner.storage
     numbers, finished, streamed, most = [engine.submit(each) for each in requests], {}, {}, Counter()
     chats = {each.context for each in requests if each.context}
     for _ in range(3000):
@@ -45,7 +45,7 @@ def drive(engine, requests, between=lambda: None):
             elif isinstance(event, Finished):
                 finished[event.request] = event
         jobs = [*scheduler.waiting, *scheduler.decoding, *scheduler.suspended, *filter(None, [scheduler.prefilling])]
-        assert_owned(store, {*(job.context for job in jobs), *chats, *scheduler.prefixes._kept})
+        assert_owned(storage, {*(job.context for job in jobs), *chats, *scheduler.prefixes._kept})
         restarted = sum(job.generated > 0 for job in scheduler.waiting)
         most |= Counter(decoding=len(scheduler.decoding), suspended=len(scheduler.suspended), restarted=restarted)
         between()
@@ -57,7 +57,7 @@ def drive(engine, requests, between=lambda: None):
         pass
     for context in chats:
         engine.close_context(context)
-    assert_owned(store, [])
+    assert_owned(storage, [])
     return [finished[number] for number in numbers], most
 
 
@@ -110,7 +110,7 @@ def test_rows_give_way_when_frames_run_out(tiny, growing, budget, state):
 def test_rows_share_an_archive_that_holds_one_context(tiny):
     """With no limit on their replies, any of them could come to need all of it."""
     rows = [replace(each, sampling=replace(each.sampling, max_tokens=None)) for each in GROWING]
-    engine = build(tiny, 4, archive_pages=20)
+    engine = build(tiny, 4, host_pages=20)
     for each in rows:
         engine.submit(each)
     for _ in rows:
@@ -119,7 +119,7 @@ def test_rows_share_an_archive_that_holds_one_context(tiny):
 
 
 def test_rows_give_way_when_the_archive_runs_out(tiny, growing):
-    replies, most = drive(drafting(build(tiny, 4, archive_pages=20)), sped_up(growing))
+    replies, most = drive(drafting(build(tiny, 4, host_pages=20)), sped_up(growing))
     assert tokens(replies) == growing and most["restarted"]
     assert [reply.stats.paged for reply in replies] == [True, False, False, True]
 
@@ -127,7 +127,7 @@ def test_rows_give_way_when_the_archive_runs_out(tiny, growing):
 @pytest.mark.parametrize("seed", range(4))
 def test_chats_rows_and_cancels_in_a_tight_store(tiny, growing, seed):
     choose = random.Random(seed)
-    engine = drafting(build(tiny, 3, choose.choice((0, 8, 12)), archive_pages=20, suspend=seed % 2 << 30))
+    engine = drafting(build(tiny, 3, choose.choice((0, 8, 12)), host_pages=20, suspend=seed % 2 << 30))
     order = choose.sample(range(4), 4) + choose.sample(range(4), 2)
     rows = [replace(sped_up(growing)[row], context=choose.choice((None, engine.open_context()))) for row in order]
     for each in rows:

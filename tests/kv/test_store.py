@@ -1,4 +1,4 @@
-"""The store under any order of its operations, with no model: each position's keys are a function of its token."""
+"""The storage under any order of its operations, with no model: each position's keys are a function of its token."""
 
 import random
 from dataclasses import replace
@@ -12,11 +12,11 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from laguna_core.checkpoint.config import parse_model
 from laguna_core.engine.prefill import Chunks
 from laguna_core.kv.context import Context
-from laguna_core.kv.layout import Geometry, pages_for
-from laguna_core.kv.paging.policy import Residency
-from laguna_core.kv.prefix_cache import Prefixes
+from laguna_core.kv.layout import Layout, pages_for
+from laguna_core.kv.paging.policy import Pager
+from laguna_core.kv.prefix_cache import PrefixCache
 from laguna_core.kv.rewind import mark, rewind
-from laguna_core.kv.storage import Store
+from laguna_core.kv.storage import Storage
 from laguna_kernels.layout import PAGE, split_records
 from laguna_kernels.reference import ReferenceOps
 from tests.support.stores import assert_owned, assert_tables, resident_pages
@@ -33,35 +33,35 @@ WHICH = st.integers(0, 2)
 class Operations(RuleBasedStateMachine):
     def __init__(self, policy, seen):
         super().__init__()
-        geometry = Geometry(SHAPE, None, torch.float32, 16, policy, POOL, LIMIT)
-        frames = geometry.lane_frames(2) + 2 * POOL + 5
-        self.store = Store(ReferenceOps(torch.device("cpu"), torch.float32), geometry, 3, frames, 2 * LIMIT)
-        self.residency, self.prefixes = Residency(self.store), Prefixes(self.store, 1 << 30)
-        self.pool = split_records(self.store.pool, 16)[0]
-        self.ring = split_records(self.store.caches[1].records, 16)[0]
+        layout = Layout(SHAPE, None, torch.float32, 16, policy, POOL, LIMIT)
+        frames = layout.slot_pages(2) + 2 * POOL + 5
+        self.storage = Storage(ReferenceOps(torch.device("cpu"), torch.float32), layout, 3, frames, 2 * LIMIT)
+        self.pager, self.prefixes = Pager(self.storage), PrefixCache(self.storage, 1 << 30)
+        self.pool = split_records(self.storage.pool, 16)[0]
+        self.ring = split_records(self.storage.caches[1].records, 16)[0]
         # As in the engine, chats rewind and rows share prefixes. Context 0 is the chat.
         self.contexts, self.random, self.seen = [Context() for _ in range(3)], random.Random(0), seen
 
     def write(self, context, count, kept):
         end = context.length + count
-        if self.residency.overflows(end):
-            self.residency.open(context, end)
-            if self.store.geometry.scored:
+        if self.pager.overflows(end):
+            self.pager.open(context, end)
+            if self.storage.layout.scored:
                 queries = KEYS[self.random.sample(range(1000), 4), 0, :, 0].repeat(1, 3, 1)
-                self.residency.choose(context, [queries, -queries])
+                self.pager.choose(context, [queries, -queries])
             self.seen.add("evict")
         tokens, positions = self.random.choices(range(1000), k=count), torch.arange(context.length, end)
-        frames = self.store.tables[context.lane][..., positions // PAGE - context.dropped]
+        frames = self.storage.tables[context.slot][..., positions // PAGE - context.dropped]
         self.pool[frames, LAYERS, HEADS, :, positions % PAGE] = KEYS[tokens].permute(1, 2, 0, 3, 4)
         last = positions[-PAGE * self.ring.shape[1] :]
-        self.ring[context.lane, last // PAGE % self.ring.shape[1], :, :, last % PAGE] = KEYS[tokens[-len(last) :], 0]
-        self.store.commit(context, tokens[:kept], count)
+        self.ring[context.slot, last // PAGE % self.ring.shape[1], :, :, last % PAGE] = KEYS[tokens[-len(last) :], 0]
+        self.storage.commit(context, tokens[:kept], count)
 
     def seat(self, context, end):
-        before = (context.lane, list(context.frames), list(context.entries))
-        if end <= LIMIT * PAGE and self.store.seat(context, end, end):
+        before = (context.slot, list(context.frames), list(context.entries))
+        if end <= LIMIT * PAGE and self.storage.seat(context, end, end):
             return True
-        assert before == (context.lane, context.frames, context.entries)
+        assert before == (context.slot, context.frames, context.entries)
         self.seen.add("refuse")
         return False
 
@@ -73,7 +73,7 @@ class Operations(RuleBasedStateMachine):
                 count = CHUNKS.end(context.length, end) - context.length
                 self.write(context, count, count)
             if which == 0:
-                mark(self.store, context)
+                mark(self.storage, context)
 
     @rule(which=WHICH, width=st.integers(1, 16), accepted=st.integers(1, 16))
     def verify_and_roll_back(self, which, width, accepted):
@@ -87,15 +87,15 @@ class Operations(RuleBasedStateMachine):
         context = self.contexts[0]
         if context.length and self.seat(context, context.length):
             position, dropped = max(context.length - back, 0), context.dropped
-            rewind(self.store, context, position)
+            rewind(self.storage, context, position)
             assert context.length <= position
             self.seen.add("recall" if context.length and context.dropped < dropped else "rewind")
 
     @rule(which=WHICH)
     def suspend(self, which):
-        if (context := self.contexts[which]).lane is not None:
-            self.store.suspend(context)
-            assert self.store.snapshot_bytes(context) == context.snapshot.lane.nbytes + context.snapshot.frames.nbytes
+        if (context := self.contexts[which]).slot is not None:
+            self.storage.suspend(context)
+            assert self.storage.snapshot_bytes(context) == context.snapshot.slot.nbytes + context.snapshot.frames.nbytes
             self.seen.add("suspend paged" if context.dropped else "suspend")
 
     @rule(which=WHICH)
@@ -105,9 +105,9 @@ class Operations(RuleBasedStateMachine):
     @rule(source=st.integers(1, 2))
     def share(self, source):
         donor = self.contexts[source]
-        if donor.lane is not None and donor.length:
+        if donor.slot is not None and donor.length:
             self.prefixes.offer(donor)
-            self.store.clear(self.contexts[3 - source])
+            self.storage.clear(self.contexts[3 - source])
             fork = self.contexts[3 - source] = self.prefixes.find(donor.tokens, donor.length, 1)
             assert fork.tokens == donor.tokens
             self.seen.add("share paged" if fork.entries else "share")
@@ -117,35 +117,35 @@ class Operations(RuleBasedStateMachine):
         if prefix:
             self.prefixes.evict()
         else:
-            self.store.clear(self.contexts[which])
+            self.storage.clear(self.contexts[which])
 
     @invariant()
     def ownership(self):
-        assert_owned(self.store, [*self.contexts, *self.prefixes._kept])
+        assert_owned(self.storage, [*self.contexts, *self.prefixes._kept])
 
     @invariant()
     def contents(self):
         for context in self.contexts:
-            if context.lane is None or not context.length:
+            if context.slot is None or not context.length:
                 continue
-            assert_tables(self.store, context)
-            tokens, pages = torch.tensor(context.tokens), resident_pages(self.store, context).long()
+            assert_tables(self.storage, context)
+            tokens, pages = torch.tensor(context.tokens), resident_pages(self.storage, context).long()
             positions = (pages[..., None] * PAGE + torch.arange(PAGE)).flatten(2)
             positions = positions[..., : context.length - context.shift]
-            frames = self.store.tables[context.lane][..., torch.arange(positions.shape[-1]) // PAGE]
+            frames = self.storage.tables[context.slot][..., torch.arange(positions.shape[-1]) // PAGE]
             stored = self.pool[frames, LAYERS, HEADS, :, positions % PAGE]
             assert torch.equal(stored, KEYS[tokens[positions], LAYERS, HEADS])
             window = torch.arange(max(context.length - CONFIG["sliding_window"] + 1, 0), context.length)
-            ring = self.ring[context.lane, window // PAGE % self.ring.shape[1], :, :, window % PAGE]
+            ring = self.ring[context.slot, window // PAGE % self.ring.shape[1], :, :, window % PAGE]
             assert torch.equal(ring, KEYS[tokens[window], 0])
             assert len(context.frames) >= pages_for(context.length) - context.dropped
 
     def teardown(self):
         for context in self.contexts:
-            self.store.clear(context)
+            self.storage.clear(context)
         while self.prefixes.evict():
             pass
-        assert_owned(self.store, [])
+        assert_owned(self.storage, [])
 
 
 @pytest.mark.parametrize("policy", ["scored", "recent", "exact"])

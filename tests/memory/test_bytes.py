@@ -7,10 +7,10 @@ import torch
 
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.synthetic import RandomSource
-from laguna_core.kv.storage import Store
+from laguna_core.kv.storage import Storage
 from laguna_core.model.weights import Builder
 from laguna_core.plan.levels import LEVELS, Scale
-from laguna_core.plan.memory import GIB, Machine, geometry_of, plan_memory
+from laguna_core.plan.memory import GIB, Machine, layout_of, plan_memory
 from laguna_core.settings import Settings
 from laguna_core.speculate.dflash import DFlash
 from laguna_kernels.reference import ReferenceOps
@@ -31,15 +31,15 @@ def size(value):
 def test_the_store(bits, policy):
     flags = Settings(kv_pool=512, kv_bits=bits, kv_policy=policy, max_context=4096, concurrency=2)
     plan = plan_memory(Machine(80 * GIB, 64 * GIB), XS.shape, XS.drafter_shape, flags)
-    geometry = geometry_of(plan, XS.shape, XS.drafter_shape)
-    store = Store(ReferenceOps(CPU, torch.bfloat16), geometry, plan.lanes, plan.frames, plan.archive_pages)
-    assert size(store.pool) == plan.parts["rings"] + plan.parts["pool"]
-    assert store.lanes.data_ptr() == store.pool.data_ptr()
-    assert size(store.archive.sketch) == plan.parts["sketch"]
-    assert store.archive.host_bytes == 0
-    store.archive.allocate(list(range(plan.archive_pages)))
-    pinned = sum(entry.nbytes for entry in store.archive.view.records.values())
-    assert pinned <= store.archive.host_bytes == plan.host_parts["paged KV"] < 1.1 * pinned + (64 << 20)
+    layout = layout_of(plan, XS.shape, XS.drafter_shape)
+    storage = Storage(ReferenceOps(CPU, torch.bfloat16), layout, plan.slots, plan.pages, plan.host_pages)
+    assert size(storage.pool) == plan.parts["rings"] + plan.parts["pool"]
+    assert storage.lanes.data_ptr() == storage.pool.data_ptr()
+    assert size(storage.archive.sketch) == plan.parts["sketch"]
+    assert storage.archive.host_bytes == 0
+    storage.archive.allocate(list(range(plan.host_pages)))
+    pinned = sum(entry.nbytes for entry in storage.archive.view.records.values())
+    assert pinned <= storage.archive.host_bytes == plan.host_parts["paged KV"] < 1.1 * pinned + (64 << 20)
 
 
 @pytest.mark.parametrize("level", LEVELS)

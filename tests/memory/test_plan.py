@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.errors import MachineError
 from laguna_core.plan import setup
-from laguna_core.plan.memory import GIB, MIB, Machine, geometry_of, plan_memory
+from laguna_core.plan.memory import GIB, MIB, Machine, layout_of, plan_memory
 from laguna_core.platform.device import usable_vram
 from laguna_core.settings import KV_POLICIES, WEIGHT_LEVELS, Settings
 
@@ -59,17 +59,17 @@ def test_a_plan_stays_in_budget_and_obeys_the_flags_or_names_some_that_fit(machi
     assert flags.weights in ("auto", plan.weights) and flags.kv_bits in (None, plan.kv_bits)
     assert flags.max_context in (None, plan.max_context) and plan.kv_pool_tokens <= plan.max_context
     assert not flags.kv_pool or 0 <= plan.kv_pool_tokens - min(flags.kv_pool, plan.max_context) < 64
-    geometry = geometry_of(plan, pin.shape, pin.drafter_shape)
-    assert plan.frames >= geometry.lane_frames(1) + geometry.table_length
-    assert plan.frames >= geometry.lane_frames(plan.lanes) and 1 <= plan.lanes <= flags.concurrency
-    assert plan.archive_pages >= geometry.max_pages * geometry.pages_out
+    layout = layout_of(plan, pin.shape, pin.drafter_shape)
+    assert plan.pages >= layout.slot_pages(1) + layout.table_length
+    assert plan.pages >= layout.slot_pages(plan.slots) and 1 <= plan.slots <= flags.concurrency
+    assert plan.host_pages >= layout.max_pages * layout.pages_out
 
 
 @SEEDED
 @given(MACHINES, FLAGS)
 def test_concurrency_changes_only_the_room_and_takes_a_third_of_the_free_ram_at_most(machine, flags):
     one, many = plan_for(machine, replace(flags, concurrency=1)), plan_for(machine, flags)
-    room = {name: getattr(one, name) for name in ("lanes", "frames", "archive_pages", "parts", "host_parts")}
+    room = {name: getattr(one, name) for name in ("slots", "pages", "host_pages", "parts", "host_parts")}
     assert replace(many, **room) == one
     if one.fits:
         least = one.host_bytes - one.host_parts["shared prefixes"] - one.host_parts["suspended rows"]
@@ -94,7 +94,7 @@ def test_the_size_of_each_level(level, size):
 )
 def test_many_sequences_leave_the_host_room(model, vram, most):
     plan = plan_for(Machine(vram, 128 * GIB), Settings(model=model, concurrency=32))
-    assert plan.lanes > 1 and plan.host_parts["suspended rows"] > 0 and plan.host_bytes < most * GIB
+    assert plan.slots > 1 and plan.host_parts["suspended rows"] > 0 and plan.host_bytes < most * GIB
 
 
 def test_what_cannot_fit_is_refused_before_any_download(monkeypatch):

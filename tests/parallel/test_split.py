@@ -59,7 +59,7 @@ def test_s_on_four_cards():
 @pytest.mark.parametrize("tp", [2, 4, 8])
 def test_many_sequences_on_many_ranks_stay_within_the_host(tp):
     plan = s_on(47, tp=tp, concurrency=32)
-    assert plan.fits and plan.lanes > 1 and plan.host_bytes <= 64 * GIB and plan.vram_bytes <= 47 * GIB
+    assert plan.fits and plan.slots > 1 and plan.host_bytes <= 64 * GIB and plan.vram_bytes <= 47 * GIB
 
 
 @pytest.mark.parametrize(("model", "sizes"), [("s", "1 or 2 or 4 or 8"), ("smol-135m", "1 or 3")])

@@ -19,10 +19,10 @@ from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.shards import DTYPES
 from laguna_core.checkpoint.synthetic import RandomSource
 from laguna_core.kv.context import Context
-from laguna_core.kv.storage import Store
+from laguna_core.kv.storage import Storage
 from laguna_core.model.weights import Builder
 from laguna_core.plan.levels import LEVELS
-from laguna_core.plan.memory import GIB, Machine, geometry_of, plan_memory
+from laguna_core.plan.memory import GIB, Machine, layout_of, plan_memory
 from laguna_core.runner import warmup
 from laguna_core.runner.runner import Runner
 from laguna_core.settings import Settings
@@ -91,9 +91,9 @@ def record(ops, name):
     dflash = drafter and DFlash.build(builder, Shapes(drafter, CPU), drafter)
     ops.device = CPU
     runner = Runner(
-        target, dflash, Store(ops, geometry_of(plan, shape, drafter), plan.lanes, plan.frames, plan.archive_pages), None
+        target, dflash, Storage(ops, layout_of(plan, shape, drafter), plan.slots, plan.pages, plan.host_pages), None
     )
-    for index, work in enumerate(warmup.passes(runner, Context(lane=0), plan)):
+    for index, work in enumerate(warmup.passes(runner, Context(slot=0), plan)):
         ops.prefill = index >= len(warmup.ROW_TILES)
         work()
     ops.device = torch.device("meta")

@@ -43,12 +43,10 @@ def run_all(engine, requests):
 def prompt_logits(engine, prompt):
     """Every position's logits, through the engine's own chunks and paging."""
     job = Job(0, request(prompt), engine.setup.codec, engine.setup.plan.max_context)
-    assert engine.runner.store.seat(job.context, len(prompt), len(prompt))
+    assert engine.runner.storage.seat(job.context, len(prompt), len(prompt))
     logits = []
     while job.context.length < len(prompt):
-        hidden, _ = prefill_chunk(
-            engine.runner, engine.residency, job, engine.chunks.end(job.context.length, len(prompt))
-        )
+        hidden, _ = prefill_chunk(engine.runner, engine.pager, job, engine.chunks.end(job.context.length, len(prompt)))
         logits.append(engine.runner.target.logits(hidden))
-    engine.runner.store.clear(job.context)
+    engine.runner.storage.clear(job.context)
     return torch.cat(logits)

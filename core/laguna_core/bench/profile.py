@@ -23,7 +23,7 @@ OPS: tuple[str, ...] = (
     "route",
     "experts",
     "angles",
-    "store",
+    "storage",
     "attend",
     "sample",
     "propose",
@@ -162,4 +162,4 @@ def _cost(name: str, arguments: tuple[Any, ...]) -> tuple[str, int, int]:
         return name, size, 2 * first.numel() * len(entries) * PAGE
     if name == "add_norm":
         return name, first.nbytes * 2 + (0 if arguments[1] is None else arguments[1].nbytes), 0
-    return name, first.nbytes if name in ("store", "route", "sample", "propose", "top_shares") else 0, 0
+    return name, first.nbytes if name in ("storage", "route", "sample", "propose", "top_shares") else 0, 0

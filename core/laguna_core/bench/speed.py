@@ -153,7 +153,7 @@ def profile_context(engine: Engine, context: int, ceilings: Ceilings) -> dict[st
     context = min(context, setup.plan.kv_pool_tokens - 32)
     tokens, sampling = code_tokens(setup, context + 16), Sampling(max_tokens=1)
     engine.generate(Request(Prompt(tokens[:context]), sampling, context=kept))
-    runner.store.reserve(kept, len(tokens))
+    runner.storage.reserve(kept, len(tokens))
     plain, eight = (Block(kept, sampling, tokens[context : context + rows]) for rows in (1, 1 + CYCLE_DRAFTS))
     chunk = tokens[max(context - setup.plan.chunk, 0) : context]
     earlier = Block(replace(kept, tokens=kept.tokens[: context - len(chunk)]), sampling, chunk)
@@ -173,7 +173,7 @@ def _profile_page_turn(engine: Engine, context: int, ceilings: Ceilings) -> dict
     request = Request(Prompt(code_tokens(setup, context)), Sampling(max_tokens=1), context=kept)
     engine.generate(request)
     job = Job(0, request, setup.codec, setup.plan.max_context)
-    engine.runner.store.reserve_entries(kept, context + 1)
+    engine.runner.storage.reserve_entries(kept, context + 1)
 
     def turn() -> None:
         engine.decoder.turn_page(job)
@@ -181,6 +181,6 @@ def _profile_page_turn(engine: Engine, context: int, ceilings: Ceilings) -> dict
 
     with drafting(engine, None):
         turn()
-        lines = profile_pass(engine, turn, ceilings, reset=lambda: engine.residency.retreat(kept))
+        lines = profile_pass(engine, turn, ceilings, reset=lambda: engine.pager.retreat(kept))
     engine.close_context(kept)
     return {f"page turn, context {context:,}": lines}

@@ -46,7 +46,7 @@ class Steering:
 
     def restart(self) -> None:
         """Forgets all that follows the document."""
-        rewind(self.engine.runner.store, self._context, len(self._document))
+        rewind(self.engine.runner.storage, self._context, len(self._document))
 
     def follow(self, prompt: Prompt, reply: Sequence[int]) -> dict[int, int]:
         """The model's greedy choice at each position of the reply, given the script before that position."""
@@ -59,7 +59,7 @@ class Steering:
     def _steered_prefill(self, block: Block, on_queries: LayerHook | None = None) -> tuple[Tensor, Tensor]:
         start = block.context.length
         if start == len(self._document):
-            mark(self.engine.runner.store, block.context)
+            mark(self.engine.runner.storage, block.context)
         hidden, sample = self._prefill(block, on_queries)
         self.perplexity.add(start, hidden)
         return hidden, sample.fill_(self._steer(start + block.count, int(sample)))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from laguna_core.engine.request import Job
 from laguna_core.errors import EngineError
-from laguna_core.kv.paging.policy import Residency
+from laguna_core.kv.paging.policy import Pager
 from laguna_core.runner.batch import Block, Verdict
 from laguna_core.runner.runner import Runner, Ticket
 from laguna_core.settings import MAX_DRAFT_TOKENS
@@ -34,13 +34,13 @@ class _Cycle:
 
 
 class Decoder:
-    def __init__(self, runner: Runner, residency: Residency, step_rows: int, draft_tokens: int | None) -> None:
+    def __init__(self, runner: Runner, pager: Pager, step_rows: int, draft_tokens: int | None) -> None:
         self.draft_tokens = draft_tokens  # None adapts
         self.always_draft = False  # run DFlash even when a proposer replaces its drafts, to time the whole cycle
         self.lookahead: Proposer | None = None  # replaces DFlash's drafts in the paging probe, for benchmarks
         self.clock: Callable[[], float] = time.perf_counter  # under --tp, every rank reads rank 0's
         self._runner = runner
-        self._residency = residency
+        self._residency = pager
         self._step_rows = step_rows
         self._widths, self._host_widths = WidthControl(), WidthControl()  # DFlash's drafts, and the host's
         self._cycles: deque[_Cycle] = deque()
@@ -87,7 +87,7 @@ class Decoder:
     def _launch(self, jobs: Sequence[Job], blocks: Sequence[Block], timed: bool = True) -> None:
         runner, began, graphs = self._runner, self.clock(), len(self._runner.graphs or ())
         drafting = any(block.drafts for block in blocks) or (self.always_draft and runner.dflash is not None)
-        ticket = runner.start(blocks, drafting, feeding=self.draft_tokens != 0 or runner.store.geometry.scored)
+        ticket = runner.start(blocks, drafting, feeding=self.draft_tokens != 0 or runner.storage.layout.scored)
         if graphs != len(runner.graphs or ()):
             self._cycles, timed = deque(replace(cycle, began=None) for cycle in self._cycles), False
         self._cycles.append(_Cycle(jobs, blocks, ticket, began if timed else None))
@@ -101,7 +101,7 @@ class Decoder:
             self._record_cost(cycle.blocks, self._finished_at - max(cycle.began, before))
         for job, block, verdict in zip(cycle.jobs, cycle.blocks, verdicts, strict=True):
             if job in skipped:
-                self._runner.store.commit(job.context, (), min(self._room(job) + 1, MAX_DRAFT_TOKENS))
+                self._runner.storage.commit(job.context, (), min(self._room(job) + 1, MAX_DRAFT_TOKENS))
                 continue
             accepted = self._accept(job, verdict)
             if block.count > 1:
@@ -152,7 +152,7 @@ class Decoder:
             if job.reason is not None or accepted == len(drafts) or not token == sample == drafts[accepted]:
                 break
             accepted += 1
-        self._runner.store.commit(job.context, verdict.tokens[: accepted + 1], len(verdict.tokens))
+        self._runner.storage.commit(job.context, verdict.tokens[: accepted + 1], len(verdict.tokens))
         job.passes += 1
         job.drafted += len(drafts)
         job.accepted += accepted
@@ -160,7 +160,7 @@ class Decoder:
 
     def turn_page(self, job: Job) -> None:
         """Chooses the pages for the next 64 positions, whatever the draft width, so it depends on the tokens alone."""
-        context, runner, scored = job.context, self._runner, self._runner.store.geometry.scored
+        context, runner, scored = job.context, self._runner, self._runner.storage.layout.scored
         probe = None
         if scored and self.lookahead is not None:
             probe = Block(context, job.sampling, [job.tokens[-1], *self.lookahead.propose(job.tokens, self._most)])
@@ -169,7 +169,7 @@ class Decoder:
         if probe is not None:
             # It leaves the queries of the likely next tokens in the history, beside those of the last committed ones.
             runner.start([probe], drafting=runner.dflash is not None, probing=True)
-            runner.store.commit(context, (), probe.count)
+            runner.storage.commit(context, (), probe.count)
         self._residency.open(context, context.length + 1)
         if scored:
             self._residency.choose_for_reply(context)

@@ -13,7 +13,7 @@ from laguna_core.engine.scheduler import Scheduler
 from laguna_core.errors import EngineError, LagunaError, UsageError
 from laguna_core.events import Event, Finished, Prefilled
 from laguna_core.kv.context import Context
-from laguna_core.kv.paging.policy import Residency
+from laguna_core.kv.paging.policy import Pager
 from laguna_core.kv.rewind import mark, settle
 from laguna_core.plan.setup import Setup
 from laguna_core.runner.runner import Runner
@@ -31,11 +31,11 @@ class Engine:
         plan = setup.plan
         self.setup = setup
         self.runner = runner
-        self.residency = Residency(runner.store, runner.target.stack.group)
+        self.pager = Pager(runner.storage, runner.target.stack.group)
         self.chunks = Chunks(plan.kv_pool_tokens, plan.chunk)
-        self.decoder = Decoder(runner, self.residency, plan.step_rows, setup.settings.draft_tokens)
+        self.decoder = Decoder(runner, self.pager, plan.step_rows, setup.settings.draft_tokens)
         self.scheduler = Scheduler(
-            runner.store, self.chunks, plan.host_parts["shared prefixes"], plan.host_parts["suspended rows"]
+            runner.storage, self.chunks, plan.host_parts["shared prefixes"], plan.host_parts["suspended rows"]
         )
         device = runner.ops.device  # the current GPU is a property of the calling thread
         self._on_device = nullcontext if device.type == "cpu" else partial(torch.accelerator.device_index, device.index)
@@ -52,7 +52,7 @@ class Engine:
 
     def open_context(self) -> Context:
         """Pass it in each request of a chat, and whatever prefix still matches is not prefilled again."""
-        self.runner.store.mark_buffers.expect()
+        self.runner.storage.mark_buffers.expect()
         return Context()
 
     def close_context(self, context: Context) -> None:
@@ -129,16 +129,16 @@ class Engine:
         return events
 
     def _prefill(self, job: Job) -> list[Event]:
-        context, store, chat = job.context, self.runner.store, job.request.context is not None
+        context, storage, chat = job.context, self.runner.storage, job.request.context is not None
         end = self.chunks.end(context.length, job.prompt_length)
         if context.length < job.share_at < end:
             end = job.share_at
-        last, paged = end == job.prompt_length, self.residency.overflows(end)
+        last, paged = end == job.prompt_length, self.pager.overflows(end)
         if chat and last and paged:
-            mark(store, context)  # a retry must choose its pages with this whole chunk again
+            mark(storage, context)  # a retry must choose its pages with this whole chunk again
         elif chat and job.cached < context.length <= job.prompt_length - LONGEST_QUESTION < end:
-            mark(store, context)  # another question about the same long text starts from here
-        _, sample = prefill_chunk(self.runner, self.residency, job, end, wait=last or bool(self.scheduler.decoding))
+            mark(storage, context)  # another question about the same long text starts from here
+        _, sample = prefill_chunk(self.runner, self.pager, job, end, wait=last or bool(self.scheduler.decoding))
         if end == job.share_at:
             self.scheduler.prefixes.offer(context)
         if not last:
@@ -146,7 +146,7 @@ class Engine:
         events: list[Event] = [Prefilled(job.number, job.stats())]
         job.take(checked(int(sample)))
         if chat and not paged:
-            mark(store, context)
+            mark(storage, context)
         self.scheduler.prefilled()
         return [*events, *self._report(job)]
 
@@ -155,8 +155,8 @@ class Engine:
         if job.reason is not None:
             if job.request.context is not None and job.passes:
                 settle(job.context)
-                if job.context.lane is not None:
-                    mark(self.runner.store, job.context)
+                if job.context.slot is not None:
+                    mark(self.runner.storage, job.context)
             self.scheduler.retire(job)
             del self._open[job.number]
         return events

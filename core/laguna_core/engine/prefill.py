@@ -7,7 +7,7 @@ from torch import Tensor
 
 from laguna_core.engine.request import Job
 from laguna_core.kv.context import Context
-from laguna_core.kv.paging.policy import Residency
+from laguna_core.kv.paging.policy import Pager
 from laguna_core.model.forward import LayerHook
 from laguna_core.runner.batch import Block
 from laguna_core.runner.runner import Runner
@@ -45,19 +45,19 @@ class Chunks:
         return prompt_length - 1 if prompt_length <= self.pool else self.floor(self.question(prompt_length))
 
 
-def prefill_chunk(runner: Runner, residency: Residency, job: Job, end: int, wait: bool = True) -> tuple[Tensor, Tensor]:
+def prefill_chunk(runner: Runner, pager: Pager, job: Job, end: int, wait: bool = True) -> tuple[Tensor, Tensor]:
     """Reads the job's prompt up to `end`. Gives the chunk's hidden states and the token that would follow."""
     began, context, on_queries = time.perf_counter(), job.context, None
     tokens = job.tokens[context.length : end]
-    if residency.overflows(end):
-        residency.open(context, end)
+    if pager.overflows(end):
+        pager.open(context, end)
         context.extend_queries(end)
-        if runner.store.geometry.scored:
-            on_queries = _chooser(runner, residency, context, every_query=end == job.prompt_length)
+        if runner.storage.layout.scored:
+            on_queries = _chooser(runner, pager, context, every_query=end == job.prompt_length)
     result = runner.prefill(Block(context, job.sampling, tokens), on_queries)
-    runner.store.commit(context, tokens, len(tokens))
-    if end == job.prompt_length and runner.store.geometry.scored:
-        _begin_reply(residency, job)
+    runner.storage.commit(context, tokens, len(tokens))
+    if end == job.prompt_length and runner.storage.layout.scored:
+        _begin_reply(pager, job)
     if wait:
         runner.wait()
     job.prefilled += len(tokens)
@@ -65,28 +65,28 @@ def prefill_chunk(runner: Runner, residency: Residency, job: Job, end: int, wait
     return result
 
 
-def _begin_reply(residency: Residency, job: Job) -> None:
+def _begin_reply(pager: Pager, job: Job) -> None:
     """Chooses once more, now that every layer has seen the question and its chunk no longer needs the room."""
     context, said = job.context, job.request.prompt.reply_tokens
     if not said or job.cached < job.prompt_length - said:  # a reply that goes on in its context keeps its question
-        residency.keep_question(context)
-    if residency.overflows(context.length) and context.length % PAGE:  # at a boundary, decoding turns the page
-        residency.open(context, context.length)
-        residency.choose_for_reply(context)
+        pager.keep_question(context)
+    if pager.overflows(context.length) and context.length % PAGE:  # at a boundary, decoding turns the page
+        pager.open(context, context.length)
+        pager.choose_for_reply(context)
 
 
-def _chooser(runner: Runner, residency: Residency, context: Context, every_query: bool) -> LayerHook:
-    full_layers = runner.store.geometry.full_layers
+def _chooser(runner: Runner, pager: Pager, context: Context, every_query: bool) -> LayerHook:
+    full_layers = runner.storage.layout.full_layers
 
     def on_queries(layer: int, queries: Tensor) -> None:
         if layer not in full_layers:
             return
         full = full_layers.index(layer)
         if len(queries) < QUERY_HISTORY:
-            queries = residency.history(context)[full]  # the chunk's own, and those just before it
+            queries = pager.history(context)[full]  # the chunk's own, and those just before it
         elif not every_query:
             stride = len(queries) // QUERY_HISTORY
             queries = queries[stride - 1 :: stride][-QUERY_HISTORY:]
-        residency.choose(context, [queries], full)
+        pager.choose(context, [queries], full)
 
     return on_queries

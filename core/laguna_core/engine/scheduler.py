@@ -10,9 +10,9 @@ from laguna_core.engine.prefill import Chunks
 from laguna_core.engine.request import Job
 from laguna_core.kv.context import Context
 from laguna_core.kv.layout import pages_for
-from laguna_core.kv.prefix_cache import Prefixes, common_length
+from laguna_core.kv.prefix_cache import PrefixCache, common_length
 from laguna_core.kv.rewind import rewind
-from laguna_core.kv.storage import Store
+from laguna_core.kv.storage import Storage
 from laguna_core.settings import MAX_DRAFT_TOKENS
 
 HEADROOM = 256  # positions of reply that a request must have room for to start
@@ -27,13 +27,13 @@ def _block_end(job: Job) -> int:
 class Scheduler:
     """Requests start in the order they came. One prefills at a time, between the decode steps of the others."""
 
-    def __init__(self, store: Store, chunks: Chunks, prefix_budget: int, suspend_budget: int) -> None:
+    def __init__(self, storage: Storage, chunks: Chunks, prefix_budget: int, suspend_budget: int) -> None:
         self.waiting: deque[Job] = deque()
         self.prefilling: Job | None = None
         self.decoding: list[Job] = []
         self.suspended: list[Job] = []
-        self.prefixes = Prefixes(store, prefix_budget)
-        self._store = store
+        self.prefixes = PrefixCache(storage, prefix_budget)
+        self._storage = storage
         self._chunks = chunks
         self._suspend_budget = suspend_budget  # bytes of host memory
         self._idle: list[Context] = []  # chats' contexts between their turns
@@ -62,8 +62,8 @@ class Scheduler:
             return False
         return all(
             job.reason is None
-            and self._store.reserve(job.context, _block_end(job))
-            and self._store.reserve_entries(job.context, _block_end(job))
+            and self._storage.reserve(job.context, _block_end(job))
+            and self._storage.reserve_entries(job.context, _block_end(job))
             for job in self.decoding
         )
 
@@ -79,31 +79,31 @@ class Scheduler:
         if job is self.prefilling:
             self.prefilling = None
         if job.request.context is None:
-            self._store.clear(job.context)
+            self._storage.clear(job.context)
         elif job.context not in self._idle:
             self._idle.append(job.context)
         self._blocked = False
 
     def adopt(self, context: Context, positions: int) -> None:
         """Seats an empty context that is about to be filled from a file. No request may be running."""
-        while not self._store.seat(context, positions, positions):
+        while not self._storage.seat(context, positions, positions):
             freed = self._drop_idle() or self.prefixes.evict(archived_only=True)
             assert freed, "the plan has room for any one context"
-            self._store.clear(context)  # only the first lane is sure to leave a whole pool
+            self._storage.clear(context)  # only the first lane is sure to leave a whole pool
         self._idle.append(context)
 
     def forget(self, context: Context) -> None:
         if context in self._idle:
             self._idle.remove(context)
-        self._store.clear(context)
+        self._storage.clear(context)
         self._blocked = False
 
     def _make_room(self, job: Job) -> bool:
-        store, wanted = self._store, _block_end(job)
-        while job in self.decoding and not store.reserve(job.context, wanted):
+        storage, wanted = self._storage, _block_end(job)
+        while job in self.decoding and not storage.reserve(job.context, wanted):
             if not self._drop_idle():
                 self._suspend(self.decoding[-1])
-        while job in self.decoding and not store.reserve_entries(job.context, wanted):
+        while job in self.decoding and not storage.reserve_entries(job.context, wanted):
             if self.prefixes.evict(archived_only=True) or self._drop_idle():
                 continue
             if self.prefilling is not None and self.prefilling.context.entries:
@@ -114,12 +114,12 @@ class Scheduler:
 
     def _suspend(self, job: Job) -> None:
         """A chat's context cannot be computed again from its request, so it alone may pass the budget."""
-        size = sum(self._store.snapshot_bytes(each.context) for each in (job, *self.suspended))
+        size = sum(self._storage.snapshot_bytes(each.context) for each in (job, *self.suspended))
         if size > self._suspend_budget and job.request.context is None:
             self._restart(job)
             return
         self.decoding.remove(job)
-        self._store.suspend(job.context)
+        self._storage.suspend(job.context)
         self.suspended.insert(0, job)
         self._blocked = False
 
@@ -130,11 +130,11 @@ class Scheduler:
         self.waiting.insert(bisect(self.waiting, job.number, key=attrgetter("number")), job)
 
     def _start(self, job: Job) -> bool:
-        pinned = max(min(pages_for(job.request.prompt.system_tokens), self._store.geometry.pool_pages // 2), 1)
+        pinned = max(min(pages_for(job.request.prompt.system_tokens), self._storage.layout.pool_pages // 2), 1)
         if job.request.context is None:
             context = self.prefixes.find(job.tokens, self._chunks.reusable(job.prompt_length), pinned)
             if not self._seat(job, context, archived=self._first_room(job)):
-                self._store.clear(context)
+                self._storage.clear(context)
                 return False
             job.context, job.share_at = context, self._shared_length(job)
             if job.share_at < context.length + LEAST_SHARED:
@@ -145,7 +145,7 @@ class Scheduler:
             if not self._seat(job, job.context, archived=job.final_length):
                 self._idle.append(job.context)  # or the running requests could wait for its frames for ever
                 return False
-            rewind(self._store, job.context, self._resume_position(job))
+            rewind(self._storage, job.context, self._resume_position(job))
         job.context.pinned, job.cached = pinned, job.context.length
         job.admitted_at = job.admitted_at or time.perf_counter()
         self.prefilling = self.waiting.popleft()
@@ -157,19 +157,19 @@ class Scheduler:
     def _seat(self, job: Job, context: Context, archived: int) -> bool:
         """Archive entries are taken for `archived` positions now, and for the rest as the reply grows."""
         alone = not self.decoding and self.prefilling is None
-        while not self._store.seat(context, self._first_room(job), archived):
+        while not self._storage.seat(context, self._first_room(job), archived):
             if self._drop_idle() or (alone and self.prefixes.evict(archived_only=True)):
                 continue
-            if not (alone and context.lane):
+            if not (alone and context.slot):
                 return False
-            self._store.suspend(context)  # only the first lane is sure to leave a whole pool
+            self._storage.suspend(context)  # only the first lane is sure to leave a whole pool
         return True
 
     def _drop_idle(self) -> bool:
         """An idle chat gives way to a request that needs its room; its next turn prefills again."""
         if not self._idle:
             return False
-        self._store.clear(self._idle.pop(0))
+        self._storage.clear(self._idle.pop(0))
         return True
 
     def _resume_position(self, job: Job) -> int:

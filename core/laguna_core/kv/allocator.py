@@ -4,17 +4,17 @@ from collections import Counter
 from collections.abc import Iterable
 from heapq import nsmallest
 
-from laguna_core.kv.layout import Geometry
+from laguna_core.kv.layout import Layout
 
 
-class Space:
+class Allocator:
     """Lanes and frames share one block of memory: lanes fill it from the bottom and frames from the top.
 
     One long sequence can therefore have all the room that many short ones would use for their rings.
     """
 
-    def __init__(self, geometry: Geometry, lanes: int, frames: int, entries: int) -> None:
-        self._geometry = geometry
+    def __init__(self, layout: Layout, lanes: int, frames: int, entries: int) -> None:
+        self._layout = layout
         self._lanes = lanes
         self.taken_lanes: set[int] = set()
         self.free_frames = set(range(frames))
@@ -22,8 +22,8 @@ class Space:
         self.entry_owners: Counter[int] = Counter()
 
     def frames_under(self, lanes: Iterable[int]) -> set[int]:
-        lane_bytes, frame_bytes = self._geometry.lane_bytes, self._geometry.frame_bytes
-        spans = (range(lane * lane_bytes // frame_bytes, self._geometry.lane_frames(lane + 1)) for lane in lanes)
+        slot_bytes, page_bytes = self._layout.slot_bytes, self._layout.page_bytes
+        spans = (range(lane * slot_bytes // page_bytes, self._layout.slot_pages(lane + 1)) for lane in lanes)
         return set().union(*spans)
 
     def take_lane(self, frames: int) -> int | None:

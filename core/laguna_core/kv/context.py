@@ -1,4 +1,4 @@
-"""What the KV store knows about one sequence."""
+"""What the KV storage knows about one sequence."""
 
 from dataclasses import dataclass, field
 
@@ -24,7 +24,7 @@ class Context:
     tokens: list[int] = field(default_factory=list)
     written: int = 0  # the rings were written up to here, rejected drafts included
     queries: range = range(0)  # the positions whose queries the lane's history holds
-    lane: int | None = None
+    slot: int | None = None
     frames: list[int] = field(default_factory=list)
     entries: list[int] = field(default_factory=list)  # of the archive, by page; some are only reserved
     archived: int = 0  # pages that have a host copy
@@ -51,5 +51,5 @@ class Context:
 class Snapshot:
     """A host copy of all that a context has on the device. Its tables count frames from 0."""
 
-    lane: Tensor  # uint8
+    slot: Tensor  # uint8
     frames: Tensor  # [frames, layers, kv heads, record]

@@ -18,7 +18,7 @@ from laguna_core.errors import MachineError, UsageError
 from laguna_core.kv.block_file import BlockReader, write_blocks
 from laguna_core.kv.context import Context, Mark
 from laguna_core.kv.layout import pages_for
-from laguna_core.kv.storage import COPY_FRAMES, Store
+from laguna_core.kv.storage import COPY_FRAMES, Storage
 from laguna_core.plan.setup import Setup
 from laguna_core.platform.device import current
 from laguna_kernels.layout import PAGE
@@ -37,19 +37,19 @@ class Restored:
 def save_context(engine: Engine, context: Context, path: Path, ids: Sequence[int] = ()) -> int:
     """Gives the number of tokens saved. `ids` are kept for the caller. Raises OSError."""
     _check_idle(engine)
-    if context.lane is None or not context.length:
+    if context.slot is None or not context.length:
         raise UsageError("This context holds no KV state. Run a request in it first.")
-    store, pages = engine.runner.store, pages_for(context.length)
+    storage, pages = engine.runner.storage, pages_for(context.length)
     engine.runner.wait()  # for the marks and the archive
     lane = Mark(
-        context.length, context.written, context.queries, store.lanes[context.lane, : store.geometry.mark_bytes]
+        context.length, context.written, context.queries, storage.lanes[context.slot, : storage.layout.checkpoint_bytes]
     )
     marks = [lane, *context.marks]
     blocks = {"tokens": torch.tensor(context.tokens, dtype=torch.int32), "ids": torch.tensor(ids, dtype=torch.int32)}
     blocks |= {f"rings.{number}": mark.state for number, mark in enumerate(marks)}
     runs = [range(first, min(first + COPY_FRAMES, pages)) for first in range(0, pages, COPY_FRAMES)]
     sizes = {name: block.nbytes for name, block in blocks.items()}
-    sizes |= {f"pages.{run.start}": len(run) * store.geometry.frame_bytes for run in runs}
+    sizes |= {f"pages.{run.start}": len(run) * storage.layout.page_bytes for run in runs}
     state = {
         "basis": _basis(engine.setup),
         "paging": _paging(engine.setup),
@@ -59,7 +59,7 @@ def save_context(engine: Engine, context: Context, path: Path, ids: Sequence[int
 
     def contents() -> Iterator[list[Tensor]]:
         yield from ([block] for block in blocks.values())
-        yield from (_gather(store, context, run) for run in runs)
+        yield from (_gather(storage, context, run) for run in runs)
 
     write_blocks(path, {"format": FORMAT, "version": VERSION, "state": json.dumps(state)}, sizes, contents())
     return context.length
@@ -135,44 +135,44 @@ def _compare(setup: Setup, state: dict[str, Any], length: int) -> str | None:
     )
 
 
-def _slots(store: Store, context: Context, pages: range) -> tuple[Tensor, Tensor, Tensor]:
+def _slots(storage: Storage, context: Context, pages: range) -> tuple[Tensor, Tensor, Tensor]:
     """Indexes the pool as [pages, layers, kv heads, record], for pages that the archive does not have yet."""
-    frames = store.tables[context.lane, ..., pages.start - context.dropped : pages.stop - context.dropped]
+    frames = storage.tables[context.slot, ..., pages.start - context.dropped : pages.stop - context.dropped]
     layers, heads = (torch.arange(size, device=frames.device) for size in frames.shape[:2])
     return frames.permute(2, 0, 1).long(), layers[:, None], heads
 
 
-def _gather(store: Store, context: Context, pages: range) -> list[Tensor]:
+def _gather(storage: Storage, context: Context, pages: range) -> list[Tensor]:
     archived = range(pages.start, min(pages.stop, context.archived))
-    parts = [store.archive.view.records[context.entries[page]] for page in archived]
+    parts = [storage.archive.view.records[context.entries[page]] for page in archived]
     if rest := pages[len(archived) :]:
-        parts.append(store.pool[_slots(store, context, rest)])
+        parts.append(storage.pool[_slots(storage, context, rest)])
     return parts
 
 
 def _fill(engine: Engine, context: Context, reader: BlockReader, state: dict[str, Any], tokens: list[int]) -> None:
     """Pages pass through the pool as a prefill's would, which archives and sketches them in the same way."""
-    store, residency = engine.runner.store, engine.residency
-    frame = store.geometry.frame
+    storage, pager = engine.runner.storage, engine.pager
+    frame = storage.layout.page
     engine.scheduler.adopt(context, len(tokens))
-    context.pinned = min(state["pinned"], max(store.geometry.pool_pages // 2, 1))
+    context.pinned = min(state["pinned"], max(storage.layout.pool_pages // 2, 1))
     for block in reader.stream(reader.names("pages.")):
-        records = block.to(store.ops.device).view(frame.dtype).view(-1, *frame.shape)
-        for some in records.split(max(store.geometry.pool_pages // 4, 1)):
+        records = block.to(storage.ops.device).view(frame.dtype).view(-1, *frame.shape)
+        for some in records.split(max(storage.layout.pool_pages // 4, 1)):
             first = context.length // PAGE
             end = min((first + len(some)) * PAGE, len(tokens))
-            if residency.overflows(end):
-                residency.open(context, end)
-            store.pool[_slots(store, context, range(first, first + len(some)))] = some
+            if pager.overflows(end):
+                pager.open(context, end)
+            storage.pool[_slots(storage, context, range(first, first + len(some)))] = some
             context.tokens += tokens[context.length : end]
-    residency.retreat(context)
+    pager.retreat(context)
 
     for number, block in enumerate(reader.stream(reader.names("rings."))):
         position, written, start, stop = state["rings"][number]
         # Query histories follow the rings, and exist only where pages are scored: one side may lack them.
-        size, shared = store.geometry.mark_bytes, min(len(block), store.geometry.mark_bytes)
+        size, shared = storage.layout.checkpoint_bytes, min(len(block), storage.layout.checkpoint_bytes)
         queries = range(start if shared == size else stop, stop)
-        rings = store.mark_buffers.take() if number else store.lanes[context.lane, :size]
+        rings = storage.mark_buffers.take() if number else storage.lanes[context.slot, :size]
         engine.runner.wait()  # a queued copy may still be writing to a buffer that is used again
         rings[:shared], rings[shared:] = block[:shared], 0
         if number:

@@ -1,4 +1,4 @@
-"""The sizes of the KV store's parts. The memory plan and the store both take them from here."""
+"""The sizes of the KV storage's parts. The memory plan and the storage both take them from here."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -36,7 +36,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Geometry:
+class Layout:
     """A *lane* is one running sequence's rings and tables. A *frame* is one page of every full-attention layer."""
 
     shape: ModelShape
@@ -92,22 +92,22 @@ class Geometry:
         return Part((len(self.full_layers), self.shape.kv_heads, self.table_length), torch.int32)
 
     @cached_property
-    def frame(self) -> Part:
+    def page(self) -> Part:
         dtype = torch.int8 if self.kv_bits == 8 else self.dtype
         return Part((len(self.full_layers), self.shape.kv_heads, record_length(self.shape.head_dim, dtype)), dtype)
 
     @cached_property
-    def mark_bytes(self) -> int:
+    def checkpoint_bytes(self) -> int:
         """The front of a lane: what a rewind must restore."""
         return sum(part.size for part in (*self.rings, *self.histories, *self.questions))
 
     @cached_property
-    def lane_bytes(self) -> int:
-        return self.mark_bytes + 2 * self.table.size
+    def slot_bytes(self) -> int:
+        return self.checkpoint_bytes + 2 * self.table.size
 
     @cached_property
-    def frame_bytes(self) -> int:
-        return self.frame.size
+    def page_bytes(self) -> int:
+        return self.page.size
 
     @property
     def sketch_bytes(self) -> int:
@@ -117,11 +117,11 @@ class Geometry:
 
     @property
     def slab_pages(self) -> int:
-        return max(SLAB_BYTES // self.frame_bytes, 1)
+        return max(SLAB_BYTES // self.page_bytes, 1)
 
-    def lane_frames(self, lanes: int) -> int:
+    def slot_pages(self, lanes: int) -> int:
         """The frames that the first lanes lie over."""
-        return -(-lanes * self.lane_bytes // self.frame_bytes)
+        return -(-lanes * self.slot_bytes // self.page_bytes)
 
-    def archive_bytes(self, pages: int) -> int:
-        return -(-pages // self.slab_pages) * max(SLAB_BYTES, self.frame_bytes)
+    def host_bytes(self, pages: int) -> int:
+        return -(-pages // self.slab_pages) * max(SLAB_BYTES, self.page_bytes)

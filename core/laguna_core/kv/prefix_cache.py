@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from laguna_core.kv.context import Context
-from laguna_core.kv.storage import Store
+from laguna_core.kv.storage import Storage
 
 MAX_PREFIXES = 4
 
@@ -18,21 +18,21 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     return low
 
 
-class Prefixes:
-    def __init__(self, store: Store, budget: int) -> None:
-        self._store = store
+class PrefixCache:
+    def __init__(self, storage: Storage, budget: int) -> None:
+        self._storage = storage
         self._budget = budget  # bytes of host memory
         self._kept: list[Context] = []  # the latest used is last
 
     def offer(self, context: Context) -> None:
         """Keeps a copy of a seated context, if it fits the budget."""
-        size_of = self._store.snapshot_bytes
+        size_of = self._storage.snapshot_bytes
         size = size_of(context)
         if size > self._budget:
             return
         while len(self._kept) >= MAX_PREFIXES or size + sum(map(size_of, self._kept)) > self._budget:
             self.evict()
-        self._kept.append(replace(self._fork(context), snapshot=self._store.snapshot(context)))
+        self._kept.append(replace(self._fork(context), snapshot=self._storage.snapshot(context)))
 
     def find(self, tokens: list[int], limit: int, pinned: int) -> Context:
         """A new context that holds the longest kept prefix of the first `limit` tokens. It may be empty."""
@@ -55,11 +55,11 @@ class Prefixes:
         for kept in self._kept:
             if kept.entries or not archived_only:
                 self._kept.remove(kept)
-                self._store.clear(kept)
+                self._storage.clear(kept)
                 return True
         return False
 
     def _fork(self, context: Context) -> Context:
         """Archived pages are sealed, so they are shared and not copied."""
-        entries = self._store.space.share_entries(context.entries[: context.archived])
-        return replace(context, tokens=list(context.tokens), lane=None, frames=[], entries=entries, marks=[])
+        entries = self._storage.space.share_entries(context.entries[: context.archived])
+        return replace(context, tokens=list(context.tokens), slot=None, frames=[], entries=entries, marks=[])

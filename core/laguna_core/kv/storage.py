@@ -1,13 +1,13 @@
-"""The KV store's memory: rings, pool and tables, and what reserves, commits and frees them."""
+"""The KV storage's memory: rings, pool and tables, and what reserves, commits and frees them."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from laguna_core.kv.allocator import Space
+from laguna_core.kv.allocator import Allocator
 from laguna_core.kv.context import Context, Snapshot
-from laguna_core.kv.layout import Geometry, Part, pages_for
+from laguna_core.kv.layout import Layout, Part, pages_for
 from laguna_core.kv.paging.host import HostArchive
 from laguna_core.platform.pinned import PinnedBuffers
 from laguna_kernels.layout import Cache, PagedCache, WindowCache
@@ -16,41 +16,41 @@ from laguna_kernels.ops import Ops
 COPY_FRAMES = 16  # at a time, which bounds the temporary of a gather
 
 
-class Store:
+class Storage:
     """No tensor here ever moves, so captured graphs stay valid; paging rewrites `tables`.
 
     `tables[lane, layer, head]` lists a sequence's frames, and `held` the page that each holds or is about to.
     """
 
-    def __init__(self, ops: Ops, geometry: Geometry, lanes: int, frames: int, entries: int) -> None:
+    def __init__(self, ops: Ops, layout: Layout, lanes: int, frames: int, entries: int) -> None:
         self.ops = ops
-        self.geometry = geometry
-        self.space = Space(geometry, lanes, frames, entries)
-        self.archive = HostArchive(ops, geometry, lanes, entries)
-        self.mark_buffers = PinnedBuffers(geometry.mark_bytes, ops.device)
-        memory = torch.empty(frames * geometry.frame_bytes, dtype=torch.uint8, device=ops.device)
-        self.pool = memory.view(geometry.frame.dtype).view(frames, *geometry.frame.shape)
-        self.lanes = memory[: lanes * geometry.lane_bytes].view(lanes, -1)
+        self.layout = layout
+        self.space = Allocator(layout, lanes, frames, entries)
+        self.archive = HostArchive(ops, layout, lanes, entries)
+        self.mark_buffers = PinnedBuffers(layout.checkpoint_bytes, ops.device)
+        memory = torch.empty(frames * layout.page_bytes, dtype=torch.uint8, device=ops.device)
+        self.pool = memory.view(layout.page.dtype).view(frames, *layout.page.shape)
+        self.lanes = memory[: lanes * layout.slot_bytes].view(lanes, -1)
 
         views = self.split_lanes(self.lanes)
-        rings = [WindowCache(view, window) for view, (window, _) in zip(views, geometry.windows, strict=False)]
+        rings = [WindowCache(view, window) for view, (window, _) in zip(views, layout.windows, strict=False)]
         queries, (self.tables, self.held) = views[len(rings) : -2], views[-2:]
         self.histories, self.questions = queries[: len(queries) // 2], queries[len(queries) // 2 :]
-        streamed = self.archive.view if geometry.pages_out and geometry.policy == "exact" else None
+        streamed = self.archive.view if layout.pages_out and layout.policy == "exact" else None
         self.caches: list[Cache] = []
-        for index, layer in enumerate(geometry.shape.layers):
+        for index, layer in enumerate(layout.shape.layers):
             if layer.window:
                 self.caches.append(rings.pop(0))
             else:
-                full = geometry.full_layers.index(index)
+                full = layout.full_layers.index(index)
                 history = self.histories[full] if self.histories else None
                 self.caches.append(PagedCache(self.pool[:, full], self.tables[:, full], full, history, streamed))
         self.drafter_rings = rings
 
     def split_lanes(self, lanes: Tensor) -> list[Tensor]:
         """Views of [lanes, bytes] as each ring, each query history, each question, the tables and the held pages."""
-        geometry = self.geometry
-        parts: list[Part] = [*geometry.rings, *geometry.histories, *geometry.questions, geometry.table, geometry.table]
+        layout = self.layout
+        parts: list[Part] = [*layout.rings, *layout.histories, *layout.questions, layout.table, layout.table]
         pieces = lanes.split([part.size for part in parts], 1)
         return [
             piece.view(part.dtype)[:, : torch.Size(part.shape).numel()].unflatten(1, part.shape)
@@ -60,18 +60,18 @@ class Store:
     def frames_for(self, positions: int) -> int:
         """A sequence that fills its pool also takes the spare frame."""
         pages = pages_for(positions)
-        return pages if pages < self.geometry.pool_pages else self.geometry.table_length
+        return pages if pages < self.layout.pool_pages else self.layout.table_length
 
     def seat(self, context: Context, positions: int, final: int) -> bool:
         """Gives a context a lane, frames for `positions`, and archive entries for `final`; or changes nothing."""
         if self._lacking_entries(context, final) > len(self.space.free_entries):
             return False
-        if context.lane is None:
+        if context.slot is None:
             stored = len(context.snapshot.frames) if context.snapshot else 0
-            context.lane = self.space.take_lane(max(self.frames_for(positions), stored))
-            if context.lane is None:
+            context.slot = self.space.take_lane(max(self.frames_for(positions), stored))
+            if context.slot is None:
                 return False
-            self._fill_lane(context, context.lane)
+            self._fill_lane(context, context.slot)
             self.archive.enrol(context)
         return self.reserve(context, positions) and self.reserve_entries(context, final)
 
@@ -95,8 +95,8 @@ class Store:
         context.frames += self.space.take_frames(end - first)
         frames = self.integers(context.frames[first:])
         self.pool.index_fill_(0, frames.long(), 0)  # attention multiplies unseen slots by zero, so they must be finite
-        self.tables[context.lane, ..., first:end] = frames
-        self.held[context.lane, ..., first:end] = self.integers(range(first, end))
+        self.tables[context.slot, ..., first:end] = frames
+        self.held[context.slot, ..., first:end] = self.integers(range(first, end))
         return True
 
     def commit(self, context: Context, tokens: Sequence[int], written: int) -> None:
@@ -106,7 +106,7 @@ class Store:
         context.tokens += tokens
 
     def snapshot_bytes(self, context: Context) -> int:
-        return self.geometry.lane_bytes + self._used_frames(context) * self.geometry.frame_bytes
+        return self.layout.slot_bytes + self._used_frames(context) * self.layout.page_bytes
 
     def snapshot(self, context: Context) -> Snapshot:
         count = self._used_frames(context)
@@ -114,7 +114,7 @@ class Store:
         copies = torch.empty(len(frames), *self.pool.shape[1:], dtype=self.pool.dtype)
         for copy, some in zip(copies.split(COPY_FRAMES), frames.split(COPY_FRAMES), strict=True):
             copy.copy_(self.pool[some])
-        lane = self.lanes[context.lane].to("cpu", copy=True)
+        lane = self.lanes[context.slot].to("cpu", copy=True)
         table = self.split_lanes(lane[None])[-2][..., :count]
         ranks = torch.zeros(len(self.pool), dtype=torch.int32)
         ranks[frames.cpu()] = torch.arange(len(frames), dtype=torch.int32)
@@ -138,16 +138,16 @@ class Store:
 
     def _lacking_entries(self, context: Context, positions: int) -> int:
         pages = pages_for(positions)
-        return max(pages - len(context.entries), 0) if pages > self.geometry.pool_pages else 0
+        return max(pages - len(context.entries), 0) if pages > self.layout.pool_pages else 0
 
     def _used_frames(self, context: Context) -> int:
-        return self.geometry.table_length if context.shuffled else self.frames_for(context.length)
+        return self.layout.table_length if context.shuffled else self.frames_for(context.length)
 
     def _vacate(self, context: Context) -> None:
-        if context.lane is not None:
-            self.space.free_lane(context.lane)
+        if context.slot is not None:
+            self.space.free_lane(context.slot)
         self.space.free_frames.update(context.frames)
-        context.lane, context.frames = None, []
+        context.slot, context.frames = None, []
 
     def _fill_lane(self, context: Context, lane: int) -> None:
         snapshot, context.snapshot = context.snapshot, None
@@ -158,6 +158,6 @@ class Store:
         frames = self.integers(context.frames)
         for copy, some in zip(snapshot.frames.split(COPY_FRAMES), frames.long().split(COPY_FRAMES), strict=True):
             self.pool[some] = copy.to(self.ops.device)
-        self.lanes[lane] = snapshot.lane
+        self.lanes[lane] = snapshot.slot
         table = self.tables[lane, ..., : len(frames)]
         table.copy_(frames[table])

@@ -6,7 +6,7 @@ from laguna_core.bench.proposers import PUBLISHED_TOKENS_PER_PASS
 from laguna_core.checkpoint.shapes import DrafterShape, LayerShape, ModelShape
 from laguna_core.kv.layout import pages_for
 from laguna_core.plan.levels import LEVELS, Scale
-from laguna_core.plan.memory import Plan, geometry_of
+from laguna_core.plan.memory import Plan, layout_of
 from laguna_kernels.formats import PLAIN
 
 LAYER_FIXED_MS = 1.1 / 40  # per-kernel cost that no bandwidth removes: 1.1 ms for XS's 40 layers on an H200
@@ -29,9 +29,9 @@ def estimate_speed(
     shape: ModelShape, drafter: DrafterShape | None, plan: Plan, bytes_per_second: float, context: int = SHORT_CONTEXT
 ) -> Estimate:
     """Attention reads at most the pool. Moving pages to and from the host is not counted."""
-    geometry, context = geometry_of(plan, shape, drafter), min(context, plan.max_context)
-    scale = Scale(LEVELS[plan.weights], geometry.dtype.itemsize)
-    cache = pages_for(min(context, plan.kv_pool_tokens)) * geometry.frame_bytes + _window_bytes(scale, shape, context)
+    layout, context = layout_of(plan, shape, drafter), min(context, plan.max_context)
+    scale = Scale(LEVELS[plan.weights], layout.dtype.itemsize)
+    cache = pages_for(min(context, plan.kv_pool_tokens)) * layout.page_bytes + _window_bytes(scale, shape, context)
     step = _weight_bytes(scale, shape, 1) + cache
     cycle, layers = _weight_bytes(scale, shape, CYCLE_EXPERT_SPREAD) + cache, len(shape.layers)
     step_ms = 1000 * step / bytes_per_second + layers * LAYER_FIXED_MS

@@ -8,9 +8,9 @@ from math import prod
 import torch
 
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
-from laguna_core.kv.layout import Geometry, pages_for
+from laguna_core.kv.layout import Layout, pages_for
 from laguna_core.kv.prefix_cache import MAX_PREFIXES
-from laguna_core.kv.rewind import MAX_MARKS
+from laguna_core.kv.rewind import MAX_CHECKPOINTS
 from laguna_core.plan.levels import LEVELS, Scale
 from laguna_core.plan.split import drafter_share, model_share, sizes_for
 from laguna_core.settings import MIN_KV_POOL, WEIGHT_LEVELS, Settings
@@ -37,7 +37,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Plan:
-    """Only `lanes`, `frames`, `archive_pages` and the byte counts depend on the concurrency. They change no token."""
+    """Only `slots`, `pages`, `host_pages` and the byte counts depend on the concurrency. They change no token."""
 
     weights: str
     dtype: str
@@ -47,9 +47,9 @@ class Plan:
     max_context: int
     chunk: int  # positions in a prefill pass
     step_rows: int  # the most rows in a decode pass
-    lanes: int
-    frames: int
-    archive_pages: int
+    slots: int
+    pages: int
+    host_pages: int
     parts: dict[str, int]  # bytes on the GPU, for each rank
     host_parts: dict[str, int]  # for each rank
     problem: str | None = None
@@ -94,12 +94,12 @@ def plan_memory(machine: Machine, shape: ModelShape, drafter: DrafterShape | Non
     return replace(smallest, problem=f"With these settings the model {cause}. {_more_cards(planner)}{_fix(planner)}")
 
 
-def geometry_of(plan: Plan, shape: ModelShape, drafter: DrafterShape | None) -> Geometry:
+def layout_of(plan: Plan, shape: ModelShape, drafter: DrafterShape | None) -> Layout:
     """One rank's, from the whole model's shapes."""
     pool, context = pages_for(plan.kv_pool_tokens), pages_for(plan.max_context)
     if plan.ranks > 1:
         shape, drafter = model_share(shape, plan.ranks), drafter_share(drafter, plan.ranks)
-    return Geometry(shape, drafter, getattr(torch, plan.dtype), plan.kv_bits, plan.kv_policy, pool, context)
+    return Layout(shape, drafter, getattr(torch, plan.dtype), plan.kv_bits, plan.kv_policy, pool, context)
 
 
 @lru_cache
@@ -180,35 +180,35 @@ class _Planner:
                 if larger.vram_bytes - plan.vram_bytes <= self._spare(plan) // 4:
                     plan = larger
                     break
-        geometry = geometry_of(plan, self.shape, self.drafter)
-        if geometry.pages_out and not self.settings.kv_pool:
+        layout = layout_of(plan, self.shape, self.drafter)
+        if layout.pages_out and not self.settings.kv_pool:
             # Whole steps of 1,024 keep the pool the same when the free memory differs a little between runs.
-            more = self._spare(plan) // (geometry.frame_bytes + 8 * prod(geometry.frame.shape[:2])) - 1
+            more = self._spare(plan) // (layout.page_bytes + 8 * prod(layout.page.shape[:2])) - 1
             pool = min(plan.kv_pool_tokens + max(more, 0) * PAGE // 1024 * 1024, plan.max_context)
             plan = self._plan(plan.weights, plan.kv_bits, pool, plan.max_context, plan.chunk, plan.step_rows)
         return plan
 
     def share(self, plan: Plan) -> Plan:
         """Adds room for more sequences: what the GPU has left, and at most a third of what the host has left."""
-        geometry = geometry_of(plan, self.shape, self.drafter)
+        layout = layout_of(plan, self.shape, self.drafter)
         limit = plan.host_bytes + (self.machine.host - plan.host_bytes) // 3
         wanted = min(self.settings.concurrency, plan.step_rows)
-        each = geometry.table_length if self.on_gpu else min(geometry.table_length, pages_for(CPU_ROW))
-        frames = geometry.lane_frames(wanted) + geometry.table_length + (wanted - 1) * each
+        each = layout.table_length if self.on_gpu else min(layout.table_length, pages_for(CPU_ROW))
+        pages = layout.slot_pages(wanted) + layout.table_length + (wanted - 1) * each
         spare = self._spare(plan) if self.on_gpu else (limit - plan.host_bytes) // (2 * plan.ranks)
-        frames = min(frames, plan.frames + spare // geometry.frame_bytes)
-        lanes = max(lanes for lanes in range(1, wanted + 1) if geometry.lane_frames(lanes) + lanes <= frames)
-        plan = self._sized(replace(plan, lanes=lanes, frames=frames))
+        pages = min(pages, plan.pages + spare // layout.page_bytes)
+        slots = max(slots for slots in range(1, wanted + 1) if layout.slot_pages(slots) + slots <= pages)
+        plan = self._sized(replace(plan, slots=slots, pages=pages))
 
-        sequence = geometry.lane_bytes + geometry.table_length * geometry.frame_bytes
-        contended = frames < geometry.lane_frames(lanes) + lanes * geometry.table_length
+        sequence = layout.slot_bytes + layout.table_length * layout.page_bytes
+        contended = pages < layout.slot_pages(slots) + slots * layout.table_length
         third = (limit - plan.host_bytes) // (3 * plan.ranks)
         copies = {
-            "shared prefixes": min(third, max(sequence, MAX_PREFIXES * geometry.lane_bytes * 2)),
-            "suspended rows": min(third, frames * geometry.frame_bytes // 2) if contended else 0,
+            "shared prefixes": min(third, max(sequence, MAX_PREFIXES * layout.slot_bytes * 2)),
+            "suspended rows": min(third, pages * layout.page_bytes // 2) if contended else 0,
         }
-        for sequences in range(min(lanes, MOST_ARCHIVES), 1, -1):
-            larger = self._sized(replace(plan, archive_pages=plan.archive_pages * sequences))
+        for sequences in range(min(slots, MOST_ARCHIVES), 1, -1):
+            larger = self._sized(replace(plan, host_pages=plan.host_pages * sequences))
             if self.holds(larger) and larger.host_bytes + plan.ranks * sum(copies.values()) <= limit:
                 plan = larger
                 break
@@ -226,33 +226,34 @@ class _Planner:
         chunk = chunk or (GPU_CHUNKS[-1] if self.on_gpu else CPU_CHUNK)
         policy, ranks = self.settings.kv_policy, self.settings.tp
         plan = Plan(level, dtype, bits, policy, pool, context, chunk, rows, 1, 0, 0, {}, {}, ranks=ranks)
-        geometry = geometry_of(plan, self.shape, self.drafter)
-        frames = geometry.lane_frames(1) + geometry.table_length
-        return self._sized(replace(plan, frames=frames, archive_pages=geometry.max_pages * geometry.pages_out))
+        layout = layout_of(plan, self.shape, self.drafter)
+        pages = layout.slot_pages(1) + layout.table_length
+        return self._sized(replace(plan, pages=pages, host_pages=layout.max_pages * layout.pages_out))
 
     def _sized(self, plan: Plan) -> Plan:
-        shape, geometry = self.shape, geometry_of(plan, self.shape, self.drafter)
-        element = geometry.dtype.itemsize
+        shape, layout = self.shape, layout_of(plan, self.shape, self.drafter)
+        element = layout.dtype.itemsize
         scale = Scale(LEVELS[plan.weights], element, plan.ranks)
-        rings = geometry.lane_frames(1) * geometry.frame_bytes
+        rings = layout.slot_pages(1) * layout.page_bytes
         queries = max(layer.heads for layer in shape.layers) * shape.head_dim
         # Attention holds a row's queries, output and carried state; staged keys and page scores do not grow with it.
         workspace = plan.chunk * (4 * queries + 10 * shape.hidden) * element + 64 * MIB * element
         if plan.ranks > 1:  # a rank's own float32 sum, and those of all ranks
             workspace += plan.chunk * (plan.ranks + 1) * shape.hidden * 4
         parts = {
-            "weights": _target_bytes(scale, geometry.shape),
-            "drafter": scale.drafter(geometry.drafter) if geometry.drafter else 0,
+            "weights": _target_bytes(scale, layout.shape),
+            "drafter": scale.drafter(layout.drafter) if layout.drafter else 0,
             "rings": rings,
-            "pool": plan.frames * geometry.frame_bytes - rings,
-            "sketch": plan.archive_pages * geometry.sketch_bytes,
+            "pool": plan.pages * layout.page_bytes - rings,
+            "sketch": plan.host_pages * layout.sketch_bytes,
             "workspace": workspace,
         }
         host = {
             "runtime": HOST_RUNTIME,
             "embedding": scale.embedding(shape) if scale.level.host_embedding else 0,
-            "paged KV": geometry.archive_bytes(plan.archive_pages),
-            "ring copies": (MAX_MARKS + 2) * (1 << (geometry.mark_bytes - 1).bit_length()),  # as pinned memory rounds
+            "paged KV": layout.host_bytes(plan.host_pages),
+            "ring copies": (MAX_CHECKPOINTS + 2)
+            * (1 << (layout.checkpoint_bytes - 1).bit_length()),  # as pinned memory rounds
         }
         if not self.on_gpu:
             return replace(plan, parts={}, host_parts=parts | host)

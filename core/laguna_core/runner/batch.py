@@ -36,7 +36,7 @@ class Block:
     def control(self) -> bytes:
         context, sampling = self.context, self.sampling
         return _CONTROL.pack(
-            context.lane, context.length, self.count, context.shift,
+            context.slot, context.length, self.count, context.shift,
             self.drafts > 0, min(sampling.top_k, 2**31 - 1), (sampling.seed or 0) % 2**64,
             sampling.temperature and max(sampling.temperature, LEAST_TEMPERATURE),
             sampling.top_p, sampling.min_p, self.cutoff, self.after > 0,

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from laguna_core.kv.storage import Store
+from laguna_core.kv.storage import Storage
 from laguna_core.model.forward import LayerHook, Target
 from laguna_core.platform.graphs import Graphs
 from laguna_core.runner.batch import Block, Mailbox, Verdict
@@ -28,12 +28,12 @@ class Ticket:
 
 
 class Runner:
-    def __init__(self, target: Target, dflash: DFlash | None, store: Store, graphs: Graphs | None) -> None:
+    def __init__(self, target: Target, dflash: DFlash | None, storage: Storage, graphs: Graphs | None) -> None:
         self.target = target
         self.dflash = dflash
-        self.store = store
+        self.storage = storage
         self.graphs = graphs
-        self.ops = store.ops
+        self.ops = storage.ops
         self._stream = None if self.ops.device.type == "cpu" else torch.accelerator.current_stream(self.ops.device)
         self._mailboxes: dict[tuple[int, int], Mailbox] = {}
         self._recent: dict[tuple[int, int], deque[torch.Event | None]] = {}
@@ -78,10 +78,10 @@ class Runner:
         if drafting:
             assert self.dflash is not None
             ops.propose(
-                self.dflash.logits(self.target, board.masked, rows, self.store.drafter_rings), rows, board.tokens
+                self.dflash.logits(self.target, board.masked, rows, self.storage.drafter_rings), rows, board.tokens
             )
         if probing:
-            caches = self.store.caches[: self.store.geometry.full_layers[-1] + 1]
+            caches = self.storage.caches[: self.storage.layout.full_layers[-1] + 1]
             self.target.stack.forward(self.target.embed(board.tokens), rows, caches)
         else:
             ops.sample(self.target.logits(self._forward(board.tokens, rows, feeding)), rows, board.samples)
@@ -92,10 +92,10 @@ class Runner:
 
         It waits only for the chunk before this one, so the host prepares the next while this one runs.
         """
-        context, integers = block.context, self.store.integers
-        assert context.lane is not None
+        context, integers = block.context, self.storage.integers
+        assert context.slot is not None
         control = integers(memoryview(block.control()).cast("i").tolist())[None]
-        rows, sample = Rows(control, block.count, Chunk(context.lane, context.length, context.shift)), integers([0])
+        rows, sample = Rows(control, block.count, Chunk(context.slot, context.length, context.shift)), integers([0])
         hidden = self._forward(integers(block.tokens), rows, True, on_queries)
         self.ops.sample(self.target.logits(hidden[-1:]), _last(rows, 1), sample)
         before, self._last_chunk = self._last_chunk, self._now()
@@ -114,13 +114,13 @@ class Runner:
         return event
 
     def _forward(self, tokens: Tensor, rows: Rows, feeding: bool, on_queries: LayerHook | None = None) -> Tensor:
-        residual, stack, rings = self.target.embed(tokens), self.target.stack, self.store.drafter_rings
+        residual, stack, rings = self.target.embed(tokens), self.target.stack, self.storage.drafter_rings
         if self.dflash is None or not feeding:
-            return stack.forward(residual, rows, self.store.caches, on_queries)
+            return stack.forward(residual, rows, self.storage.caches, on_queries)
         # The drafter's rings keep only the end of a chunk.
         tapped = _last(rows, max(ring.records.shape[1] for ring in rings) * PAGE) if rows.prefill else rows
         taps, on_output = self.dflash.tap(tapped.total)
-        hidden = stack.forward(residual, rows, self.store.caches, on_queries, on_output)
+        hidden = stack.forward(residual, rows, self.storage.caches, on_queries, on_output)
         self.dflash.extend(taps, tapped, rings)
         return hidden
 

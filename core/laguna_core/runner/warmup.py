@@ -25,19 +25,19 @@ def passes(runner: Runner, context: Context, plan: Plan) -> list[Callable[[], ob
         mailbox.write([block])
         return lambda: runner.run_cycle(mailbox.board, runner.dflash is not None)
 
-    work = [cycle(rows) for rows in ROW_TILES if rows <= 16 * plan.lanes]
+    work = [cycle(rows) for rows in ROW_TILES if rows <= 16 * plan.slots]
     work.append(lambda: runner.prefill(Block(context, Sampling(), [0] * 3)))
-    work.append(lambda: runner.prefill(Block(Context([0] * 3, lane=context.lane), Sampling(), [0])))
-    return [*work, lambda: _page(runner)] if runner.store.geometry.pages_out else work
+    work.append(lambda: runner.prefill(Block(Context([0] * 3, slot=context.slot), Sampling(), [0])))
+    return [*work, lambda: _page(runner)] if runner.storage.layout.pages_out else work
 
 
 def captures(runner: Runner, context: Context, plan: Plan, draft_tokens: int | None) -> list[Callable[[], object]]:
     """A cycle of each size that decoding can ask for. The largest come first, and the rest reuse their memory."""
-    scored, dflash = runner.store.geometry.scored, runner.dflash
+    scored, dflash = runner.storage.layout.scored, runner.dflash
     widest = runner.padded(1 + (MAX_DRAFT_TOKENS if draft_tokens is None else draft_tokens))
     sizes = [
         (sequences, width)
-        for sequences in {runner.padded(count + 1) for count in range(plan.lanes)}
+        for sequences in {runner.padded(count + 1) for count in range(plan.slots)}
         for width in {runner.padded(count + 1) for count in range(MAX_DRAFT_TOKENS + 1)}
         if sequences * width <= plan.step_rows and width <= widest
     ]
@@ -64,7 +64,7 @@ def warm_up(
     on_progress: OnProgress,
 ) -> None:
     context, label = Context(), "kernels (slow only the first time)"
-    runner.store.seat(context, PAGE, PAGE)
+    runner.storage.seat(context, PAGE, PAGE)
     work = passes(runner, context, plan)
     on_progress(Progress("compile", label, 0, None))
     precompile(lambda: [each() for each in work])
@@ -74,18 +74,18 @@ def warm_up(
         each()
         runner.wait()
         on_progress(Progress("compile", label, done, len(work)))
-    runner.store.clear(context)
+    runner.storage.clear(context)
     # torch keeps this block and cuts prefill's temporaries from it, instead of asking the driver for each new size.
     torch.empty(plan.parts["workspace"], dtype=torch.uint8, device=runner.ops.device)
 
 
 def _page(runner: Runner) -> None:
-    store, ops = runner.store, runner.ops
-    frames = store.tables[0, ..., :1]
+    storage, ops = runner.storage, runner.ops
+    frames = storage.tables[0, ..., :1]
     for to_host in (True, False):
-        ops.move_pages(store.pool, store.archive.view, 0, 0, torch.full_like(frames, -1), frames, to_host)
-    if (sketch := store.archive.sketch) is not None:
-        entries = store.integers([0])
-        ops.sketch_pages(store.pool, sketch, entries, frames)
-        for layer, history in enumerate(store.histories):
+        ops.move_pages(storage.pool, storage.archive.view, 0, 0, torch.full_like(frames, -1), frames, to_host)
+    if (sketch := storage.archive.sketch) is not None:
+        entries = storage.integers([0])
+        ops.sketch_pages(storage.pool, sketch, entries, frames)
+        for layer, history in enumerate(storage.histories):
             ops.top_shares(ops.page_mass(history[0], sketch, layer, entries))

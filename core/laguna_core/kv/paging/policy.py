@@ -9,7 +9,7 @@ from torch import Tensor
 
 from laguna_core.kv.context import Context
 from laguna_core.kv.layout import QUESTION_QUERIES, pages_for
-from laguna_core.kv.storage import Store
+from laguna_core.kv.storage import Storage
 from laguna_core.platform.group import Group
 from laguna_kernels.layout import PAGE, QUERY_HISTORY
 
@@ -20,30 +20,30 @@ MOST_ELECTED = 32  # pages that all heads share, so that most of a large pool st
 EVERY_LAYER = slice(None)
 
 
-class Residency:
-    def __init__(self, store: Store, group: Group | None = None) -> None:
-        self._store = store
+class Pager:
+    def __init__(self, storage: Storage, group: Group | None = None) -> None:
+        self._storage = storage
         self._group = group
-        self._geometry = store.geometry
+        self._layout = storage.layout
 
     def overflows(self, end: int) -> bool:
-        return pages_for(end) > self._geometry.pool_pages
+        return pages_for(end) > self._layout.pool_pages
 
     def open(self, context: Context, end: int) -> None:
         """Archives what is sealed, and evicts enough to write up to `end`.
 
         Under the scored policy this recalls nothing: a choice must follow for every layer before it attends.
         """
-        store, sealed = self._store, context.length // PAGE
-        assert context.lane is not None
-        store.archive.spill(context, store.pool, store.tables[context.lane], sealed)
-        resident, dropped = sealed - context.dropped, pages_for(end) - self._geometry.pool_pages
+        storage, sealed = self._storage, context.length // PAGE
+        assert context.slot is not None
+        storage.archive.spill(context, storage.pool, storage.tables[context.slot], sealed)
+        resident, dropped = sealed - context.dropped, pages_for(end) - self._layout.pool_pages
         context.dropped = dropped
         kept = sealed - dropped
-        if not self._geometry.scored:
+        if not self._layout.scored:
             self._place(context, EVERY_LAYER, self._recent(context, sealed), sealed)
             return
-        staying = store.held[context.lane, ..., max(resident - kept, 0) : resident]
+        staying = storage.held[context.slot, ..., max(resident - kept, 0) : resident]
         self._place(
             context, EVERY_LAYER, torch.nn.functional.pad(staying, (kept - staying.shape[-1], 0), value=-1), sealed
         )
@@ -56,10 +56,10 @@ class Residency:
     def keep_question(self, context: Context) -> None:
         """At the end of a prompt: stores its last queries, which have a say in every choice for the reply."""
         valid = context.queries
-        positions = torch.arange(valid.stop - QUESTION_QUERIES, valid.stop, device=self._store.ops.device)
+        positions = torch.arange(valid.stop - QUESTION_QUERIES, valid.stop, device=self._storage.ops.device)
         slots = positions.clamp_(min=valid.start) % QUERY_HISTORY  # a repeated query changes no maximum
-        for question, history in zip(self._store.questions, self._store.histories, strict=True):
-            question[context.lane] = history[context.lane][slots]
+        for question, history in zip(self._storage.questions, self._storage.histories, strict=True):
+            question[context.slot] = history[context.slot][slots]
 
     def choose_for_reply(self, context: Context) -> None:
         """Recalls the pages for the tokens up to the next page boundary, by the latest queries and the question's.
@@ -68,8 +68,8 @@ class Residency:
         head of any layer is surest of are *elected*: every head keeps them.
         """
         shares = [
-            self._shares(context, layer, torch.cat((latest, question[context.lane])))
-            for layer, (latest, question) in enumerate(zip(self.history(context), self._store.questions, strict=True))
+            self._shares(context, layer, torch.cat((latest, question[context.slot])))
+            for layer, (latest, question) in enumerate(zip(self.history(context), self._storage.questions, strict=True))
         ]
         scores, votes = torch.stack(shares, 1)  # votes leave out the first page, which is a sink and not a source
         scores[..., 2:] = scores[..., 2:].maximum(scores[..., 1:-1] - NEXT_PAGE_DISCOUNT)
@@ -90,33 +90,33 @@ class Residency:
 
     def history(self, context: Context) -> list[Tensor]:
         """Each layer's latest queries, without any that an earlier turn's rejected drafts or a rewind left behind."""
-        histories, valid = [history[context.lane] for history in self._store.histories], context.queries
+        histories, valid = [history[context.slot] for history in self._storage.histories], context.queries
         if len(valid) == QUERY_HISTORY:
             return histories
-        slots = torch.arange(valid.start, valid.stop, device=self._store.ops.device) % QUERY_HISTORY
+        slots = torch.arange(valid.start, valid.stop, device=self._storage.ops.device) % QUERY_HISTORY
         return [history[slots] for history in histories]
 
     def retreat(self, context: Context) -> None:
         """After a rewind: makes the pool end at the context's last page again."""
         sealed = context.length // PAGE
         if context.dropped:
-            context.dropped = max(pages_for(context.length) - self._geometry.pool_pages, 0)
+            context.dropped = max(pages_for(context.length) - self._layout.pool_pages, 0)
             self._place(context, EVERY_LAYER, self._recent(context, sealed), min(sealed + 1, context.archived))
         context.archived = min(context.archived, sealed)
 
     def _pinned(self, context: Context, kept: int) -> int:
-        return 0 if self._geometry.policy == "exact" else min(context.pinned, kept)
+        return 0 if self._layout.policy == "exact" else min(context.pinned, kept)
 
     def _recent(self, context: Context, sealed: int) -> Tensor:
-        pages = torch.arange(sealed - context.dropped, dtype=torch.int32, device=self._store.ops.device)
+        pages = torch.arange(sealed - context.dropped, dtype=torch.int32, device=self._storage.ops.device)
         pages[self._pinned(context, len(pages)) :] += context.dropped
-        return pages.expand(*self._geometry.table.shape[:2], -1)
+        return pages.expand(*self._layout.table.shape[:2], -1)
 
     def _shares(self, context: Context, layer: int, queries: Tensor) -> Tensor:
         """`Ops.top_shares` of the sealed pages."""
-        archive, ops = self._store.archive, self._store.ops
+        archive, ops = self._storage.archive, self._storage.ops
         assert archive.sketch is not None
-        entries = archive.view.table[context.lane, : context.length // PAGE]
+        entries = archive.view.table[context.slot, : context.length // PAGE]
         return ops.top_shares(ops.page_mass(queries, archive.sketch, layer, entries))
 
     def _score(self, context: Context, layer: int, queries: Tensor) -> Tensor:
@@ -141,10 +141,10 @@ class Residency:
 
         A page that is resident keeps its frame; the others take the frames that come free, in order.
         """
-        store, length = self._store, self._geometry.table_length
-        assert context.lane is not None and len(context.frames) == length
+        storage, length = self._storage, self._layout.table_length
+        assert context.slot is not None and len(context.frames) == length
         context.shuffled = True
-        table, held = store.tables[context.lane, layers], store.held[context.lane, layers]
+        table, held = storage.tables[context.slot, layers], storage.held[context.slot, layers]
         ahead = torch.arange(chosen.shape[-1], length, dtype=torch.int32, device=table.device) + context.dropped
         wanted = torch.cat((chosen, ahead.expand(*chosen.shape[:2], -1)), -1)
 
@@ -157,4 +157,6 @@ class Residency:
         table.copy_(frames)
         held.copy_(wanted)
         missing = torch.where(present | (wanted >= recall_below), -1, wanted)
-        store.ops.move_pages(store.pool, store.archive.view, context.lane, layers.start or 0, missing, frames, False)
+        storage.ops.move_pages(
+            storage.pool, storage.archive.view, context.slot, layers.start or 0, missing, frames, False
+        )

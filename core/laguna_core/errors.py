@@ -37,4 +37,4 @@ class MachineError(LagunaError):
 
 
 class EngineError(LagunaError):
-    """The engine failed while running. It takes no more requests."""
+    """A request or the whole engine failed while running. `Engine.fault` tells which."""

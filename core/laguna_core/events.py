@@ -40,7 +40,7 @@ class Stats:
     completion_tokens: int = 0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0  # from the first token to the latest
-    ttft_seconds: float = 0.0  # from admission to the first token
+    ttft_seconds: float = 0.0  # from `submit` to the first token
     passes: int = 0  # verify passes; the first token comes from the prefill
     drafted: int = 0
     accepted: int = 0

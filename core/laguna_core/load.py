@@ -1,15 +1,41 @@
-"""From a setup to a running engine."""
+"""From a setup to a running engine: the one place where a back end is chosen."""
 
-from laguna_core.assemble import Folders, assemble, claim_device
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import torch
+
 from laguna_core.checkpoint.download import fetch_weights
+from laguna_core.checkpoint.reader import open_drafter, open_model
+from laguna_core.checkpoint.shapes import ModelShape
+from laguna_core.checkpoint.source import TensorSource
+from laguna_core.checkpoint.synthetic import RandomSource
 from laguna_core.engine import Engine
-from laguna_core.events import OnProgress, no_progress
+from laguna_core.errors import LagunaError, MachineError
+from laguna_core.events import OnProgress, Progress, no_progress
+from laguna_core.kv.storage import Storage
+from laguna_core.model.share import Share
+from laguna_core.model.weights import Builder
 from laguna_core.parallel.leader import lead
+from laguna_core.plan.levels import LEVELS, Scale
+from laguna_core.plan.memory import layout_of
 from laguna_core.plan.setup import Setup, plan_only, prepare, prepare_synthetic
+from laguna_core.platform import device as devices
 from laguna_core.platform.compiler import require_compiler
+from laguna_core.platform.graphs import Graphs
+from laguna_core.platform.group import Group
+from laguna_core.runner.runner import Runner
+from laguna_core.runner.warmup import warm_up
+from laguna_core.speculate.dflash import DFlash
 from laguna_kernels.ops import Ops
+from laguna_kernels.reference import ReferenceOps
 
 __all__ = ["Setup", "load", "plan_only", "prepare", "prepare_synthetic"]
+
+Folders = tuple[Path | None, Path | None]  # the target's and the drafter's; a synthetic model has none
 
 
 def load(setup: Setup, on_progress: OnProgress = no_progress, ops: Ops | None = None) -> Engine:
@@ -19,7 +45,94 @@ def load(setup: Setup, on_progress: OnProgress = no_progress, ops: Ops | None = 
     target, drafter = (
         fetch_weights(each, on_progress) if each else None for each in (setup.location, setup.drafter_location)
     )
+    weights_only = replace(setup, codec=None)  # type: ignore[arg-type]  # other ranks get it, and see no text
+    build = partial(build_runner, weights_only, (target, drafter), ops)
     if setup.plan.ranks > 1:
-        return lead(setup, Folders(target, drafter), on_progress, ops)
-    claim_device(setup, 0)
-    return Engine(setup, assemble(setup, Folders(target, drafter), on_progress, ops))
+        return Engine(setup, lead(weights_only, build, on_progress))
+    setup.claim_device(0)
+    return Engine(setup, build(None, on_progress))
+
+
+def build_runner(
+    setup: Setup, folders: Folders, ops: Ops | None, group: Group | None, on_progress: OnProgress,
+    kind: Callable[..., Runner] = Runner,
+) -> Runner:  # fmt: skip
+    """Loads the weights and compiles the kernels. The rank's device must have been claimed."""
+    device = setup.device_of(group.rank if group else 0)
+    sources = _sources(setup, folders, device, group)
+    try:
+        if ops is not None or setup.backend == "torch":
+            ops = ops or ReferenceOps(device, getattr(torch, setup.plan.dtype))
+            return _runner(setup, ops, *sources, group, None, on_progress, kind)
+        ops, precompile = _triton(device)
+        graphs = Graphs() if setup.settings.graphs and setup.has_card_each else None
+        runner = _runner(setup, ops, *sources, group, graphs, on_progress, kind)
+    except torch.OutOfMemoryError as error:
+        raise MachineError(
+            "The GPU ran out of memory while loading; another program may have taken some since the plan was made. "
+            "Run `laguna doctor` to see who holds it, or plan for less with --vram."
+        ) from error
+    try:
+        warm_up(runner, setup.plan, setup.settings.draft_tokens, precompile, on_progress)
+    except LagunaError:
+        raise
+    except Exception as error:  # Triton, ptxas and the C compiler each fail in their own way
+        cause = str(error).strip().rpartition("\n")[2]
+        raise MachineError(f"The GPU kernels could not be built: {cause}\nRun `laguna doctor` for the fix.") from error
+    return runner
+
+
+def _triton(device: torch.device) -> tuple[Ops, Callable[[Callable[[], object]], None]]:
+    try:
+        from laguna_kernels.triton_ops import TritonOps
+        from laguna_kernels.triton_ops.tiles import Card
+    except ImportError as error:
+        raise MachineError(f"Triton cannot be imported ({error}). Install it with `pip install triton`.") from error
+    ops = TritonOps(device, torch.bfloat16, Card(devices.capability(device)))
+    return ops, ops.precompile
+
+
+def _sources(
+    setup: Setup, folders: Folders, device: torch.device, group: Group | None
+) -> tuple[TensorSource, TensorSource | None]:
+    def share(source: TensorSource, shape: ModelShape) -> TensorSource:
+        return Share(source, shape, group.rank, group.size) if group else source
+
+    folder, drafter_folder = folders
+    target = open_model(folder, setup.shape, device) if folder else RandomSource(setup.shape, device)
+    if target.shape.layers != setup.shape.layers:
+        raise MachineError(
+            f"The experts of {setup.name} are not stored as its config says, so the memory plan must be made again. "
+            "The download is complete: run the same command once more."
+        )
+    if (shape := setup.drafter_shape) is None:
+        return share(target, setup.shape), None
+    drafter = open_drafter(drafter_folder, shape, device) if folder and drafter_folder else RandomSource(shape, device)
+    return share(target, setup.shape), share(drafter, shape.body)
+
+
+def _runner(
+    setup: Setup,
+    ops: Ops,
+    target: TensorSource,
+    drafter: TensorSource | None,
+    group: Group | None,
+    graphs: Graphs | None,
+    on_progress: OnProgress,
+    kind: Callable[..., Runner],
+) -> Runner:
+    plan, layout, done = setup.plan, layout_of(setup.plan, setup.shape, setup.drafter_shape), count()
+    shape, drafter_shape = layout.shape, layout.drafter
+    layers = len(shape.layers) + (len(drafter_shape.body.layers) if drafter_shape else 0)
+
+    def on_layer() -> None:
+        on_progress(Progress("load", setup.name, next(done), layers))
+
+    on_layer()
+    scale = Scale(LEVELS[plan.weights], ops.dtype.itemsize, plan.ranks)
+    size = scale.target(shape) + (scale.drafter(drafter_shape) if drafter_shape else 0)
+    builder = Builder(ops, scale.level, size, on_layer, group)
+    model = builder.target(target, shape)
+    dflash = DFlash.build(builder, drafter, drafter_shape) if drafter and drafter_shape else None
+    devices.release_cache()
+    return kind(model, dflash, Storage(ops, layout, plan.slots, plan.pages, plan.host_pages), graphs)

@@ -1,6 +1,7 @@
 """What a user chooses: how the model is loaded, and how one reply is sampled. Imports no torch."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from laguna_core.errors import UsageError
@@ -77,7 +78,7 @@ class Sampling:
     min_p: float = 0.0
     seed: int | None = None  # None draws a fresh one
     max_tokens: int | None = None  # None runs to the context limit
-    stop: tuple[str, ...] = ()
+    stop: Sequence[str] = ()
     ignore_eos: bool = False
     think_budget: int | None = None  # reasoning tokens after which the reasoning is closed
     stop_loops: bool = False  # end a reply that repeats itself exactly, with the reason "loop"
@@ -93,8 +94,9 @@ class Sampling:
             _whole("max_tokens", self.max_tokens, 1)
         if self.think_budget is not None:
             _whole("think_budget", self.think_budget, 0)
-        if not isinstance(self.stop, tuple) or not all(isinstance(text, str) and text for text in self.stop):
-            raise UsageError(f"stop must hold only non-empty strings; got {self.stop!r:.60}.")
+        if not isinstance(self.stop, list | tuple) or not all(isinstance(text, str) and text for text in self.stop):
+            raise UsageError(f"stop must be a list of non-empty strings; got {self.stop!r:.60}.")
+        object.__setattr__(self, "stop", tuple(self.stop))
         for name in ("ignore_eos", "stop_loops"):
             if not isinstance(getattr(self, name), bool):
                 raise UsageError(f"{name} must be true or false; got {getattr(self, name)!r:.60}.")

@@ -109,6 +109,11 @@ class Queries:
     window: Tensor | None = None
 
 
+def power_of_two(n: int) -> int:
+    """The least power of two that is `n` or more."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
 def window_start(start: int, window: int) -> int:
     """The first position of the page that holds the oldest key a query at `start` sees."""
     return max(start - window + 1, 0) // PAGE * PAGE

@@ -71,7 +71,7 @@ def run_speed(settings: Settings, work: Work, as_json: bool) -> None:
     else:
         _print(report, results, profiles)
     if not all(result.equals_plain for result in results):
-        raise EngineError("Speculative decoding gave other tokens than plain decoding. Please report this output.")
+        raise EngineError("Speculative decoding gave other logits than plain decoding. Please report this output.")
 
 
 def describe(setup: Setup) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from laguna_core.text.reply import continuation
 
 if TYPE_CHECKING:
     from laguna_core.engine import Engine
-    from laguna_core.kv.file import Restored
+    from laguna_core.engine.saved import Restored
     from laguna_core.load import Setup
     from laguna_core.text.codec import Prompt
 
@@ -130,7 +130,7 @@ class Session:
 
     def save_kv(self, path: Path) -> int:
         """Gives the number of tokens saved. Raises UsageError or OSError."""
-        from laguna_core.kv.file import save_context
+        from laguna_core.engine.saved import save_context
 
         if not self.reusable_tokens():
             raise UsageError("This chat has no KV state yet. Get a reply first.")
@@ -138,7 +138,7 @@ class Session:
 
     def restore_kv(self, path: Path) -> Restored:
         """Raises LagunaError when the file cannot be used."""
-        from laguna_core.kv.file import restore_context
+        from laguna_core.engine.saved import restore_context
 
         restored = restore_context(self._engine, self._context, path)
         self._ids = restored.ids

@@ -1,11 +1,14 @@
 """`laguna bench` from its flags to its output, on a tiny checkpoint."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
 
 from laguna_cli.main import main
+from laguna_core.checkpoint.pins import PINS
+from laguna_kernels.reference import ReferenceOps
 
 
 def bench(model, *flags):
@@ -67,3 +70,20 @@ def test_recall_prints_tables(small):
 def test_flags_that_cannot_be_honoured_are_refused(small, flags, message):
     result = bench(small, *flags)
     assert result.exit_code == 2 and message in " ".join(result.stderr.split())
+
+
+def test_equals_plain_notices_a_verify_pass_without_attention_though_the_tokens_agree(monkeypatch):
+    attend = ReferenceOps.attend
+
+    def blind(ops, queries, cache, rows):
+        return attend(ops, queries, cache, rows) * (rows.prefill or rows.width == 1)
+
+    pin = PINS["smol-135m"]
+    monkeypatch.setitem(
+        PINS, "smol-135m", replace(pin, shape=replace(pin.shape, vocab=512, layers=pin.shape.layers[:4]))
+    )
+    for broken in (False, True):
+        monkeypatch.setattr(ReferenceOps, "attend", blind if broken else attend)
+        result = bench("smol-135m", "--synthetic", "--context", "16", "--json")
+        assert json.loads(result.stdout)["contexts"][0]["equals_plain"] != broken
+        assert result.exit_code == 3 * broken

@@ -36,7 +36,10 @@ def kept(engine):
 @pytest.fixture
 def choose(engine):
     def run(wants):
-        engine.pager.choose(engine.context, [want(torch.empty(len(wants), 2, 64), wants)])
+        queries = want(torch.empty(max(len(wants), QUERY_HISTORY), 2, 64), wants)
+        engine.runner.pager.choose_for_chunk(
+            engine.context.view(), True, engine.scheduler.kv.layout.full_layers[0], queries
+        )
         return kept(engine)[0][0]
 
     return run
@@ -47,12 +50,12 @@ def reply(engine):
     """Gives every head's pages, when only one head's latest queries and question want any."""
 
     def run(latest, question=()):
-        storage, lane = engine.runner.storage, engine.context.slot
+        storage, slot = engine.runner.storage, engine.context.slot
         for parts, wants in ((storage.histories, latest), (storage.questions, question)):
             for part in parts:
-                want(part[lane], ())
-            want(parts[0][lane, :, 0], wants)
-        engine.pager.choose_for_reply(engine.context)
+                want(part[slot], ())
+            want(parts[0][slot, :, 0], wants)
+        engine.runner.pager.choose_for_reply(engine.context.view())
         return [head for layer in kept(engine) for head in layer]
 
     return run

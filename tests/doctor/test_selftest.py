@@ -3,10 +3,10 @@
 import json
 
 import pytest
+from laguna_core.engine.decode import Decoder
 
 from laguna_cli.doctor.privacy import hide
 from laguna_core.bench import selftest
-from laguna_core.engine.decode import Decoder
 from laguna_core.load import load, prepare
 from laguna_core.runner.batch import Verdict
 from laguna_core.settings import Settings

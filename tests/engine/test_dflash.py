@@ -6,24 +6,16 @@ import numpy
 import pytest
 import torch
 
-from laguna_core.runner.batch import Block, Mailbox
+from laguna_core.runner.batch import Block, Decode
 from laguna_core.text.synthetic import write_text_files
-from tests.support.engines import engine_for, random_tokens, request, right_up_to
-
-
-def draft_logits(engine, context, anchor):
-    runner, mailbox = engine.runner, Mailbox(1, 16, engine.runner.ops.device)
-    mailbox.write([Block(context, request([0]).sampling, [anchor], 15)])
-    board = mailbox.board
-    runner.ops.begin_cycle(board, None, runner.dflash.shape.mask_token)
-    return runner.dflash.logits(runner.target, board.masked, board.rows, runner.storage.drafter_rings)[1:]
+from tests.support.engines import draft_logits, engine_for, random_tokens, request, right_up_to
 
 
 def after_prefill(engine, tokens):
     """The draft logits when all of `tokens` but the anchor were one prompt."""
     context = engine.open_context()
     engine.generate(request(tokens[:-1], 1, context))
-    logits = draft_logits(engine, context, tokens[-1])
+    logits = draft_logits(engine, context, tokens[-1])[1:]
     engine.close_context(context)
     return logits
 
@@ -48,20 +40,21 @@ def test_matches_vllm(shared, tmp_path, prefix):
 def test_state_after_forced_acceptance_equals_a_fresh_one(tiny, drafter, accepted):
     engine, prompt = engine_for(tiny, drafter=drafter, draft_tokens=0, concurrency=2), random_tokens(55)
     reply = engine.generate(request(prompt, 60)).token_ids
-    engine.decoder.draft_tokens, engine.decoder.always_draft, context = 15, True, engine.open_context()
+    engine.tune(draft_tokens=15, always_draft=True, overlap=False)
+    context = engine.open_context()
     engine.submit(request(prompt, 60, context, right_up_to(accepted, prompt, reply)))
     for _ in range(3):
         engine.step()
     assert context.length == len(prompt) + 2 * (accepted + 1)
     tokens = (*prompt, *reply)[: context.length + 1]
     fresh = after_prefill(engine_for(tiny, drafter=drafter), tokens)
-    torch.testing.assert_close(draft_logits(engine, context, tokens[-1]), fresh, atol=2e-4, rtol=0)
+    torch.testing.assert_close(draft_logits(engine, context, tokens[-1])[1:], fresh, atol=2e-4, rtol=0)
 
 
 def test_its_proposals_are_the_ones_verified(tiny, drafter):
     engine, prompt = engine_for(tiny, drafter=drafter), random_tokens(40)
     context = engine.open_context()
     anchor = engine.generate(request(prompt, 1, context)).token_ids[0]
-    expected = draft_logits(engine, context, anchor).argmax(1).tolist()
-    (verdict,) = engine.runner.cycle([Block(context, request([0]).sampling, [anchor], 7)], drafting=True)
-    assert verdict.tokens == [anchor, *expected[:7]]
+    expected = draft_logits(engine, context, anchor)[1:].argmax(1).tolist()
+    (verified,) = engine.runner.decode(Decode((Block(context.view(), request([0]).sampling, (anchor,), 7),), True))()
+    assert verified.tokens == (anchor, *expected[:7])

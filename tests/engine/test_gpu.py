@@ -46,17 +46,16 @@ def reply_and_logits(engine, each):
 
 
 def check_widths(engine, length, tokens, cases, **sampling):
-    prompt, graphs, context = random_tokens(length, vocab=VOCAB), engine.runner.graphs, engine.open_context()
-    engine.decoder.draft_tokens, engine.decoder.always_draft = 0, False
+    prompt, context = random_tokens(length, vocab=VOCAB), engine.open_context()
+    engine.tune(draft_tokens=0, always_draft=False)
     plain, logits = reply_and_logits(engine, request(prompt, tokens, context, **sampling))
     for width, with_graphs in cases:
-        engine.decoder.draft_tokens, engine.decoder.always_draft = width, width > 0
-        engine.runner.graphs = graphs if with_graphs else None
+        engine.tune(draft_tokens=width, always_draft=width > 0, graphs=with_graphs)
         proposer = right_up_to(max(width - 2, 2), prompt, plain.token_ids, VOCAB)
         reply, other = reply_and_logits(engine, request(prompt, tokens, context, proposer, **sampling))
         assert reply.token_ids == plain.token_ids and torch.equal(other, logits), (width, with_graphs)
         assert reply.stats.accepted >= tokens // 2 * bool(width)
-    engine.runner.graphs, engine.decoder.draft_tokens = graphs, 5
+    engine.tune(draft_tokens=5, graphs=True)
     reply, other = reply_and_logits(engine, request(prompt, tokens, context, **sampling))  # DFlash's own drafts
     assert reply.token_ids == plain.token_ids and torch.equal(other, logits) and reply.stats.drafted
     engine.close_context(context)

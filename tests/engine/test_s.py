@@ -8,9 +8,8 @@ from torch.nn import functional
 
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.synthetic import write_drafter
-from laguna_core.runner.batch import Block, Mailbox
 from laguna_kernels.layout import START
-from tests.support.engines import engine_for, prompt_logits, random_tokens, request, right_up_to
+from tests.support.engines import draft_logits, engine_for, prompt_logits, random_tokens, request, right_up_to
 from tests.support.tiny import CONFIG, FULL, SLIDING, _random, tiny_laguna
 
 S = PINS["s"]
@@ -116,10 +115,7 @@ def test_the_drafter_at_position_32_000_matches_a_computation_from_scratch(tmp_p
     reply = engine.generate(request(prompt, 41, context, right_up_to(3, prompt, truth)))
     assert context.length == 32_000 and 0 < reply.stats.accepted < reply.stats.drafted
 
-    mailbox = Mailbox(1, 16, runner.ops.device)
-    mailbox.write([Block(context, request([0]).sampling, truth[-1:], 15)])
-    runner.ops.begin_cycle(mailbox.board, None, shape.mask_token)
-    actual = runner.dflash.logits(runner.target, mailbox.board.masked, mailbox.board.rows, runner.storage.drafter_rings)
+    actual = draft_logits(engine, context, truth[-1])
 
     weights = {name: value.float() for name, value in stored.items()}
     block = oracle.model.embed_tokens(torch.tensor([truth[-1], *[shape.mask_token] * 15]))

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from laguna_core.errors import ContextError, EngineError, UsageError
+from laguna_core.errors import ContextError, UsageError
 from laguna_core.events import Finished, Generated
 from laguna_core.speculate.ngram import NgramLookup
 from laguna_core.speculate.width import WidthControl
-from tests.support.engines import engine_for, random_tokens, request, right_up_to, run_all
+from tests.support.engines import engine_for, random_tokens, recording_batches, request, right_up_to, run_all
 from tests.support.tiny import tiny_laguna
 
 SAMPLINGS = [{}, {"temperature": 1.0, "top_k": 20}, {"temperature": 0.8, "top_p": 0.9, "min_p": 0.02}]
@@ -18,11 +18,11 @@ SAMPLINGS = [{}, {"temperature": 1.0, "top_k": 20}, {"temperature": 0.8, "top_p"
 def test_scripted_drafters_give_the_plain_tokens(tiny, sampling):
     engine, prompt = engine_for(tiny), random_tokens(50)  # the ring of 64 wraps twice
     plain = engine.generate(request(prompt, 97, **sampling)).token_ids
-    for width, right, passes in [(15, 15, 6), (15, 0, 96), (7, 3, 24), (3, 1, 48), (None, 5, None)]:
-        engine.decoder.draft_tokens = width
+    for width, right, passes in [(15, 15, [6]), (15, 0, [96]), (7, 3, [24]), (3, 1, [48]), (None, 5, range(16, 96))]:
+        engine.tune(draft_tokens=width)
         reply = engine.generate(request(prompt, 97, proposer=right_up_to(right, prompt, plain), **sampling))
         assert reply.token_ids == plain
-        assert reply.stats.passes == (passes or reply.stats.passes) and reply.stats.drafted
+        assert reply.stats.passes in passes and reply.stats.drafted
 
 
 def test_rollback_across_the_wrap_of_the_real_window(tmp_path):
@@ -104,15 +104,6 @@ def test_limits_are_refused_or_reported(tiny):
     assert (len(reply.token_ids), reply.finish_reason) == (10, "length")
 
 
-def test_logits_that_are_not_finite_are_an_error_and_never_a_reply(tiny):
-    engine = engine_for(tiny)
-    engine.runner.target.stack.norm[3] = float("inf")
-    with pytest.raises(EngineError, match="not finite"):
-        engine.generate(request([5]))
-    with pytest.raises(EngineError, match="not finite"):
-        engine.step()
-
-
 def test_ngram_lookup_continues_the_latest_match():
     lookup = NgramLookup()
     assert lookup.propose([1, 2, 3], 4) == ()
@@ -126,26 +117,26 @@ def test_ngram_lookup_ignores_a_match_across_tokens():
 
 def test_a_long_copy_takes_over_from_dflash(tiny, drafter):
     engine = engine_for(tiny, drafter=drafter, draft_tokens=7)
-    passage, blocks, start = random_tokens(40), [], engine.runner.start
-    engine.runner.start = lambda each, *rest, **options: (blocks.extend(each), start(each, *rest, **options))[1]
+    passage, batches = random_tokens(40), recording_batches(engine)
     engine.runner.ops.sample = lambda logits, rows, out: out.fill_(passage[20])
     for copied in (20, 5):
         engine.generate(request((*passage, 31, *passage[20 - copied : 20]), 10))
-        first, blocks[:] = blocks[0], []
+        first, batches[:] = next(batch.decode.blocks[0] for batch in batches if batch.decode), []
         assert (list(first.tokens), first.drafts) == ((list(passage[20:28]), 0) if copied == 20 else ([passage[20]], 7))
 
 
 def test_launching_the_next_cycle_early_changes_nothing(tiny, drafter):
     requests = [request(random_tokens(470 + 9 * row, row), 30 + 9 * row, temperature=1.0) for row in range(4)]
-    engine = engine_for(tiny, drafter=drafter, draft_tokens=3, concurrency=2, kv_pool=512)
+    engine = engine_for(tiny, drafter=drafter, draft_tokens=3, concurrency=2, kv_pool=512, overlap=False)
     expected = [reply.token_ids for reply in run_all(engine, requests)]
-    engine.overlaps = True
+    engine.tune(overlap=True)
     assert [reply.token_ids for reply in run_all(engine, requests)] == expected
 
     context = engine.open_context()
     number = engine.submit(replace(requests[3], context=context))
-    while not engine.decoder.running:
-        engine.step()
+    while not isinstance(engine.step()[-1], Generated):
+        pass
+    engine.step()
     engine.cancel(number)
     cut = engine.step()[-1]
     assert cut.finish_reason == "cancelled" and cut.token_ids == expected[3][: len(cut.token_ids)] and not engine.busy
@@ -161,28 +152,27 @@ def test_chained_cycles_give_the_plain_tokens_and_the_same_next_turn(tiny, draft
     assert free[9] == engine.setup.codec.think_end
     end = next(index for index in range(100, 119) if free[index] not in free[:index])
     engine.setup.codec.stop_ids, outcomes = frozenset({free[end]}), []
-    chained, start = [], engine.runner.start
-    engine.runner.start = lambda blocks, *rest, **options: (
-        chained.append(blocks[0].after),
-        start(blocks, *rest, **options),
-    )[1]
-    for engine.overlaps in (False, True):
-        engine.decoder.draft_tokens, context = width, engine.open_context()
+    batches = recording_batches(engine)
+    for overlap in (False, True):
+        engine.tune(overlap=overlap)
+        engine.tune(draft_tokens=width)
+        context = engine.open_context()
         reply = engine.generate(
             request(prompt, 120, context, right_up_to(right, prompt, free), ignore_eos=False, **sampling)
         )
-        assert reply.token_ids == free[: end + 1] and not engine.decoder.running
+        assert reply.token_ids == free[: end + 1]
         turn = engine.generate(request((*prompt, *reply.token_ids, 40, 41), 70, context, temperature=1.0))
         outcomes.append((turn.token_ids, turn.stats.cached_tokens, reply.stats.passes if width is not None else 0))
-    assert outcomes[0] == outcomes[1] and any(chained)
+    assert outcomes[0] == outcomes[1] and any(batch.decode and batch.decode.blocks[0].after for batch in batches)
 
 
 def test_a_wasted_cycle_costs_the_next_page_turn_no_query(tiny):
     engine, seen = engine_for(tiny, kv_pool=512), []
     prompt = (*random_tokens(629), engine.setup.codec.think_start)  # the budget ends just before position 640
-    choose = engine.pager.choose_for_reply
-    engine.pager.choose_for_reply = lambda context: (seen.append(context.queries), choose(context))
-    for engine.overlaps in (False, True):
+    choose = engine.runner.pager.choose_for_reply
+    engine.runner.pager.choose_for_reply = lambda view: (seen.append(view.queries), choose(view))
+    for overlap in (False, True):
+        engine.tune(overlap=overlap)
         reply = engine.generate(request(prompt, 20, engine.open_context(), think_budget=6))
         assert reply.token_ids[6] == engine.setup.codec.think_end
     assert seen == [range(598, 630), range(608, 640)] * 2

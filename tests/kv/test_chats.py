@@ -27,7 +27,8 @@ def cancel_after(engine, each, steps):
 
 @pytest.fixture(params=["scored", "recent", "exact"])
 def engine(request, tiny, drafter):
-    return engine_for(tiny, drafter=drafter, draft_tokens=0, kv_pool=POOL, kv_policy=request.param)
+    """Without overlap, the steps before a cancel count its tokens."""
+    return engine_for(tiny, drafter=drafter, draft_tokens=0, overlap=False, kv_pool=POOL, kv_policy=request.param)
 
 
 def test_a_cancelled_prefill_goes_on_where_it_stopped(engine):
@@ -40,7 +41,7 @@ def test_a_cancelled_prefill_goes_on_where_it_stopped(engine):
     assert reply.token_ids == expected.token_ids and reply.stats.cached_tokens == 768
     engine.close_context(context)
     cancel_after(engine, request(prompt), 3)
-    assert_owned(engine.runner.storage, [])
+    assert_owned(engine.scheduler.kv, [])
 
 
 @pytest.mark.parametrize("length", [505, 515, 1000])
@@ -85,10 +86,11 @@ def test_an_edit_that_no_mark_reaches_is_prefilled_from_the_start(engine):
 
 @pytest.mark.parametrize("cut", [0, 8], ids=["next turn", "edited reply"])
 def test_rejected_drafts_do_not_reach_the_next_turn(tiny, cut):
-    engine, prompt = engine_for(tiny, kv_pool=POOL), random_tokens(1480)
+    engine, prompt = engine_for(tiny, kv_pool=POOL, overlap=False), random_tokens(1480)
     truth, outcomes = engine.generate(request(prompt, 40, temperature=1.0)).token_ids, []
     for width in (0, 15):
-        engine.decoder.draft_tokens, context = width, engine.open_context()
+        engine.tune(draft_tokens=width)
+        context = engine.open_context()
         proposer = right_up_to(0, prompt, truth)
         said, _ = cancel_after(engine, request(prompt, 40, context, proposer, temperature=1.0), 9 + 20)
         reply = ask(engine, context, prompt + said.token_ids[: len(said.token_ids) - cut] + (40, 41), 8)
@@ -108,4 +110,4 @@ def test_a_turn_that_was_cancelled_while_waiting_keeps_its_context(tiny):
     engine.cancel(other)
     run_all(engine, [])
     assert ask(engine, context, turn).stats.prefilled_tokens == 3
-    assert_owned(engine.runner.storage, [context])
+    assert_owned(engine.scheduler.kv, [context])

@@ -4,10 +4,11 @@ import pytest
 import torch
 from safetensors import safe_open
 
+from laguna_core.engine.saved import restore_context, save_context
 from laguna_core.errors import UsageError
 from laguna_core.kv import file
-from laguna_core.kv.file import restore_context, save_context
 from tests.support.engines import engine_for, random_tokens, request
+from tests.support.stores import assert_owned
 
 
 def turn(engine, context, prompt):
@@ -41,7 +42,7 @@ def test_a_restored_chat_gives_the_same_tokens_and_drafts(tiny, drafter, tmp_pat
     turn(reopened, restored, random_tokens(70, 9))  # what it held before is gone
     assert restore_context(reopened, restored, tmp_path / "kv").note is None
     stores = [(engine.runner.storage, each) for engine, each in ((unbroken, context), (reopened, restored))]
-    assert torch.equal(*(storage.lanes[each.slot, : storage.layout.checkpoint_bytes] for storage, each in stores))
+    assert torch.equal(*(storage.windows(each.slot) for storage, each in stores))
     for prompt in prompts:
         wanted, got = turn(unbroken, context, prompt), turn(reopened, restored, prompt)
         assert (got.token_ids, got.stats.accepted) == (wanted.token_ids, wanted.stats.accepted)
@@ -86,14 +87,13 @@ def test_damage_anywhere_is_refused_and_leaves_the_engine_whole(tiny, tmp_path):
     engine, path = engine_for(tiny, kv_pool=512), tmp_path / "kv"
     context, prompts = saved_chat(engine, path, 520)
     engine.close_context(context)
-    good, space = path.read_bytes(), engine.runner.storage.space
-    free = len(space.free_frames), len(space.free_entries)
+    good = path.read_bytes()
     flips = [0, 7, 40, *range(1000, len(good), len(good) // 20), len(good) - 1]
     for data in [b"", good[:-1], good + b"x", *(good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in flips)]:
         path.write_bytes(data)
         with pytest.raises(UsageError, match="damaged"):
             restore_context(engine, context, path)
-        assert (len(space.free_frames), len(space.free_entries)) == free
+        assert_owned(engine.scheduler.kv, [])
     assert turn(engine, context, prompts[0]).stats.cached_tokens == 0
 
 

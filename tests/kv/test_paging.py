@@ -8,7 +8,7 @@ import torch
 from laguna_core.errors import ContextError
 from laguna_core.kv.layout import QUESTION_QUERIES, pages_for
 from laguna_core.kv.paging.policy import NEWEST_PAGES
-from laguna_core.runner.batch import Block
+from laguna_core.runner.batch import Block, Decode
 from laguna_core.text.codec import Prompt
 from laguna_kernels.layout import QUERY_HISTORY
 from tests.support.backends import ON_GPU, twins
@@ -52,7 +52,7 @@ def test_draft_width_changes_neither_tokens_nor_pages(tiny, drafter, policy, dfl
     prompt, context = random_tokens(length), engine.open_context()
 
     def run(width, proposer=None):
-        engine.decoder.draft_tokens = width
+        engine.tune(draft_tokens=width)
         reply = engine.generate(request(prompt, 92, context, proposer, temperature=1.0))
         pages = resident_pages(engine.runner.storage, context).tolist()
         engine.close_context(context)
@@ -73,9 +73,9 @@ def test_a_probe_ends_early_with_the_queries_of_a_whole_pass(tmp_path):
     engine = engine_for(tmp_path, kv_pool=POOL)
     runner, asked = engine.runner, request(random_tokens(100), 1, engine.open_context())
     engine.generate(asked)
-    block, seen = Block(asked.context, asked.sampling, random_tokens(16, 1)), []
+    block, seen = Block(asked.context.view(), asked.sampling, random_tokens(16, 1)), []
     for probing in (True, False):
-        runner.start([block], drafting=False, probing=probing)
+        runner.decode(Decode((block,), probing=probing))
         seen.append([part.clone() for part in (*runner.storage.histories, runner.storage.caches[-1].records)])
     assert [torch.equal(*pair) for pair in zip(*seen, strict=True)] == [True, True, False]
 
@@ -83,11 +83,12 @@ def test_a_probe_ends_early_with_the_queries_of_a_whole_pass(tmp_path):
 @pytest.mark.parametrize("policy", ["scored", "recent"])
 @pytest.mark.parametrize("system", [0, 150])
 def test_first_page_system_prompt_and_newest_pages_stay(tiny, policy, system):
-    engine = engine_for(tiny, kv_pool=POOL, kv_policy=policy)
+    engine = engine_for(tiny, kv_pool=POOL, kv_policy=policy, overlap=False)
     storage, context, differing = engine.runner.storage, engine.open_context(), 0
     engine.submit(request(random_tokens(1520), 25, context, system_tokens=system))
     while engine.busy:
         engine.step()
+        engine.flush()
         assert_tables(storage, context)
         heads = [set(head) for head in resident_pages(storage, context).flatten(0, 1).tolist()]
         pages = pages_for(context.length)
@@ -121,8 +122,8 @@ def test_a_paged_prompt_ends_with_the_choice_for_its_reply(tiny):
     storage, context = engine.runner.storage, engine.open_context()
     engine.generate(request(random_tokens(1500), 1, context))
     pages = resident_pages(storage, context)
-    engine.pager.choose_for_reply(context)
-    assert context.archived == 1500 // 64 and torch.equal(resident_pages(storage, context), pages)
+    engine.runner.pager.choose_for_reply(context.view())
+    assert context.on_host == 1500 // 64 and torch.equal(resident_pages(storage, context), pages)
 
 
 def test_stats_count_what_is_resident_and_what_is_on_the_host(tiny):

@@ -21,21 +21,23 @@ MIXED = [
 GROWING = [request(random_tokens(length, length), 340, seed=length, temperature=1.0) for length in (250, 30, 31, 400)]
 
 
-def build(model, concurrency, spare_frames=None, host_pages=None, sharing=True, suspend=1 << 30, drafter="none"):
+def build(model, concurrency, spare_pages=None, host_pages=None, sharing=True, suspend=1 << 30, drafter="none"):
     settings = Settings(str(model), str(drafter), device="cpu", kv_pool=512, max_context=1280, concurrency=concurrency)
     setup = prepare(settings)
     plan, layout = setup.plan, layout_of(setup.plan, setup.shape, setup.drafter_shape)
     assert plan.slots == concurrency
-    if spare_frames is not None:
-        plan = replace(plan, pages=layout.slot_pages(1) + layout.table_length + spare_frames)
+    if spare_pages is not None:
+        plan = replace(plan, pages=layout.slot_pages(1) + layout.table_length + spare_pages)
     budgets = {"shared prefixes": sharing << 30, "suspended rows": suspend}
     plan = replace(plan, host_pages=host_pages or plan.host_pages, host_parts=plan.host_parts | budgets)
-    return load(replace(setup, plan=plan))
+    engine = load(replace(setup, plan=plan))
+    engine.tune(overlap=concurrency > 1)
+    return engine
 
 
 def drive(engine, requests, between=lambda: None):
     """Checks ownership after every step, and counts the most rows that were ever in each state."""
-    scheduler, storage = engine.scheduler, engine.runner.storage
+    queues, kv = engine.scheduler.queues, engine.scheduler.kv
     numbers, finished, streamed, most = [engine.submit(each) for each in requests], {}, {}, Counter()
     chats = {each.context for each in requests if each.context}
     for _ in range(3000):
@@ -44,20 +46,23 @@ def drive(engine, requests, between=lambda: None):
                 streamed[event.request] = streamed.get(event.request, ()) + event.token_ids
             elif isinstance(event, Finished):
                 finished[event.request] = event
-        jobs = [*scheduler.waiting, *scheduler.decoding, *scheduler.suspended, *filter(None, [scheduler.prefilling])]
-        assert_owned(storage, {*(job.context for job in jobs), *chats, *scheduler.prefixes._kept})
-        restarted = sum(job.generated > 0 for job in scheduler.waiting)
-        most |= Counter(decoding=len(scheduler.decoding), suspended=len(scheduler.suspended), restarted=restarted)
+        admitted = [queues.prefilling.sequence] if queues.prefilling else []
+        sequences = [*queues.waiting, *queues.decoding, *queues.swapped, *admitted]
+        assert_owned(kv, {*(each.context for each in sequences), *chats, *queues.prefixes.kept})
+        restarted = sum(len(each.tokens) > each.prompt_length for each in queues.waiting)
+        most |= Counter(decoding=len(queues.decoding), swapped=len(queues.swapped), restarted=restarted)
         between()
         if not engine.busy:
             break
     assert not engine.busy, "the engine makes no progress"
     assert all(streamed.get(number, ()) == finished[number].token_ids for number in numbers)
-    while scheduler.prefixes.evict():
+    while queues.prefixes.evict():
         pass
     for context in chats:
         engine.close_context(context)
-    assert_owned(storage, [])
+    assert_owned(kv, [])
+    engine.flush()
+    assert not engine.runner.storage.copies
     return [finished[number] for number in numbers], most
 
 
@@ -81,7 +86,7 @@ def sped_up(growing):
 
 
 def drafting(engine):
-    engine.decoder.draft_tokens = 7
+    engine.tune(draft_tokens=7)
     return engine
 
 
@@ -101,13 +106,13 @@ def test_thirty_two_rows_decode_together(tiny):
     assert most["decoding"] == 32 and tokens(replies) == tokens(run_all(build(tiny, 4), rows))
 
 
-@pytest.mark.parametrize(("budget", "state"), [(1 << 30, "suspended"), (0, "restarted")])
-def test_rows_give_way_when_frames_run_out(tiny, growing, budget, state):
-    replies, most = drive(drafting(build(tiny, 4, spare_frames=13, suspend=budget)), sped_up(growing))
-    assert tokens(replies) == growing and most[state] and not (most["suspended"] and not budget)
+@pytest.mark.parametrize(("budget", "state"), [(1 << 30, "swapped"), (0, "restarted")])
+def test_rows_give_way_when_pages_run_out(tiny, growing, budget, state):
+    replies, most = drive(drafting(build(tiny, 4, spare_pages=13, suspend=budget)), sped_up(growing))
+    assert tokens(replies) == growing and most[state] and not (most["swapped"] and not budget)
 
 
-def test_rows_share_an_archive_that_holds_one_context(tiny):
+def test_rows_share_host_pages_for_one_context(tiny):
     """With no limit on their replies, any of them could come to need all of it."""
     rows = [replace(each, sampling=replace(each.sampling, max_tokens=None)) for each in GROWING]
     engine = build(tiny, 4, host_pages=20)
@@ -115,10 +120,10 @@ def test_rows_share_an_archive_that_holds_one_context(tiny):
         engine.submit(each)
     for _ in rows:
         engine.step()
-    assert len(engine.scheduler.decoding) == 4
+    assert len(engine.scheduler.queues.decoding) == 4
 
 
-def test_rows_give_way_when_the_archive_runs_out(tiny, growing):
+def test_rows_give_way_when_host_pages_run_out(tiny, growing):
     replies, most = drive(drafting(build(tiny, 4, host_pages=20)), sped_up(growing))
     assert tokens(replies) == growing and most["restarted"]
     assert [reply.stats.paged for reply in replies] == [True, False, False, True]
@@ -144,7 +149,7 @@ def test_chats_rows_and_cancels_in_a_tight_store(tiny, growing, seed):
 
 
 def test_a_waiting_chat_does_not_starve_the_running_row(tiny, growing):
-    engine = drafting(build(tiny, 2, spare_frames=3))
+    engine = drafting(build(tiny, 2, spare_pages=3))
     context, (row, _, _, turn) = engine.open_context(), sped_up(growing)
     engine.generate(request(turn.prompt.token_ids[:10], 1, context))
     short = sped_up(growing)[1]

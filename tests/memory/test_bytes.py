@@ -34,12 +34,12 @@ def test_the_store(bits, policy):
     layout = layout_of(plan, XS.shape, XS.drafter_shape)
     storage = Storage(ReferenceOps(CPU, torch.bfloat16), layout, plan.slots, plan.pages, plan.host_pages)
     assert size(storage.pool) == plan.parts["rings"] + plan.parts["pool"]
-    assert storage.lanes.data_ptr() == storage.pool.data_ptr()
-    assert size(storage.archive.sketch) == plan.parts["sketch"]
-    assert storage.archive.host_bytes == 0
-    storage.archive.allocate(list(range(plan.host_pages)))
-    pinned = sum(entry.nbytes for entry in storage.archive.view.records.values())
-    assert pinned <= storage.archive.host_bytes == plan.host_parts["paged KV"] < 1.1 * pinned + (64 << 20)
+    assert storage.slots.data_ptr() == storage.pool.data_ptr()
+    assert size(storage.host.sketch) == plan.parts["sketch"]
+    assert not storage.host.pages.records
+    storage.host.allocate(list(range(plan.host_pages)))
+    pinned = sum(entry.nbytes for entry in storage.host.pages.records.values())
+    assert pinned <= plan.host_parts["paged KV"] < 1.1 * pinned + (64 << 20)
 
 
 @pytest.mark.parametrize("level", LEVELS)

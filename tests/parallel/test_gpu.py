@@ -9,17 +9,16 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from laguna_core.assemble import Folders, assemble
 from laguna_core.bench.proposers import Scattered
+from laguna_core.bench.trace import reply_logits
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.engine import Engine
 from laguna_core.events import no_progress
-from laguna_core.load import load, prepare_synthetic
+from laguna_core.load import build_runner, load, prepare_synthetic
 from laguna_core.platform import device as devices
 from laguna_core.platform.graphs import Graphs
 from laguna_core.platform.group import Gloo, Nccl
 from laguna_core.settings import Settings
-from laguna_kernels.layout import COUNT, START
 from tests.support.backends import ON_GPU, twins
 from tests.support.engines import random_tokens, request, right_up_to
 
@@ -54,7 +53,8 @@ def sums_of(engine):
         sums.append(parts.float().sum(0))
         return parts
 
-    stack._across_ranks, engine.decoder.draft_tokens = record, TOKENS // 3
+    stack._across_ranks = record
+    engine.tune(draft_tokens=TOKENS // 3)
     number = engine.submit(request(PROMPT, TOKENS, proposer=Scattered(512), temperature=1000))
     while len(sums) < 4 * len(stack.layers):
         engine.step()
@@ -66,18 +66,9 @@ def sums_of(engine):
 
 
 def reply_and_logits(engine, width, proposer=None):
-    """The logits behind each token. A row that was rejected is computed again later, and replaces its entry."""
-    ops, seen = engine.runner.ops, {}
-
-    def sample(logits, rows, out):
-        start, count = rows.control[0, [START, COUNT]].tolist()
-        seen.update(enumerate(logits[:count].clone(), start))
-        type(ops).sample(ops, logits, rows, out)
-
-    ops.sample, engine.decoder.draft_tokens = sample, width
-    reply = engine.generate(request(PROMPT, TOKENS, proposer=proposer))
-    del ops.sample
-    return reply, torch.stack([seen[len(PROMPT) - 1 + index] for index in range(TOKENS)])
+    engine.tune(draft_tokens=width)
+    each = request(PROMPT, TOKENS, proposer=proposer)
+    return engine.generate(each), reply_logits(engine, each)
 
 
 def distance(actual, expected):
@@ -115,10 +106,11 @@ def world_of_one(folder):
         (graphs.run if graphs is not None else lambda _, work: work())(0, lambda: out.copy_(group.gather(values + 1)))
         assert (out == value + 1).all()
 
-    engine = Engine(setup, assemble(setup, Folders(None, None), no_progress, None, group))
+    engine = Engine(setup, build_runner(setup, (None, None), None, group, no_progress))
     results = []
     for width in (0, 7):  # with graphs and then without, up to the bits of the logits that follow the reply
-        context, engine.decoder.draft_tokens, ops = engine.open_context(), width, engine.runner.ops
+        engine.tune(draft_tokens=width)
+        context, ops = engine.open_context(), engine.runner.ops
         reply, seen = engine.generate(request(PROMPT, TOKENS, context)).token_ids, []
         ops.sample = lambda *given, ops=ops, seen=seen: (seen.append(given[0].clone()), type(ops).sample(ops, *given))
         engine.generate(request((*PROMPT, *reply), 1, context))
@@ -163,7 +155,7 @@ def test_two_ranks_in_the_interpreter():
         check_sums(engine, load(cut_xs(drafter="none")))
     finally:
         engine.close()
-    assert all(process.poll() is not None for process in engine.ranks.processes)
+    assert all(process.poll() is not None for process in engine.runner.ranks.processes)
 
 
 @pytest.mark.skipif(ON_GPU, reason="the GPU has its own test")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,9 +11,9 @@ import psutil
 import pytest
 import torch
 
+from laguna_core.engine.saved import save_context
 from laguna_core.errors import EngineError, UsageError
 from laguna_core.events import Finished
-from laguna_core.kv.file import save_context
 from tests.support.engines import engine_for, random_tokens, request, right_up_to, run_all
 
 PAGED = {"kv_pool": 512, "max_context": 2048, "concurrency": 2}
@@ -25,9 +26,10 @@ def replies(engine, truth=None):
     first, sampled = run_all(engine, [request(LONG, 30, context), request(SHORT, 12, temperature=1.0, top_k=20)])
     second = engine.generate(request((*LONG, *first.token_ids, *SHORT[:9]), 8, context))
     engine.close_context(context)
-    engine.decoder.draft_tokens = 5
+    engine.tune(draft_tokens=5)
     scripted = engine.generate(request(SHORT, 16, proposer=truth and right_up_to(3, SHORT, truth)))
-    engine.decoder.draft_tokens, number = 0, engine.submit(request(SHORT, 100))
+    engine.tune(draft_tokens=0)
+    number = engine.submit(request(SHORT, 100))
     engine.step(), engine.step(), engine.cancel(number)
     (cancelled,) = (event for event in engine.step() if isinstance(event, Finished))
     return first, sampled, second, scripted, cancelled
@@ -47,7 +49,7 @@ def recording_logits(engine):
 
 @pytest.fixture(scope="module")
 def alone(model):
-    engine = engine_for(**model, draft_tokens=0, **PAGED)
+    engine = engine_for(**model, draft_tokens=0, overlap=False, **PAGED)
     logits = recording_logits(engine)
     return replies(engine), logits
 
@@ -57,7 +59,7 @@ def draw_other_tokens(engine):
 
 
 def kill_a_rank(engine):
-    engine.ranks.processes[1].kill()
+    engine.runner.ranks.processes[1].kill()
 
 
 @pytest.mark.parametrize(
@@ -69,7 +71,7 @@ def kill_a_rank(engine):
 )
 def test_ranks_give_the_tokens_of_one_process_and_stop_at_a_fault(model, alone, tmp_path, ranks, fault, message):
     (expected, logits), engine = alone, engine_for(**model, tp=ranks, **PAGED)
-    engine.overlaps = ranks == 2  # as on a GPU, where cycles are chained
+    engine.tune(overlap=ranks == 2)  # as on a GPU, where cycles are chained
     seen = recording_logits(engine)
     first, _, second, scripted, _ = actual = replies(engine, expected[3].token_ids)
     assert [reply.token_ids for reply in actual[:4]] == [reply.token_ids for reply in expected[:4]]
@@ -86,11 +88,11 @@ def test_ranks_give_the_tokens_of_one_process_and_stop_at_a_fault(model, alone, 
     engine.submit(request(SHORT, 1000))
     engine.step()
     fault(engine)
-    with pytest.raises(EngineError, match=message):
-        while engine.busy:
-            engine.step()
-    assert all(process.poll() is not None for process in engine.ranks.processes)
-    assert not engine.ranks.folder.exists()
+    while engine.busy:
+        events = engine.step()
+    assert re.search(message, events[-1].error)
+    assert all(process.poll() is not None for process in engine.runner.ranks.processes)
+    assert not engine.runner.ranks.folder.exists()
     with pytest.raises(EngineError, match=message):
         engine.step()
 

@@ -14,7 +14,9 @@ def models(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", ENGINES)
-def test_the_recorded_tokens(models, name):
+@pytest.mark.parametrize(("name", "overlap"), [*((name, True) for name in ENGINES), ("8-bit", False)])
+def test_the_recorded_tokens(models, name, overlap):
     recorded = json.loads(Path(__file__).with_name("tokens.json").read_text())
-    assert tokens_of(cpu_engine(models, name), name) == recorded[name]
+    engine = cpu_engine(models, name)
+    engine.tune(overlap=overlap)
+    assert tokens_of(engine, name) == recorded[name]

@@ -18,7 +18,6 @@ from triton.backends.compiler import GPUTarget
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.shards import DTYPES
 from laguna_core.checkpoint.synthetic import RandomSource
-from laguna_core.kv.context import Context
 from laguna_core.kv.storage import Storage
 from laguna_core.model.weights import Builder
 from laguna_core.plan.levels import LEVELS
@@ -93,7 +92,7 @@ def record(ops, name):
     runner = Runner(
         target, dflash, Storage(ops, layout_of(plan, shape, drafter), plan.slots, plan.pages, plan.host_pages), None
     )
-    for index, work in enumerate(warmup.passes(runner, Context(slot=0), plan)):
+    for index, work in enumerate(warmup.passes(runner, plan)):
         ops.prefill = index >= len(warmup.ROW_TILES)
         work()
     ops.device = torch.device("meta")

@@ -6,17 +6,18 @@ import torch
 
 from laguna_core.bench.proposers import Scripted
 from laguna_core.engine import Request
-from laguna_core.engine.prefill import prefill_chunk
-from laguna_core.engine.request import Job
 from laguna_core.events import Finished
 from laguna_core.load import load, prepare
+from laguna_core.runner.batch import Block
+from laguna_core.runner.buffers import Buffers
 from laguna_core.settings import Sampling, Settings
 from laguna_core.text.codec import Prompt
 
 
-def engine_for(model, ops=None, drafter="none", draft_tokens=None, device="cpu", **settings):
+def engine_for(model, ops=None, drafter="none", draft_tokens=None, device="cpu", overlap=True, **settings):
+    """With `overlap`, as on a GPU, the next cycle is launched before this one's tokens are read."""
     engine = load(prepare(Settings(model=str(model), drafter=str(drafter), device=device, **settings)), ops=ops)
-    engine.decoder.draft_tokens = draft_tokens  # scripted proposers need no drafter
+    engine.tune(draft_tokens=draft_tokens, overlap=overlap)  # scripted proposers need no drafter
     return engine
 
 
@@ -42,11 +43,31 @@ def run_all(engine, requests):
 
 def prompt_logits(engine, prompt):
     """Every position's logits, through the engine's own chunks and paging."""
-    job = Job(0, request(prompt), engine.setup.codec, engine.setup.plan.max_context)
-    assert engine.runner.storage.seat(job.context, len(prompt), len(prompt))
-    logits = []
-    while job.context.length < len(prompt):
-        hidden, _ = prefill_chunk(engine.runner, engine.pager, job, engine.chunks.end(job.context.length, len(prompt)))
-        logits.append(engine.runner.target.logits(hidden))
-    engine.runner.storage.clear(job.context)
+    runner, context, logits = engine.runner, engine.open_context(), []
+
+    def prefill(chunk):
+        hidden, sample = type(runner).prefill(runner, chunk)
+        logits.append(runner.target.logits(hidden))
+        return hidden, sample
+
+    runner.prefill = prefill
+    engine.generate(request(prompt, 1, context))
+    del runner.prefill
+    engine.close_context(context)
     return torch.cat(logits)
+
+
+def draft_logits(engine, context, anchor):
+    """DFlash's, for the anchor and 15 masks."""
+    runner, buffers = engine.runner, Buffers(1, 16, engine.runner.ops.device)
+    buffers.write([Block(context.view(), Sampling(), (anchor,), 15)])
+    cycle = buffers.device
+    runner.ops.begin_cycle(cycle, None, runner.dflash.shape.mask_token)
+    return runner.dflash.logits(runner.target, cycle.masked, cycle.rows, runner.storage.drafter_caches)
+
+
+def recording_batches(engine):
+    """A list that gets each batch as it is launched."""
+    batches, launch = [], engine.runner.launch
+    engine.runner.launch = lambda batch: (batches.append(batch), launch(batch))[1]
+    return batches

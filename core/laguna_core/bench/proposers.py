@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 
-PUBLISHED_TOKENS_PER_PASS = 3.8  # with up to seven drafts
+from laguna_core.plan.estimate import PUBLISHED_TOKENS_PER_PASS
 
 
 class Scripted:

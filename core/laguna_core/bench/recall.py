@@ -99,7 +99,7 @@ def _ask(steering: Steering, turn: Turn, probe: str) -> Iterator[Answer]:
         NGRAM: NgramLookup(),
         TRUTH: Scripted(script, vocab, lambda: MAX_DRAFT_TOKENS),
     }
-    steering.engine.decoder.lookahead = proposers[probe]
+    steering.engine.tune(lookahead=proposers[probe])
     choices = steering.follow(turn.prompt, turn.reply)
     for needle, digits in turn.asked:
         yield Answer(turn.kind, probe, needle.position, all(choices[digit] == script[digit] for digit in digits))

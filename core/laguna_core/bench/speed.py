@@ -12,16 +12,19 @@ from statistics import mean, median
 from laguna_core.bench.corpus import code_tokens
 from laguna_core.bench.profile import Ceilings, Line, profile_pass
 from laguna_core.bench.proposers import Scattered, Scripted, published_acceptance
-from laguna_core.bench.trace import distinct_experts
+from laguna_core.bench.trace import distinct_experts, reply_logits
 from laguna_core.engine import Engine, Request
-from laguna_core.engine.request import Job
+from laguna_core.engine.sequence import Sequence
+from laguna_core.errors import EngineError
 from laguna_core.events import Finished, Generated
-from laguna_core.runner.batch import Block
-from laguna_core.settings import Sampling
+from laguna_core.runner.batch import Batch, Block, Decode, Prefill
+from laguna_core.settings import MAX_DRAFT_TOKENS, Sampling
 from laguna_core.text.codec import Prompt
 from laguna_kernels.layout import PAGE
 
 CYCLE_DRAFTS = 7
+COMPARED_TOKENS = 12
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
 
 
 @dataclass(frozen=True)
@@ -54,15 +57,13 @@ class BatchResult:
 
 @contextmanager
 def drafting(engine: Engine, drafts: int | None, always: bool = False) -> Iterator[None]:
-    decoder = engine.decoder
-    before = decoder.draft_tokens, decoder.always_draft, decoder.lookahead
-    decoder.draft_tokens, decoder.always_draft = drafts, always
+    before = engine.tune(draft_tokens=drafts, always_draft=always)
     if engine.setup.location is None and engine.runner.dflash is not None:
-        decoder.lookahead = Scattered(engine.setup.shape.vocab)
+        engine.tune(lookahead=Scattered(engine.setup.shape.vocab))
     try:
         yield
     finally:
-        decoder.draft_tokens, decoder.always_draft, decoder.lookahead = before
+        engine.tune(**vars(before))
 
 
 def timed(engine: Engine, request: Request, drafts: int | None, always: bool = False) -> tuple[Finished, list[float]]:
@@ -75,6 +76,8 @@ def timed(engine: Engine, request: Request, drafts: int | None, always: bool = F
             began = time.perf_counter()
             event = engine.step()[-1]
             elapsed = time.perf_counter() - began
+            if isinstance(event, Finished) and event.error:
+                raise EngineError(event.error)
             if isinstance(event, Finished):
                 return event, steps
             graphs.append(len(engine.runner.graphs or ()))
@@ -102,6 +105,7 @@ def measure_context(engine: Engine, context: int, tokens: int, sampling: Samplin
         experts = distinct_experts(
             engine, replace(wrong, sampling=replace(wrong.sampling, max_tokens=20)), 1 + CYCLE_DRAFTS
         )
+    same_logits = _same_logits(engine, request, truth)
     if synthetic:
         request = replace(request, proposer=Scripted(truth, vocab, published_acceptance()))
     drafts = setup.settings.draft_tokens
@@ -112,8 +116,23 @@ def measure_context(engine: Engine, context: int, tokens: int, sampling: Samplin
         context, len(prompt), plain.stats.paged, plain.stats.prefill_tok_s, 1000 * plain.stats.ttft_seconds,
         median(decode), median(verify_8), median(verify_16), median(cycle), mean(steps),
         1000 * fast.stats.tokens_per_pass / mean(steps), fast.stats.tokens_per_pass, fast.stats.acceptance, synthetic,
-        all(reply.token_ids == plain.token_ids[: len(reply.token_ids)] for reply in replies), experts,
+        same_logits and all(reply.token_ids == plain.token_ids[: len(reply.token_ids)] for reply in replies), experts,
     )  # fmt: skip
+
+
+def _same_logits(engine: Engine, request: Request, truth: tuple[int, ...]) -> bool:
+    """With random weights the last token all but decides the next, so equal tokens would prove little."""
+    request = replace(request, sampling=replace(request.sampling, max_tokens=COMPARED_TOKENS))
+    logits = []
+    for drafts in (0, CYCLE_DRAFTS, MAX_DRAFT_TOKENS):
+        script = Scripted(truth, engine.setup.shape.vocab, published_acceptance())
+        with drafting(engine, drafts):
+            logits.append(reply_logits(engine, replace(request, proposer=script)))
+    # Only the kernels promise the same bits. torch's products round by the number of rows.
+    errors = [(other - logits[0]).norm(dim=1) / logits[0].norm(dim=1) for other in logits[1:]]
+    if engine.setup.backend == "triton":
+        return not any(error.any() for error in errors)
+    return all(error.median() < TOLERANCES[engine.setup.plan.dtype] for error in errors)
 
 
 def first_tokens_ms(engine: Engine, sampling: Sampling) -> float:
@@ -153,13 +172,18 @@ def profile_context(engine: Engine, context: int, ceilings: Ceilings) -> dict[st
     context = min(context, setup.plan.kv_pool_tokens - 32)
     tokens, sampling = code_tokens(setup, context + 16), Sampling(max_tokens=1)
     engine.generate(Request(Prompt(tokens[:context]), sampling, context=kept))
-    runner.storage.reserve(kept, len(tokens))
-    plain, eight = (Block(kept, sampling, tokens[context : context + rows]) for rows in (1, 1 + CYCLE_DRAFTS))
-    chunk = tokens[max(context - setup.plan.chunk, 0) : context]
-    earlier = Block(replace(kept, tokens=kept.tokens[: context - len(chunk)]), sampling, chunk)
+    engine.scheduler.kv.reserve(kept, len(tokens))
+    engine.flush()
+    view, chunk = kept.view(), tokens[max(context - setup.plan.chunk, 0) : context]
+    plain, eight = (Block(view, sampling, tokens[context : context + rows]) for rows in (1, 1 + CYCLE_DRAFTS))
+    earlier = Prefill(Block(replace(view, length=context - len(chunk)), sampling, chunk))
+
+    def cycle(block: Block, drafting: bool) -> object:
+        return runner.decode(Decode((block,), drafting, graphed=engine.tune().graphs))()
+
     passes: dict[str, Callable[[], object]] = {
-        "decode step": lambda: runner.cycle([plain], drafting=False),
-        "cycle of 8 rows": lambda: runner.cycle([eight], drafting=runner.dflash is not None),
+        "decode step": lambda: cycle(plain, False),
+        "cycle of 8 rows": lambda: cycle(eight, runner.dflash is not None),
         f"prefill of {len(chunk):,} tokens": lambda: int(runner.prefill(earlier)[1]),
     }
     profiles = {f"{name}, context {context:,}": profile_pass(engine, run, ceilings) for name, run in passes.items()}
@@ -171,16 +195,20 @@ def _profile_page_turn(engine: Engine, context: int, ceilings: Ceilings) -> dict
     """Each turn begins with the newest pages resident, so nearly all are recalled: the worst case."""
     setup, kept = engine.setup, engine.open_context()
     request = Request(Prompt(code_tokens(setup, context)), Sampling(max_tokens=1), context=kept)
-    engine.generate(request)
-    job = Job(0, request, setup.codec, setup.plan.max_context)
-    engine.runner.storage.reserve_entries(kept, context + 1)
+    kv, tokens = engine.scheduler.kv, [*request.prompt.token_ids, *engine.generate(request).token_ids]
+    kv.reserve_host(kept, context + 1)
 
     def turn() -> None:
-        engine.decoder.turn_page(job)
+        commands = engine.scheduler.turn_page(Sequence(0, tokens, context, len(tokens), kept))
+        engine.runner.launch(Batch((*commands, *kv.take_commands())))
         engine.runner.wait()
+
+    def reset() -> None:
+        kv.retreat(kept)
+        engine.flush()
 
     with drafting(engine, None):
         turn()
-        lines = profile_pass(engine, turn, ceilings, reset=lambda: engine.pager.retreat(kept))
+        lines = profile_pass(engine, turn, ceilings, reset)
     engine.close_context(kept)
     return {f"page turn, context {context:,}": lines}

@@ -1,18 +1,15 @@
 """Makes the engine write a scripted reply through its real decode path, and notes what the model would have chosen."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from laguna_core.bench.perplexity import Perplexity
 from laguna_core.bench.proposers import Scripted
 from laguna_core.engine import Engine, Request
-from laguna_core.engine.prefill import Chunks
-from laguna_core.kv.rewind import mark, rewind
-from laguna_core.model.forward import LayerHook
-from laguna_core.runner.batch import Block, Verdict
-from laguna_core.runner.runner import Ticket
+from laguna_core.kv.paging.chunks import Chunks
+from laguna_core.runner.batch import Prefill, Result
 from laguna_core.settings import MAX_DRAFT_TOKENS, Sampling
 from laguna_core.text.codec import Prompt
 
@@ -38,15 +35,21 @@ class Steering:
         self._context = engine.open_context()
         self._script: Sequence[int] = ()
         self._choices: dict[int, int] = {}
-        self._prefill, self._finish = engine.runner.prefill, engine.runner.finish
-        vars(engine.runner).update(prefill=self._steered_prefill, finish=self._steered_finish)
-        engine.chunks = _PausingChunks(engine.chunks.pool, engine.chunks.size, len(document))
-        engine.overlaps = False  # the device would go on from its own tokens
-        engine.decoder.draft_tokens = MAX_DRAFT_TOKENS  # only for speed: the draft width changes no token
+        self._prefill, self._result, self._schedule = (
+            engine.runner.prefill,
+            engine.runner.result,
+            engine.scheduler.schedule,
+        )
+        vars(engine.runner).update(prefill=self._steered_prefill, result=self._steered_result)
+        vars(engine.scheduler).update(schedule=self._checkpoint_and_schedule)
+        chunks = engine.scheduler.chunks
+        engine.scheduler.chunks = _PausingChunks(chunks.pool, chunks.size, len(document))
+        # With overlap the device would go on from its own tokens. The width is only for speed.
+        engine.tune(overlap=False, draft_tokens=MAX_DRAFT_TOKENS)
 
     def restart(self) -> None:
         """Forgets all that follows the document."""
-        rewind(self.engine.runner.storage, self._context, len(self._document))
+        self.engine.scheduler.kv.rewind(self._context, len(self._document))
 
     def follow(self, prompt: Prompt, reply: Sequence[int]) -> dict[int, int]:
         """The model's greedy choice at each position of the reply, given the script before that position."""
@@ -56,19 +59,23 @@ class Steering:
         self.engine.generate(Request(prompt, sampling, context=self._context, proposer=drafts))
         return {position: self._choices[position] for position in range(len(prompt.token_ids), len(self._script))}
 
-    def _steered_prefill(self, block: Block, on_queries: LayerHook | None = None) -> tuple[Tensor, Tensor]:
-        start = block.context.length
-        if start == len(self._document):
-            mark(self.engine.runner.storage, block.context)
-        hidden, sample = self._prefill(block, on_queries)
-        self.perplexity.add(start, hidden)
-        return hidden, sample.fill_(self._steer(start + block.count, int(sample)))
+    def _checkpoint_and_schedule(self) -> object:
+        if self._context.length == len(self._document):
+            self.engine.scheduler.kv.checkpoint(self._context)
+        return self._schedule()
 
-    def _steered_finish(self, ticket: Ticket) -> list[Verdict]:
-        """A lookahead probe comes through here too. The real passes after it overwrite its choices."""
-        (verdict,) = self._finish(ticket)
-        samples = enumerate(verdict.samples, self._context.length + 1)
-        return [Verdict(verdict.tokens, [self._steer(position, sample) for position, sample in samples])]
+    def _steered_prefill(self, chunk: Prefill) -> tuple[Tensor, Tensor]:
+        start, (hidden, sample) = chunk.block.view.length, self._prefill(chunk)
+        self.perplexity.add(start, hidden)
+        return hidden, sample.fill_(self._steer(start + chunk.block.count, int(sample)))
+
+    def _steered_result(self) -> Result:
+        result = self._result()
+        if not result.verified:
+            return result
+        (verified,) = result.verified
+        samples = tuple(self._steer(*each) for each in enumerate(verified.samples, self._context.length + 1))
+        return replace(result, verified=(replace(verified, samples=samples),))
 
     def _steer(self, position: int, sample: int) -> int:
         self._choices[position] = sample

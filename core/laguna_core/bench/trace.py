@@ -6,8 +6,11 @@ from functools import partial
 from statistics import mean
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from laguna_core.engine import Engine, Request
-from laguna_kernels.layout import Routing
+from laguna_kernels.layout import COUNT, START, Routing, Rows
 
 
 @contextmanager
@@ -15,8 +18,7 @@ def watching(engine: Engine, watchers: dict[str, Callable[..., Any]]) -> Iterato
     """Runs without graphs, and has each named method of the ops call `watcher(method, *arguments)` instead."""
     runner = engine.runner
     with ExitStack() as restore:
-        restore.callback(setattr, runner, "graphs", runner.graphs)
-        runner.graphs = None
+        restore.callback(engine.tune, graphs=engine.tune(graphs=False).graphs)
         for name, watcher in watchers.items():
             setattr(runner.ops, name, partial(watcher, getattr(runner.ops, name)))
             restore.callback(delattr, runner.ops, name)
@@ -40,3 +42,17 @@ def distinct_experts(engine: Engine, request: Request, rows: int) -> float | Non
     with watching(engine, {"route": route}):
         engine.generate(request)
     return mean(seen) if seen else None
+
+
+def reply_logits(engine: Engine, request: Request) -> Tensor:
+    """The logits behind each token of the reply. A row that was rejected is computed again, and replaces its entry."""
+    seen: dict[int, Tensor] = {}
+
+    def sample(method: Callable[..., None], logits: Tensor, rows: Rows, out: Tensor) -> None:
+        start, count = rows.control[0, [START, COUNT]].tolist()
+        seen.update(enumerate(logits[:count].cpu(), start + 1))
+        method(logits, rows, out)
+
+    with watching(engine, {"sample": sample}):
+        reply = engine.generate(request)
+    return torch.stack([seen[reply.stats.prompt_tokens + index] for index in range(len(reply.token_ids))])

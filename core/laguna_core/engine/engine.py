@@ -1,162 +1,242 @@
-"""The one loop behind chat, batch and bench: submit, cancel, and step to get events."""
+"""The one loop behind every command. A step schedules a batch, runs it, and updates the sequences with its result."""
 
-from contextlib import nullcontext
-from functools import partial
+import secrets
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
+from typing import Any
 
-import torch
-
-from laguna_core.engine.decode import Decoder, checked
-from laguna_core.engine.prefill import Chunks, prefill_chunk
-from laguna_core.engine.request import Job, Request
-from laguna_core.engine.scheduler import Scheduler
+from laguna_core.engine.drafts import Tuning
+from laguna_core.engine.interrupts import interrupts_deferred
+from laguna_core.engine.output import Output
+from laguna_core.engine.queues import Admitted
+from laguna_core.engine.request import Request
+from laguna_core.engine.scheduler import Scheduled, Scheduler
+from laguna_core.engine.sequence import Sequence
 from laguna_core.errors import EngineError, LagunaError, UsageError
 from laguna_core.events import Event, Finished, Prefilled
 from laguna_core.kv.context import Context
-from laguna_core.kv.paging.policy import Pager
-from laguna_core.kv.rewind import mark, settle
 from laguna_core.plan.setup import Setup
+from laguna_core.platform.device import current
+from laguna_core.runner.batch import Batch, Block, Prefill, Result, Verified
 from laguna_core.runner.runner import Runner
 from laguna_core.speculate.ngram import ALONE, COPYING, NgramLookup
-
-__all__ = ["Context", "Engine", "Request"]
-
-LONGEST_QUESTION = 1024  # tokens at the end of a long message that can change without it all being prefilled again
 
 
 class Engine:
     """One thread at a time may call it."""
 
     def __init__(self, setup: Setup, runner: Runner) -> None:
-        plan = setup.plan
         self.setup = setup
         self.runner = runner
-        self.pager = Pager(runner.storage, runner.target.stack.group)
-        self.chunks = Chunks(plan.kv_pool_tokens, plan.chunk)
-        self.decoder = Decoder(runner, self.pager, plan.step_rows, setup.settings.draft_tokens)
-        self.scheduler = Scheduler(
-            runner.storage, self.chunks, plan.host_parts["shared prefixes"], plan.host_parts["suspended rows"]
-        )
-        device = runner.ops.device  # the current GPU is a property of the calling thread
-        self._on_device = nullcontext if device.type == "cpu" else partial(torch.accelerator.device_index, device.index)
-        # The next cycle runs on the GPU while this one's events are made and the caller handles them.
-        self.overlaps = device.type != "cpu"
+        tuning = Tuning(setup.settings.draft_tokens, overlap=runner.ops.device.type != "cpu")
+        self.scheduler = Scheduler(runner.storage.layout, setup.plan, tuning)
+        self.fault: LagunaError | None = None  # once set, the engine takes no more requests
         self._numbers = count()
-        self._open: dict[int, Job] = {}
-        self._cancelled: list[Job] = []
-        self.fault: LagunaError | None = None
+        self._outputs: dict[int, Output] = {}
+        self._cancelled: set[int] = set()
+        self._running: deque[Scheduled] = deque()
+        self._events: list[Event] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self._open)
+        return bool(self._outputs or self._events)
 
     def open_context(self) -> Context:
         """Pass it in each request of a chat, and whatever prefix still matches is not prefilled again."""
-        self.runner.storage.mark_buffers.expect()
         return Context()
 
     def close_context(self, context: Context) -> None:
         """Frees a context's memory now. It can be used again, from empty."""
         self._check_idle(context)
-        self.scheduler.forget(context)
+        if self.fault is None:
+            with self._guarded():
+                self.scheduler.queues.forget(context)
+                self.flush()
 
     def submit(self, request: Request) -> int:
         """Queues a request and gives the number that its events carry."""
+        if self.fault is not None:
+            raise self.fault
         self.setup.check_prompt(request.prompt.token_ids)
         if request.context is not None:
             self._check_idle(request.context)
-        job = Job(next(self._numbers), request, self.setup.codec, self.setup.plan.max_context)
-        if job.proposer is None and self.setup.drafter != "none":
-            job.proposer = NgramLookup(COPYING if self.setup.drafter == "dflash" else ALONE)
-        self._open[job.number] = job
-        self.scheduler.waiting.append(job)
-        return job.number
+        sequence = self._sequence(request)
+        output = Output(sequence, request, self.setup.codec)
+        with interrupts_deferred():
+            self._outputs[sequence.number] = output
+            self.scheduler.queues.waiting.append(sequence)
+        return sequence.number
 
     def cancel(self, request: int) -> None:
         """The next step finishes the request with what it has so far."""
-        job = self._open.get(request)
-        if job is not None and job not in self._cancelled:
-            self._cancelled.append(job)
+        self._cancelled.update(self._outputs.keys() & {request})
 
     def step(self) -> list[Event]:
-        """Runs one decode cycle for all running requests, and one prefill chunk."""
-        if self.fault is not None:
+        """Runs one decode cycle for all running requests, and one prefill chunk.
+
+        Ctrl-C is raised once the step is whole, and the next call gives its events.
+        """
+        if self.fault is not None and not self._events:
             raise self.fault
-        try:
-            with self._on_device():
-                return self._step()
-        except LagunaError as error:
-            self.fault = error
-            raise
-        except RuntimeError as error:  # how torch reports a device that failed or ran out of memory
-            cause = str(error).strip().partition("\n")[0]
-            self.fault = EngineError(f"The engine failed: {cause}\nRun `laguna doctor` to check the machine.")
-            raise self.fault from error
+        if not self._events:
+            with self._guarded():
+                self._step()
+        events, self._events = self._events, []
+        return events
 
     def generate(self, request: Request) -> Finished:
-        """Runs one request to its end, on an engine that has no others."""
+        """Runs one request to its end, on an engine that has no others. Its error, if any, is raised."""
         if self.busy:
             raise UsageError("generate() would drop the events of other requests. Use submit() and step().")
-        self.submit(request)
-        while True:
-            for event in self.step():
-                if isinstance(event, Finished):
-                    return event
+        try:
+            self.submit(request)
+            while self.busy:
+                events = self.step()
+        finally:
+            self._cancelled.update(self._outputs)
+            while self.busy:
+                self.step()
+        finished = events[-1]
+        assert isinstance(finished, Finished)
+        if finished.error is not None:
+            raise self.fault or EngineError(finished.error)
+        return finished
+
+    def close(self) -> None:
+        """Ends the other ranks of `--tp` now."""
+        self.runner.close()
+
+    def tune(self, **changes: Any) -> Tuning:
+        """Changes fields of `Tuning`, and gives the one before."""
+        drafts = self.scheduler.drafts
+        before, drafts.tuning = drafts.tuning, replace(drafts.tuning, **changes)
+        return before
+
+    def flush(self) -> None:
+        """Has the device do what was decided since the last batch."""
+        if commands := self.scheduler.kv.take_commands():
+            self.runner.launch(Batch(tuple(commands)))
+
+    def _step(self) -> None:
+        scheduler, overlap = self.scheduler, self.scheduler.drafts.tuning.overlap
+        cancelled, self._cancelled = self._cancelled & self._outputs.keys(), set()
+
+        if not self._running and not cancelled:
+            self._run(scheduler.schedule())
+        if self._running and overlap and not cancelled:
+            self._run(scheduler.schedule_after(self._running[0]))
+
+        touched = self._update() + [self._outputs[number] for number in sorted(cancelled)]
+        for number in cancelled:
+            self._outputs[number].end("cancelled")
+        self._report(touched)
+
+        if overlap and not self._running and not cancelled and scheduler.queues.steady():
+            self._run(scheduler.schedule())
+        elif not self._outputs:
+            self.flush()
+
+    def _run(self, scheduled: Scheduled | None) -> None:
+        if scheduled is not None:
+            self.runner.launch(scheduled.batch)
+            if scheduled.decoding or scheduled.prefilling:
+                self._running.append(scheduled)
+
+    def _update(self, strayed: frozenset[Sequence] = frozenset()) -> list[Output]:
+        """Takes the oldest batch's result. A sequence that ends, or is made to take another token than it drew,
+        strays from what the cycle behind assumed, so that one is taken too."""
+        if not self._running:
+            return []
+        scheduled, result = self._running.popleft(), self.runner.result()
+        touched, straying = [self._outputs[sequence.number] for sequence in scheduled.decoding], set()
+        if cycle := scheduled.batch.decode:
+            self.scheduler.drafts.record_cost(cycle, result)
+            for output, block, verified in zip(touched, cycle.blocks, result.verified, strict=True):
+                if output.sequence in strayed:
+                    self.scheduler.commit_wasted(output.sequence)
+                elif not self._accept(output, block, verified):
+                    straying.add(output.sequence)
+        if scheduled.prefilling and scheduled.batch.prefill:
+            touched.append(self._take_chunk(scheduled.prefilling, scheduled.batch.prefill, result))
+        if straying:
+            self._update(frozenset(straying))
+        return touched
+
+    def _accept(self, output: Output, block: Block, verified: Verified) -> bool:
+        """A draft is accepted when it is the token that the target drew, so drafts cannot change the output.
+
+        Gives whether the sequence goes on as the device expects.
+        """
+        context, drafts = output.sequence.context, verified.tokens[1:]
+        for accepted, sample in enumerate(verified.samples):
+            token = output.take(context.length + accepted + 1, sample)
+            if output.reason is not None or accepted == len(drafts) or not token == sample == drafts[accepted]:
+                break
+        self.scheduler.kv.commit(context, verified.tokens[: accepted + 1], len(verified.tokens))
+        self.scheduler.drafts.record_block(block, accepted)
+        output.count_pass(len(drafts), accepted)
+        return output.reason is None and token == sample
+
+    def _take_chunk(self, admitted: Admitted, chunk: Prefill, result: Result) -> Output:
+        sequence, output = admitted.sequence, self._outputs[admitted.sequence.number]
+        self.scheduler.commit_chunk(admitted, chunk)
+        output.count_chunk(admitted.cached, chunk.block.count, result.seconds)
+        self._events.append(Prefilled(sequence.number, output.stats()))
+        if result.first_token is not None:
+            output.take(sequence.prompt_length, result.first_token)
+        return output
+
+    def _report(self, outputs: list[Output]) -> None:
+        for output in dict.fromkeys(outputs):
+            self._events += output.report()
+            if output.reason is None:
+                continue
+            sequence = output.sequence
+            if output.error is not None:
+                self.scheduler.kv.free(sequence.context)  # what is not finite must not reach the next turn
+            elif sequence.chat and output.decoded:
+                self.scheduler.kv.end_turn(sequence.context)
+            self.scheduler.queues.retire(sequence)
+            del self._outputs[sequence.number]
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Work that must not stop halfway. If it does, nothing can be trusted, so every open request ends."""
+        with interrupts_deferred(), current(self.runner.ops.device):
+            try:
+                yield
+            except BaseException as error:
+                cause = str(error).strip().partition("\n")[0] or type(error).__name__
+                failed = EngineError(f"The engine failed: {cause}\nRun `laguna doctor` to check the machine.")
+                self.fault, failed.__cause__ = error if isinstance(error, LagunaError) else failed, error
+                for output in self._outputs.values():
+                    output.end("error", str(self.fault))
+                    self._events += output.report()
+                self._outputs.clear()
+                if not isinstance(error, LagunaError | RuntimeError):  # which is how torch reports a device's faults
+                    raise
+
+    def _sequence(self, request: Request) -> Sequence:
+        prompt, sampling, proposer, limit = (
+            request.prompt,
+            request.sampling,
+            request.proposer,
+            self.setup.plan.max_context,
+        )
+        if sampling.seed is None:
+            sampling = replace(sampling, seed=secrets.randbits(64))
+        if proposer is None and self.setup.drafter != "none":
+            proposer = NgramLookup(COPYING if self.setup.drafter == "dflash" else ALONE)
+        length = len(prompt.token_ids)
+        return Sequence(
+            next(self._numbers), list(prompt.token_ids), length, min(length + (sampling.max_tokens or limit), limit),
+            request.context or Context(), request.context is not None, sampling, proposer,
+            prompt.system_tokens, prompt.reply_tokens,
+        )  # fmt: skip
 
     def _check_idle(self, context: Context) -> None:
-        if any(job.context is context for job in self._open.values()):
+        if any(output.sequence.context is context for output in self._outputs.values()):
             raise UsageError("This context is in use by a request. Wait for it to finish, or cancel it.")
-
-    def _step(self) -> list[Event]:
-        scheduler, decoder = self.scheduler, self.decoder
-        if not decoder.running and not self._cancelled:
-            scheduler.admit()
-            if ready := scheduler.reserve():
-                decoder.start(ready)
-        if self.overlaps and not self._cancelled and scheduler.steady():
-            decoder.chain()
-        jobs = decoder.finish(everything=bool(self._cancelled))
-        if self._cancelled:
-            cancelled, self._cancelled = self._cancelled, []
-            for job in cancelled:
-                job.reason = job.reason or "cancelled"
-            return [event for job in dict.fromkeys((*jobs, *cancelled)) for event in self._report(job)]
-        if self.overlaps and jobs and not decoder.running and scheduler.steady():
-            decoder.start(list(scheduler.decoding))
-        events = [event for job in jobs for event in self._report(job)]
-        if scheduler.prefilling is not None:
-            events += self._prefill(scheduler.prefilling)
-        return events
-
-    def _prefill(self, job: Job) -> list[Event]:
-        context, storage, chat = job.context, self.runner.storage, job.request.context is not None
-        end = self.chunks.end(context.length, job.prompt_length)
-        if context.length < job.share_at < end:
-            end = job.share_at
-        last, paged = end == job.prompt_length, self.pager.overflows(end)
-        if chat and last and paged:
-            mark(storage, context)  # a retry must choose its pages with this whole chunk again
-        elif chat and job.cached < context.length <= job.prompt_length - LONGEST_QUESTION < end:
-            mark(storage, context)  # another question about the same long text starts from here
-        _, sample = prefill_chunk(self.runner, self.pager, job, end, wait=last or bool(self.scheduler.decoding))
-        if end == job.share_at:
-            self.scheduler.prefixes.offer(context)
-        if not last:
-            return [Prefilled(job.number, job.stats())]
-        events: list[Event] = [Prefilled(job.number, job.stats())]
-        job.take(checked(int(sample)))
-        if chat and not paged:
-            mark(storage, context)
-        self.scheduler.prefilled()
-        return [*events, *self._report(job)]
-
-    def _report(self, job: Job) -> list[Event]:
-        events: list[Event] = [*job.report()]
-        if job.reason is not None:
-            if job.request.context is not None and job.passes:
-                settle(job.context)
-                if job.context.slot is not None:
-                    mark(self.runner.storage, job.context)
-            self.scheduler.retire(job)
-            del self._open[job.number]
-        return events

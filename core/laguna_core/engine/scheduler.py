@@ -1,191 +1,103 @@
-"""Who runs next: admission against the memory plan, reuse of earlier prefills, and making room."""
+"""Turns the queues into one frozen batch, and keeps the contexts in step with what the batch did. Integers only."""
 
-import time
-from bisect import bisect
-from collections import deque
-from itertools import islice
-from operator import attrgetter
+from dataclasses import dataclass
 
-from laguna_core.engine.prefill import Chunks
-from laguna_core.engine.request import Job
-from laguna_core.kv.context import Context
-from laguna_core.kv.layout import pages_for
-from laguna_core.kv.prefix_cache import PrefixCache, common_length
-from laguna_core.kv.rewind import rewind
-from laguna_core.kv.storage import Storage
+from laguna_core.engine.drafts import Drafts, Tuning
+from laguna_core.engine.queues import Admitted, Queues
+from laguna_core.engine.sequence import Sequence
+from laguna_core.kv.commands import Command
+from laguna_core.kv.layout import Layout
+from laguna_core.kv.manager import KVManager
+from laguna_core.kv.paging.chunks import Chunks
+from laguna_core.plan.memory import Plan
+from laguna_core.runner.batch import Batch, Block, Decode, Prefill
 from laguna_core.settings import MAX_DRAFT_TOKENS
+from laguna_kernels.layout import PAGE
 
-HEADROOM = 256  # positions of reply that a request must have room for to start
-LEAST_SHARED = 32  # tokens that make a prefix worth keeping
-NEIGHBOURS = 64  # waiting requests that are searched for a shared prefix
+LONGEST_QUESTION = 1024  # tokens at the end of a long message that can change without it all being prefilled again
 
 
-def _block_end(job: Job) -> int:
-    return min(job.context.length + MAX_DRAFT_TOKENS + 1, job.final_length)
+@dataclass(frozen=True)
+class Scheduled:
+    """A batch, and whose its blocks are."""
+
+    batch: Batch
+    decoding: tuple[Sequence, ...] = ()
+    prefilling: Admitted | None = None
 
 
 class Scheduler:
-    """Requests start in the order they came. One prefills at a time, between the decode steps of the others."""
-
-    def __init__(self, storage: Storage, chunks: Chunks, prefix_budget: int, suspend_budget: int) -> None:
-        self.waiting: deque[Job] = deque()
-        self.prefilling: Job | None = None
-        self.decoding: list[Job] = []
-        self.suspended: list[Job] = []
-        self.prefixes = PrefixCache(storage, prefix_budget)
-        self._storage = storage
-        self._chunks = chunks
-        self._suspend_budget = suspend_budget  # bytes of host memory
-        self._idle: list[Context] = []  # chats' contexts between their turns
-        self._last_prompt: tuple[int, ...] = ()
-        self._blocked = False  # nothing was freed since the next request last failed to fit
-
-    def admit(self) -> None:
-        if self._blocked:
-            return
-        while self.suspended and self._seat(self.suspended[0], self.suspended[0].context, archived=0):
-            self.decoding.append(self.suspended.pop(0))
-        if self.suspended:
-            self._blocked = True
-        elif self.waiting and self.prefilling is None:
-            self._blocked = not self._start(self.waiting[0])
-        assert not self._blocked or self.decoding or self.prefilling, "the plan has room for any one request"
-
-    def reserve(self) -> list[Job]:
-        """The jobs that decode now, each with room for a block. When frames run out, the newest waits on the host."""
-        ready = [job for job in list(self.decoding) if self._make_room(job)]
-        return [job for job in ready if job in self.decoding]
-
-    def steady(self) -> bool:
-        """Whether the same jobs decode again, with nobody joining, leaving or giving way. It reserves their room."""
-        if self.prefilling is not None or (not self._blocked and (self.waiting or self.suspended)):
-            return False
-        return all(
-            job.reason is None
-            and self._storage.reserve(job.context, _block_end(job))
-            and self._storage.reserve_entries(job.context, _block_end(job))
-            for job in self.decoding
+    def __init__(self, layout: Layout, plan: Plan, tuning: Tuning) -> None:
+        self.kv = KVManager(layout, plan.slots, plan.pages, plan.host_pages)
+        self.chunks = Chunks(plan.kv_pool_tokens, plan.chunk)
+        self.queues = Queues(
+            self.kv, self.chunks, plan.host_parts["shared prefixes"], plan.host_parts["suspended rows"]
         )
+        self.drafts = Drafts(layout, plan.step_rows, tuning)
 
-    def prefilled(self) -> None:
-        assert self.prefilling is not None
-        self.decoding.append(self.prefilling)
-        self.prefilling = None
+    def schedule(self) -> Scheduled:
+        """One cycle for all running sequences, and one chunk of one prompt. Nothing may be running on the device."""
+        self.queues.admit()
+        decoding, admitted = self.queues.reserve(), self.queues.prefilling
+        commands = [command for sequence in decoding for command in self.turn_page(sequence)]
+        decode = self.drafts.cycle(decoding) if decoding else None
+        prefill = self._chunk(admitted) if admitted else None
+        return Scheduled(Batch((*commands, *self.kv.take_commands()), decode, prefill), decoding, admitted)
 
-    def retire(self, job: Job) -> None:
-        for queue in (self.decoding, self.suspended, self.waiting):
-            if job in queue:
-                queue.remove(job)
-        if job is self.prefilling:
-            self.prefilling = None
-        if job.request.context is None:
-            self._storage.clear(job.context)
-        elif job.context not in self._idle:
-            self._idle.append(job.context)
-        self._blocked = False
+    def schedule_after(self, running: Scheduled) -> Scheduled | None:
+        """The cycle that can be queued behind a running one, if there is one."""
+        if running.batch.decode is None or not self.queues.steady():
+            return None
+        decode = self.drafts.cycle_after(running.decoding, running.batch.decode)
+        return Scheduled(Batch(tuple(self.kv.take_commands()), decode), running.decoding) if decode else None
 
-    def adopt(self, context: Context, positions: int) -> None:
-        """Seats an empty context that is about to be filled from a file. No request may be running."""
-        while not self._storage.seat(context, positions, positions):
-            freed = self._drop_idle() or self.prefixes.evict(archived_only=True)
-            assert freed, "the plan has room for any one context"
-            self._storage.clear(context)  # only the first lane is sure to leave a whole pool
-        self._idle.append(context)
+    def turn_page(self, sequence: Sequence) -> list[Command | Decode]:
+        """At a page boundary past the pool, chooses the pages for the next 64 positions, from the tokens alone."""
+        kv, context = self.kv, sequence.context
+        if context.length % PAGE or not kv.layout.overflows(context.length + 1):
+            return []
+        commands: list[Command | Decode] = [*kv.take_commands()]
+        if probe := self.drafts.probe(sequence):
+            commands.append(probe)
+            kv.commit(context, (), probe.blocks[0].count)
+        kv.choose_for_reply(context, context.length + 1)
+        return commands
 
-    def forget(self, context: Context) -> None:
-        if context in self._idle:
-            self._idle.remove(context)
-        self._storage.clear(context)
-        self._blocked = False
+    def commit_wasted(self, sequence: Sequence) -> None:
+        """For a block that was queued behind one that ended otherwise than the device assumed."""
+        self.kv.commit(sequence.context, (), min(self.drafts.room(sequence) + 1, MAX_DRAFT_TOKENS))
 
-    def _make_room(self, job: Job) -> bool:
-        storage, wanted = self._storage, _block_end(job)
-        while job in self.decoding and not storage.reserve(job.context, wanted):
-            if not self._drop_idle():
-                self._suspend(self.decoding[-1])
-        while job in self.decoding and not storage.reserve_entries(job.context, wanted):
-            if self.prefixes.evict(archived_only=True) or self._drop_idle():
-                continue
-            if self.prefilling is not None and self.prefilling.context.entries:
-                return False  # the one to give way may be that prompt, once it has been read
-            holders = [other for other in (*self.decoding, *self.suspended) if other.context.entries or other is job]
-            self._restart(max((other for other in holders if not other.request.context), key=attrgetter("number")))
-        return job in self.decoding
+    def commit_chunk(self, admitted: Admitted, chunk: Prefill) -> None:
+        kv, sequence, context = self.kv, admitted.sequence, admitted.sequence.context
+        kv.commit(context, chunk.block.tokens, chunk.block.count)
+        paged = kv.layout.overflows(context.length)
+        if chunk.last and kv.layout.scored:
+            # A reply that goes on in its own context keeps its question.
+            if not sequence.reply_tokens or admitted.cached < sequence.prompt_length - sequence.reply_tokens:
+                kv.keep_question(context)
+            # Choose once more, now that every layer has seen the question. At a boundary, decoding turns the page.
+            if paged and context.length % PAGE:
+                kv.choose_for_reply(context, context.length)
+        if context.length == admitted.share_at:
+            self.queues.prefixes.offer(context)
+        if chunk.last:
+            if sequence.chat and not paged:
+                kv.checkpoint(context)
+            self.queues.prefilled()
 
-    def _suspend(self, job: Job) -> None:
-        """A chat's context cannot be computed again from its request, so it alone may pass the budget."""
-        size = sum(self._storage.snapshot_bytes(each.context) for each in (job, *self.suspended))
-        if size > self._suspend_budget and job.request.context is None:
-            self._restart(job)
-            return
-        self.decoding.remove(job)
-        self._storage.suspend(job.context)
-        self.suspended.insert(0, job)
-        self._blocked = False
-
-    def _restart(self, job: Job) -> None:
-        """Frees all that a job has, when the host has no room for it either. It is the next to start."""
-        self.retire(job)
-        job.restart()
-        self.waiting.insert(bisect(self.waiting, job.number, key=attrgetter("number")), job)
-
-    def _start(self, job: Job) -> bool:
-        pinned = max(min(pages_for(job.request.prompt.system_tokens), self._storage.layout.pool_pages // 2), 1)
-        if job.request.context is None:
-            context = self.prefixes.find(job.tokens, self._chunks.reusable(job.prompt_length), pinned)
-            if not self._seat(job, context, archived=self._first_room(job)):
-                self._storage.clear(context)
-                return False
-            job.context, job.share_at = context, self._shared_length(job)
-            if job.share_at < context.length + LEAST_SHARED:
-                job.share_at = 0
-        else:
-            if job.context in self._idle:
-                self._idle.remove(job.context)
-            if not self._seat(job, job.context, archived=job.final_length):
-                self._idle.append(job.context)  # or the running requests could wait for its frames for ever
-                return False
-            rewind(self._storage, job.context, self._resume_position(job))
-        job.context.pinned, job.cached = pinned, job.context.length
-        job.admitted_at = job.admitted_at or time.perf_counter()
-        self.prefilling = self.waiting.popleft()
-        return True
-
-    def _first_room(self, job: Job) -> int:
-        return min(job.prompt_length + job.generated + HEADROOM, job.final_length)
-
-    def _seat(self, job: Job, context: Context, archived: int) -> bool:
-        """Archive entries are taken for `archived` positions now, and for the rest as the reply grows."""
-        alone = not self.decoding and self.prefilling is None
-        while not self._storage.seat(context, self._first_room(job), archived):
-            if self._drop_idle() or (alone and self.prefixes.evict(archived_only=True)):
-                continue
-            if not (alone and context.slot):
-                return False
-            self._storage.suspend(context)  # only the first lane is sure to leave a whole pool
-        return True
-
-    def _drop_idle(self) -> bool:
-        """An idle chat gives way to a request that needs its room; its next turn prefills again."""
-        if not self._idle:
-            return False
-        self._storage.clear(self._idle.pop(0))
-        return True
-
-    def _resume_position(self, job: Job) -> int:
-        context, length = job.context, job.prompt_length
-        common = common_length(context.tokens, job.tokens)
-        if common < length or length <= self._chunks.pool:
-            return min(common, length - 1)
-        # The same paged prompt again: its whole last chunk must choose the pages, as it did before.
-        return max(
-            [self._chunks.question(length), *(mark.position for mark in context.marks if mark.position < length)]
-        )
-
-    def _shared_length(self, job: Job) -> int:
-        """The longest prefix that the prompt has in common with a request close to it."""
-        prompt = job.request.prompt.token_ids
-        others = [self._last_prompt, *(other.request.prompt.token_ids for other in islice(self.waiting, 1, NEIGHBOURS))]
-        self._last_prompt = prompt
-        lengths = [min(common_length(prompt, other), self._chunks.reusable(len(other))) for other in others]
-        return self._chunks.floor(min(max(lengths), self._chunks.reusable(len(prompt))))
+    def _chunk(self, admitted: Admitted) -> Prefill:
+        kv, sequence, context = self.kv, admitted.sequence, admitted.sequence.context
+        start, length = context.length, sequence.prompt_length
+        end = self.chunks.end(start, length)
+        if start < admitted.share_at < end:
+            end = admitted.share_at
+        paged = kv.layout.overflows(end)
+        retry_starts_here = paged and end == length  # it must choose its pages with this whole chunk again
+        another_question_starts_here = admitted.cached < start <= length - LONGEST_QUESTION < end
+        if sequence.chat and (retry_starts_here or another_question_starts_here):
+            kv.checkpoint(context)
+        if paged:
+            kv.evict(context, end)
+            kv.expect_queries(context, end)
+        block = Block(context.view(), sequence.sampling, tuple(sequence.tokens[start:end]))
+        return Prefill(block, last=end == length, choosing=paged and kv.layout.scored)

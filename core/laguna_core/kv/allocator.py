@@ -1,4 +1,4 @@
-"""Who owns each lane, frame and archive entry. Integers only."""
+"""Which slots, pages and host pages are taken. Integers only."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -7,61 +7,70 @@ from heapq import nsmallest
 from laguna_core.kv.layout import Layout
 
 
-class Allocator:
-    """Lanes and frames share one block of memory: lanes fill it from the bottom and frames from the top.
+class Shared:
+    """Numbered things with reference counts. The lowest free ones are taken first."""
 
-    One long sequence can therefore have all the room that many short ones would use for their rings.
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.free = set(range(count))
+        self.owners: Counter[int] = Counter()
+
+    def take(self, count: int) -> list[int]:
+        taken = nsmallest(count, self.free)
+        assert len(taken) == count
+        self.free.difference_update(taken)
+        return self.share(taken)
+
+    def share(self, numbers: list[int]) -> list[int]:
+        self.owners.update(numbers)
+        return list(numbers)
+
+    def release(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self.owners[number] -= 1
+            if not self.owners[number]:
+                del self.owners[number]
+                self.free.add(number)
+
+
+class Allocator:
+    """Slots and pages share one block of memory: slots fill it from the bottom and pages from the top.
+
+    One long sequence can therefore have all the room that many short ones would use for their window layers.
     """
 
-    def __init__(self, layout: Layout, lanes: int, frames: int, entries: int) -> None:
+    def __init__(self, layout: Layout, slots: int, pages: int, host_pages: int) -> None:
         self._layout = layout
-        self._lanes = lanes
-        self.taken_lanes: set[int] = set()
-        self.free_frames = set(range(frames))
-        self.free_entries = set(range(entries))
-        self.entry_owners: Counter[int] = Counter()
+        self._slots = slots
+        self.taken_slots: set[int] = set()
+        self.page_count = pages
+        self.free_pages = set(range(pages))
+        self.host = Shared(host_pages)
 
-    def frames_under(self, lanes: Iterable[int]) -> set[int]:
-        slot_bytes, page_bytes = self._layout.slot_bytes, self._layout.page_bytes
-        spans = (range(lane * slot_bytes // page_bytes, self._layout.slot_pages(lane + 1)) for lane in lanes)
+    def pages_under(self, slots: Iterable[int]) -> set[int]:
+        layout = self._layout
+        spans = (range(slot * layout.slot_bytes // layout.page_bytes, layout.slot_pages(slot + 1)) for slot in slots)
         return set().union(*spans)
 
-    def take_lane(self, frames: int) -> int | None:
-        """The lowest lane that is free and leaves `frames` frames."""
-        shared = self.frames_under(self.taken_lanes)
-        for lane in range(self._lanes):
-            if lane in self.taken_lanes:
+    def take_slot(self, pages: int) -> int | None:
+        """The lowest slot that is free and leaves `pages` pages."""
+        shared = self.pages_under(self.taken_slots)
+        for slot in range(self._slots):
+            if slot in self.taken_slots:
                 continue
-            needed = self.frames_under([lane]) - shared
-            if needed <= self.free_frames and len(self.free_frames) - len(needed) >= frames:
-                self.taken_lanes.add(lane)
-                self.free_frames -= needed
-                return lane
+            needed = self.pages_under([slot]) - shared
+            if needed <= self.free_pages and len(self.free_pages) - len(needed) >= pages:
+                self.taken_slots.add(slot)
+                self.free_pages -= needed
+                return slot
         return None
 
-    def free_lane(self, lane: int) -> None:
-        self.taken_lanes.remove(lane)
-        self.free_frames |= self.frames_under([lane]) - self.frames_under(self.taken_lanes)
+    def free_slot(self, slot: int) -> None:
+        self.taken_slots.remove(slot)
+        self.free_pages |= self.pages_under([slot]) - self.pages_under(self.taken_slots)
 
-    def take_frames(self, count: int) -> list[int]:
-        frames = sorted(self.free_frames, reverse=True)[:count]
-        assert len(frames) == count
-        self.free_frames.difference_update(frames)
-        return frames
-
-    def take_entries(self, count: int) -> list[int]:
-        entries = nsmallest(count, self.free_entries)
-        assert len(entries) == count
-        self.free_entries.difference_update(entries)
-        return self.share_entries(entries)
-
-    def share_entries(self, entries: list[int]) -> list[int]:
-        self.entry_owners.update(entries)
-        return list(entries)
-
-    def free_entries_of(self, entries: Iterable[int]) -> None:
-        for entry in entries:
-            self.entry_owners[entry] -= 1
-            if not self.entry_owners[entry]:
-                del self.entry_owners[entry]
-                self.free_entries.add(entry)
+    def take_pages(self, count: int) -> list[int]:
+        pages = sorted(self.free_pages, reverse=True)[:count]
+        assert len(pages) == count
+        self.free_pages.difference_update(pages)
+        return pages

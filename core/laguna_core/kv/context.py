@@ -1,55 +1,71 @@
-"""What the KV storage knows about one sequence."""
+"""Where one sequence's keys and values are, as integers. Only `KVManager` changes any of it."""
 
 from dataclasses import dataclass, field
 
-from torch import Tensor
-
-from laguna_kernels.layout import PAGE, QUERY_HISTORY
+from laguna_kernels.layout import PAGE
 
 
 @dataclass(frozen=True)
-class Mark:
-    """A host copy of a lane's rings. They forget, so a rewind of more than a few positions needs one."""
+class Checkpoint:
+    """A host copy of the window layers. They forget, so a rewind of more than a few positions needs one."""
 
     position: int
     written: int
     queries: range
-    state: Tensor  # uint8
+    copy: int
 
 
-@dataclass(eq=False)
-class Context:
-    """The keys and values of `tokens`. It has a lane, unless it is empty or its `snapshot` holds it on the host."""
+@dataclass(frozen=True)
+class Swapped:
+    """A host copy of all that a context had on the device."""
 
-    tokens: list[int] = field(default_factory=list)
-    written: int = 0  # the rings were written up to here, rejected drafts included
-    queries: range = range(0)  # the positions whose queries the lane's history holds
-    slot: int | None = None
-    frames: list[int] = field(default_factory=list)
-    entries: list[int] = field(default_factory=list)  # of the archive, by page; some are only reserved
-    archived: int = 0  # pages that have a host copy
-    dropped: int = 0  # pages that each head lacks in the pool
-    shuffled: bool = False  # the tables no longer list `frames` in order
-    pinned: int = 1  # leading pages that always stay
-    marks: list[Mark] = field(default_factory=list)
-    snapshot: "Snapshot | None" = None
+    copy: int
+    pages: int
+
+
+@dataclass(frozen=True)
+class View:
+    """A context at one moment, for work on the device that runs later."""
+
+    slot: int
+    length: int
+    dropped: int = 0
+    pinned: int = 1
+    queries: range = range(0)
 
     @property
-    def length(self) -> int:
-        return len(self.tokens)
+    def sealed(self) -> int:
+        """The number of pages that are full."""
+        return self.length // PAGE
 
     @property
     def shift(self) -> int:
         return self.dropped * PAGE
 
-    def extend_queries(self, end: int) -> None:
-        """Notes that a pass writes its queries up to `end`, over the oldest ones."""
-        self.queries = range(max(self.queries.start, end - QUERY_HISTORY), end)
 
+@dataclass(eq=False)
+class Context:
+    """The keys and values of `tokens`. It has a slot, unless it is empty or swapped out."""
 
-@dataclass(frozen=True)
-class Snapshot:
-    """A host copy of all that a context has on the device. Its tables count frames from 0."""
+    tokens: list[int] = field(default_factory=list)
+    slot: int | None = None
+    pages: list[int] = field(default_factory=list)
+    swapped: Swapped | None = None
+    written: int = 0  # the window layers were written up to here, rejected drafts included
+    checkpoints: list[Checkpoint] = field(default_factory=list)
 
-    slot: Tensor  # uint8
-    frames: Tensor  # [frames, layers, kv heads, record]
+    # Only paging uses the rest.
+    host_pages: list[int] = field(default_factory=list)  # in the order of the text; some are only reserved
+    on_host: int = 0  # pages that have been copied to those
+    dropped: int = 0  # pages that each head lacks on the device
+    shuffled: bool = False  # the page table no longer lists `pages` in order
+    pinned: int = 1  # leading pages that always stay
+    queries: range = range(0)  # the positions whose queries the slot holds
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+    def view(self) -> View:
+        assert self.slot is not None
+        return View(self.slot, self.length, self.dropped, self.pinned, self.queries)

@@ -1,4 +1,4 @@
-"""The sizes of the KV storage's parts. The memory plan and the storage both take them from here."""
+"""The sizes of the KV cache's parts. The memory plan and the storage both take them from here."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,7 +25,7 @@ def ring_pages(window: int) -> int:
 
 @dataclass(frozen=True)
 class Part:
-    """A tensor that every lane has."""
+    """A tensor that every slot has."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -37,7 +37,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Layout:
-    """A *lane* is one running sequence's rings and tables. A *frame* is one page of every full-attention layer."""
+    """A slot is one running sequence's windows and page table. A page is 64 positions of every full-attention layer."""
 
     shape: ModelShape
     drafter: DrafterShape | None
@@ -54,6 +54,12 @@ class Layout:
     @property
     def scored(self) -> bool:
         return self.pages_out and self.policy == "scored"
+
+    def overflows(self, end: int) -> bool:
+        return pages_for(end) > self.pool_pages
+
+    def pinnable(self, pages: int) -> int:
+        return max(min(pages, self.pool_pages // 2), 1)
 
     @property
     def table_length(self) -> int:
@@ -98,7 +104,7 @@ class Layout:
 
     @cached_property
     def checkpoint_bytes(self) -> int:
-        """The front of a lane: what a rewind must restore."""
+        """The front of a slot: what a rewind must restore."""
         return sum(part.size for part in (*self.rings, *self.histories, *self.questions))
 
     @cached_property
@@ -111,7 +117,7 @@ class Layout:
 
     @property
     def sketch_bytes(self) -> int:
-        """Per archived page."""
+        """Per host page."""
         dim, heads = self.shape.head_dim, len(self.full_layers) * self.shape.kv_heads
         return heads * (PAGE * dim // 4 + (PAGE + dim) * self.dtype.itemsize) if self.scored else 0
 
@@ -119,9 +125,9 @@ class Layout:
     def slab_pages(self) -> int:
         return max(SLAB_BYTES // self.page_bytes, 1)
 
-    def slot_pages(self, lanes: int) -> int:
-        """The frames that the first lanes lie over."""
-        return -(-lanes * self.slot_bytes // self.page_bytes)
+    def slot_pages(self, slots: int) -> int:
+        """The pages that the first slots lie over."""
+        return -(-slots * self.slot_bytes // self.page_bytes)
 
     def host_bytes(self, pages: int) -> int:
         return -(-pages // self.slab_pages) * max(SLAB_BYTES, self.page_bytes)

@@ -1,1 +1,1 @@
-"""`--tp N`: one model across N processes, each of which runs a whole engine on its share of the weights."""
+"""`--tp N`: a runner that stands for N, each with its share of the weights in a process of its own."""

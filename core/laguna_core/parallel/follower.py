@@ -1,65 +1,43 @@
-"""A rank other than 0: an engine that repeats rank 0's calls, and so makes the same passes."""
+"""A rank other than 0: a runner that is sent each batch, and checks each of rank 0's results against its own."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
 
-from laguna_core.assemble import assemble, claim_device
-from laguna_core.engine import Context, Engine
 from laguna_core.errors import EngineError
 from laguna_core.events import no_progress
-from laguna_core.parallel.orders import Cancel, CloseContext, OpenContext, Start, Step, Submit, digest, join
-from laguna_core.text.codec import Codec
-from laguna_core.text.synthetic import synthetic_codec
+from laguna_core.plan.setup import Setup
+from laguna_core.platform.group import Gloo, Group, Nccl
+from laguna_core.runner.batch import Batch
+from laguna_core.runner.runner import Runner
 
 
-class _Echo:
-    """Proposes what rank 0's proposer just did."""
+@dataclass(frozen=True)
+class Start:
+    setup: Setup
+    build: Callable[..., Runner]  # takes the group and a progress callback
+    threads: int  # the same everywhere, because the order of a sum on the CPU depends on it
 
-    def __init__(self, channel: Connection) -> None:
-        self._channel = channel
 
-    def propose(self, tokens: Sequence[int], count: int) -> Sequence[int]:
-        return self._channel.recv()
+def join(setup: Setup, folder: Path, rank: int) -> Group:
+    """Ranks find each other through a file, so that no port is open to anyone but them."""
+    meeting, size = folder / "meeting", setup.plan.ranks
+    return Nccl(meeting, rank, size, setup.device_of(rank)) if setup.has_card_each else Gloo(meeting, rank, size)
 
 
 def follow(rank: int, channel: Connection, folder: Path) -> None:
     """Returns only by raising."""
     start: Start = channel.recv()
-    setup, folders = start.setup, start.folders
-    setup = replace(setup, codec=Codec.load(folders.target) if folders.target else synthetic_codec(setup.shape.vocab))
     torch.set_num_threads(start.threads)
-    claim_device(setup, rank)
+    start.setup.claim_device(rank)
     channel.send_bytes(b"")
-    runner = assemble(setup, folders, no_progress, start.ops, join(setup, folder, rank))
+    runner = start.build(join(start.setup, folder, rank), no_progress)
     channel.send_bytes(b"")
-    _obey(Engine(setup, runner), channel)
-
-
-def _obey(engine: Engine, channel: Connection) -> None:
-    contexts: dict[int, Context] = {}
-    decoder, graphs, echo, last_tokens = engine.decoder, engine.runner.graphs, _Echo(channel), digest([])
-    decoder.clock = channel.recv
     while True:
-        match order := channel.recv():
-            case Step():
-                if order.last_tokens != last_tokens:
-                    raise EngineError("It drew other tokens than rank 0. Check the cards with `laguna doctor`.")
-                decoder.draft_tokens, decoder.always_draft = order.draft_tokens, order.always_draft
-                decoder.lookahead = echo if order.lookahead else None
-                engine.overlaps, engine.runner.graphs = order.overlaps, graphs if order.graphs else None
-                last_tokens = digest(engine.step())
-            case Submit():
-                context = None if order.context is None else contexts.setdefault(order.context, Context())
-                engine.submit(replace(order.request, context=context, proposer=echo if order.proposes else None))
-            case Cancel():
-                engine.cancel(order.request)
-            case OpenContext():
-                contexts[order.context] = engine.open_context()
-            case CloseContext():
-                engine.close_context(contexts.pop(order.context, Context()))
-            case _:
-                raise EngineError("It fell out of step with rank 0. Please report this fault.")
+        if isinstance(message := channel.recv(), Batch):
+            runner.launch(message)
+        elif runner.result() != message:
+            raise EngineError("It drew other tokens than rank 0. Check the cards with `laguna doctor`.")

@@ -1,28 +1,24 @@
-"""Rank 0: the user's engine, which has the other ranks repeat each call."""
+"""Rank 0: the user's runner, which has the other ranks run each batch with it."""
 
-import secrets
-import time
 import weakref
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import count
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 
-from laguna_core.assemble import Folders, assemble, claim_device
-from laguna_core.engine import Context, Engine, Request
 from laguna_core.errors import MachineError
-from laguna_core.events import Event, OnProgress, Progress
-from laguna_core.parallel.orders import Cancel, CloseContext, OpenContext, Start, Step, Submit, digest, join
+from laguna_core.events import OnProgress, Progress
+from laguna_core.parallel.follower import Start, join
 from laguna_core.parallel.ranks import Ranks
 from laguna_core.plan.setup import Setup
+from laguna_core.platform.graphs import Graphs
 from laguna_core.platform.group import check_available
+from laguna_core.runner.batch import Batch, Result
 from laguna_core.runner.runner import Runner
-from laguna_core.speculate.ngram import Proposer
-from laguna_kernels.ops import Ops
 
 
-def lead(setup: Setup, folders: Folders, on_progress: OnProgress, ops: Ops | None) -> "Leader":
+def lead(setup: Setup, build: Callable[..., Runner], on_progress: OnProgress) -> Runner:
     """Starts the other ranks and loads beside them. The ranks divide this process's CPU threads."""
     check_available(setup.has_card_each)
     all_threads = torch.get_num_threads()
@@ -38,8 +34,8 @@ def lead(setup: Setup, folders: Folders, on_progress: OnProgress, ops: Ops | Non
 
     with ranks.in_step():
         torch.set_num_threads(threads)
-        claim_device(setup, 0)
-        ranks.post(Start(replace(setup, codec=None), folders, threads, ops))  # type: ignore[arg-type]
+        setup.claim_device(0)
+        ranks.post(Start(setup, build, threads))
         ranks.wait()
         try:
             ranks.group = join(setup, ranks.folder, 0)
@@ -48,90 +44,38 @@ def lead(setup: Setup, folders: Folders, on_progress: OnProgress, ops: Ops | Non
             raise MachineError(
                 f"The ranks cannot connect: {cause}\nCheck that loopback is up. Between cards, try NCCL_P2P_DISABLE=1."
             ) from error
-        runner = assemble(setup, folders, report, ops, ranks.group)
+        runner = build(ranks.group, report, partial(LeadRunner, ranks, all_threads))
         ranks.wait()
-        return Leader(setup, runner, ranks, all_threads)
+        return runner
 
 
-class _Announced:
-    """A proposer runs on rank 0 alone, and the others are told its drafts."""
-
-    def __init__(self, proposer: Proposer, ranks: Ranks) -> None:
-        self._proposer = proposer
-        self._ranks = ranks
-
-    def propose(self, tokens: Sequence[int], count: int) -> Sequence[int]:
-        drafts = list(self._proposer.propose(tokens, count))
-        self._ranks.post(drafts)
-        return drafts
-
-
-class Leader(Engine):
+class LeadRunner(Runner):
     """The other ranks end when it is closed or collected, or when this process ends."""
 
-    def __init__(self, setup: Setup, runner: Runner, ranks: Ranks, all_threads: int) -> None:
-        super().__init__(setup, runner)
+    def __init__(self, ranks: Ranks, all_threads: int, *parts: Any) -> None:
+        super().__init__(*parts)
         self.ranks = ranks
-        self.close = weakref.finalize(self, _close, runner, ranks, all_threads)
         self._threads = torch.get_num_threads()
-        self._contexts: weakref.WeakKeyDictionary[Context, int] = weakref.WeakKeyDictionary()
-        self._context_numbers = count()
-        self._last_tokens = digest([])
+        self._close = weakref.finalize(self, _close, self.graphs, ranks, all_threads)
 
-        def clock() -> float:  # the draft width follows measured costs, and all ranks must choose the same
-            ranks.post(now := time.perf_counter())
-            return now
-
-        self.decoder.clock = clock
-
-    def open_context(self) -> Context:
-        context = super().open_context()
-        self._order(OpenContext(self._number(context)))
-        return context
-
-    def close_context(self, context: Context) -> None:
-        super().close_context(context)
-        self._order(CloseContext(self._number(context)))
-
-    def submit(self, request: Request) -> int:
-        if request.sampling.seed is None:
-            request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(64)))
-        context, proposer = request.context, request.proposer and _Announced(request.proposer, self.ranks)
-        number = super().submit(replace(request, proposer=proposer))  # a bad request goes no further
-        plain = replace(request, context=None, proposer=None)
-        self._order(Submit(plain, None if context is None else self._number(context), proposer is not None))
-        return number
-
-    def cancel(self, request: int) -> None:
-        super().cancel(request)
-        self._order(Cancel(request))
-
-    def step(self) -> list[Event]:
-        decoder, lookahead, graphs = self.decoder, self.decoder.lookahead, self.runner.graphs is not None
-        knobs = (decoder.draft_tokens, decoder.always_draft, lookahead is not None, self.overlaps, graphs)
+    def launch(self, batch: Batch) -> None:
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
         with self.ranks.in_step():
-            self.ranks.post(Step(self._last_tokens, *knobs))
-            decoder.lookahead = lookahead and _Announced(lookahead, self.ranks)
-            try:
-                events = super().step()
-            finally:
-                decoder.lookahead = lookahead
-            self._last_tokens = digest(events)
-        return events
+            self.ranks.post(batch)
+            super().launch(batch)
 
-    def _order(self, order: object) -> None:
+    def result(self) -> Result:
         with self.ranks.in_step():
-            self.ranks.post(order)
+            self.ranks.post(result := super().result())
+        return result
 
-    def _number(self, context: Context) -> int:
-        if context not in self._contexts:
-            self._contexts[context] = next(self._context_numbers)
-        return self._contexts[context]
+    def close(self) -> None:
+        self._close()
 
 
-def _close(runner: Runner, ranks: Ranks, all_threads: int) -> None:
+def _close(graphs: Graphs | None, ranks: Ranks, all_threads: int) -> None:
     torch.set_num_threads(all_threads)
-    runner.graphs = None  # NCCL cannot end while a graph holds its kernels
+    if graphs is not None:
+        graphs.clear()  # NCCL cannot end while a graph holds its kernels
     ranks.stop()

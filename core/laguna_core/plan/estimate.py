@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from laguna_core.bench.proposers import PUBLISHED_TOKENS_PER_PASS
 from laguna_core.checkpoint.shapes import DrafterShape, LayerShape, ModelShape
 from laguna_core.kv.layout import pages_for
 from laguna_core.plan.levels import LEVELS, Scale
 from laguna_core.plan.memory import Plan, layout_of
 from laguna_kernels.formats import PLAIN
 
+PUBLISHED_TOKENS_PER_PASS = 3.8  # with up to seven drafts
 LAYER_FIXED_MS = 1.1 / 40  # per-kernel cost that no bandwidth removes: 1.1 ms for XS's 40 layers on an H200
 CYCLE_EXPERT_SPREAD = 39 / 8  # a cycle's 8 rows touch about 39 of XS's experts in a layer, where one row touches 8
 SHORT_CONTEXT = 1024

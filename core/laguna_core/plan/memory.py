@@ -9,15 +9,14 @@ import torch
 
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
 from laguna_core.kv.layout import Layout, pages_for
+from laguna_core.kv.manager import MAX_CHECKPOINTS
 from laguna_core.kv.prefix_cache import MAX_PREFIXES
-from laguna_core.kv.rewind import MAX_CHECKPOINTS
 from laguna_core.plan.levels import LEVELS, Scale
 from laguna_core.plan.split import drafter_share, model_share, sizes_for
+from laguna_core.platform.device import CUDA_CONTEXT, GIB, MIB, Machine
 from laguna_core.settings import MIN_KV_POOL, WEIGHT_LEVELS, Settings
-from laguna_kernels.layout import PAGE
+from laguna_kernels.layout import PAGE, power_of_two
 
-MIB, GIB = 1 << 20, 1 << 30
-CUDA_CONTEXT = 640 * MIB  # with the kernels' code
 MARGIN = 96 * MIB
 COLLECTIVES = 384 * MIB  # an allowance for NCCL's code and buffers
 HOST_RUNTIME = 2 * GIB  # Python, torch and the buffers of loading
@@ -25,14 +24,8 @@ GOOD_POOL = 16384  # a level leaves room when this much of the context stays on 
 LEAST_AUTO_POOL = 4096
 GPU_CHUNKS, CPU_CHUNK = (8192, 4096, 2048, 1024), 512
 FEW_STEP_ROWS, MANY_STEP_ROWS = 64, 256
-MOST_ARCHIVES = 4  # whole contexts; sequences take entries as they grow, so these serve many more
+MOST_HOST_CONTEXTS = 4  # sequences take host pages as they grow, so these serve many more
 CPU_ROW = 2048  # positions that each further sequence adds to the pool on the CPU, where the pool is the host's RAM
-
-
-@dataclass(frozen=True)
-class Machine:
-    vram: int | None  # what each rank's process may use, its CUDA context included; None on the CPU
-    host: int  # available RAM
 
 
 @dataclass(frozen=True)
@@ -207,7 +200,7 @@ class _Planner:
             "shared prefixes": min(third, max(sequence, MAX_PREFIXES * layout.slot_bytes * 2)),
             "suspended rows": min(third, pages * layout.page_bytes // 2) if contended else 0,
         }
-        for sequences in range(min(slots, MOST_ARCHIVES), 1, -1):
+        for sequences in range(min(slots, MOST_HOST_CONTEXTS), 1, -1):
             larger = self._sized(replace(plan, host_pages=plan.host_pages * sequences))
             if self.holds(larger) and larger.host_bytes + plan.ranks * sum(copies.values()) <= limit:
                 plan = larger
@@ -252,8 +245,7 @@ class _Planner:
             "runtime": HOST_RUNTIME,
             "embedding": scale.embedding(shape) if scale.level.host_embedding else 0,
             "paged KV": layout.host_bytes(plan.host_pages),
-            "ring copies": (MAX_CHECKPOINTS + 2)
-            * (1 << (layout.checkpoint_bytes - 1).bit_length()),  # as pinned memory rounds
+            "ring copies": (MAX_CHECKPOINTS + 2) * power_of_two(layout.checkpoint_bytes),  # as pinning rounds
         }
         if not self.on_gpu:
             return replace(plan, parts={}, host_parts=parts | host)

@@ -16,6 +16,7 @@ from laguna_core.plan.levels import check_packable
 from laguna_core.plan.memory import Machine, Plan, plan_memory
 from laguna_core.plan.split import check_size
 from laguna_core.platform.device import (
+    activate,
     available_ram,
     check_cards,
     choose_device,
@@ -60,6 +61,9 @@ class Setup:
     def device_of(self, rank: int) -> torch.device:
         device = torch.device(self.device)
         return torch.device(device.type, rank) if rank and self.has_card_each else device
+
+    def claim_device(self, rank: int) -> None:
+        activate(self.device_of(rank), self.settings.vram, 1 if self.has_card_each else self.plan.ranks)
 
     @property
     def fingerprint(self) -> dict[str, str | int]:

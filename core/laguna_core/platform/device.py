@@ -7,17 +7,36 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
 
 from laguna_core.errors import MachineError, UsageError
-from laguna_core.plan.memory import CUDA_CONTEXT, GIB, MIB, Machine
 from laguna_core.platform.nvml import LEAST_CAPABILITY, why_unusable
 
+MIB, GIB = 1 << 20, 1 << 30
+CUDA_CONTEXT = 640 * MIB  # with the kernels' code
 OUTSIDE_TORCH = 112 * MIB  # the graphs themselves, and half of the plan's margin
 KERNEL_CODE = 160 * MIB  # the part of the CUDA context that is loaded after the free memory is read
+
+
+@dataclass(frozen=True)
+class Machine:
+    vram: int | None  # what each rank's process may use, its CUDA context included; None on the CPU
+    host: int  # available RAM
+
+
+class Timeline:
+    """Lets the host wait for what it has launched on a device. On the CPU, that is done already."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = None if device.type == "cpu" else torch.cuda.current_stream(device)
+
+    def mark(self) -> Callable[[], object]:
+        """Gives a function that waits for all that has been launched so far."""
+        return (lambda: None) if self._stream is None else self._stream.record_event().synchronize
 
 
 def choose_device(name: str) -> tuple[torch.device, str | None]:

@@ -16,6 +16,9 @@ class Graphs:
     def __len__(self) -> int:
         return len(self._graphs)
 
+    def clear(self) -> None:
+        self._graphs.clear()
+
     def run(self, key: Hashable, work: Callable[[], object]) -> None:
         """`work` must make no host sync, and must launch the same kernels whenever it has this key."""
         if key in self._graphs:

@@ -5,7 +5,7 @@ import mmap
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from laguna_core.errors import MachineError
+from laguna_kernels.layout import power_of_two
 
 _REFUSED = "The host would not give or pin more memory. Close other programs, or lower --max-context."
 _CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM = 91  # a CUdevice_attribute
@@ -29,6 +30,11 @@ def host_bytes(size: int, device: torch.device) -> Tensor:
         raise MachineError(_REFUSED) from error
 
 
+def integers(values: Sequence[int], device: torch.device) -> Tensor:
+    """int32 on the device. A copy from memory that is not pinned could wait for everything that is queued."""
+    return torch.tensor(values, dtype=torch.int32, pin_memory=device.type != "cpu").to(device, non_blocking=True)
+
+
 def registered_bytes(size: int, device: torch.device) -> Tensor:
     """As `host_bytes`, for memory that is kept for long and taken while kernels are being launched.
 
@@ -36,7 +42,7 @@ def registered_bytes(size: int, device: torch.device) -> Tensor:
     """
     if not _reaches_registered(device):
         return host_bytes(size, device)
-    whole = 1 << (size - 1).bit_length()
+    whole = power_of_two(size)
     memory = _idle[whole].pop() if _idle[whole] else _register(whole, device)
     view = memoryview(memory)
     weakref.finalize(view, _idle[whole].append, memory)

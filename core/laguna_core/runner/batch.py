@@ -1,17 +1,10 @@
-"""What the host asks of a pass, and the notes that carry it to the device and the answer back."""
+"""All that goes to the runner, and all that comes back: frozen, and without tensors."""
 
-import struct
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import torch
-
-from laguna_core.kv.context import Context
+from laguna_core.kv.commands import Command
+from laguna_core.kv.context import View
 from laguna_core.settings import Sampling
-from laguna_kernels.layout import BLOCK, COUNT, FIELDS, MESSAGE, CycleBuffers, Rows
-
-_CONTROL = struct.Struct("<6iQ4fi12x")  # the columns of `Rows.control`
-LEAST_TEMPERATURE = 1e-20  # lower ones would overflow float32, and pick the same token
 
 
 @dataclass(frozen=True)
@@ -22,9 +15,9 @@ class Block:
     device knows. Its `tokens` then run on from the earlier anchor, and the device skips those that were passed.
     """
 
-    context: Context
+    view: View
     sampling: Sampling
-    tokens: Sequence[int]  # the anchor, then any drafts from the host
+    tokens: tuple[int, ...]  # a chunk of the prompt; or the anchor, then any drafts from the host
     drafts: int = 0  # how many DFlash may add instead
     cutoff: float = 0.0
     after: int = 0  # rows of the running block
@@ -33,47 +26,43 @@ class Block:
     def count(self) -> int:
         return max(len(self.tokens) - self.after, 1) + self.drafts
 
-    def control(self) -> bytes:
-        context, sampling = self.context, self.sampling
-        return _CONTROL.pack(
-            context.slot, context.length, self.count, context.shift,
-            self.drafts > 0, min(sampling.top_k, 2**31 - 1), (sampling.seed or 0) % 2**64,
-            sampling.temperature and max(sampling.temperature, LEAST_TEMPERATURE),
-            sampling.top_p, sampling.min_p, self.cutoff, self.after > 0,
-        )  # fmt: skip
+
+@dataclass(frozen=True)
+class Decode:
+    """One cycle of draft, verify and sample."""
+
+    blocks: tuple[Block, ...]
+    drafting: bool = False  # DFlash runs
+    feeding: bool = True  # DFlash's context is written
+    probing: bool = False  # only the queries are wanted, so the pass ends at the last full-attention layer
+    graphed: bool = True
 
 
 @dataclass(frozen=True)
-class Verdict:
-    tokens: list[int]  # the rows that were verified: the anchor and its drafts
-    samples: list[int]  # the target's token after each
+class Prefill:
+    block: Block
+    last: bool = True  # of its prompt, so the token after it is wanted
+    choosing: bool = False  # each layer chooses its resident pages by the chunk's queries
 
 
-class Mailbox:
-    """The host's side of a board. Every `write` must be followed by exactly one cycle."""
+@dataclass(frozen=True)
+class Batch:
+    """Done in this order. A cycle among the commands is a probe, which gives no result."""
 
-    def __init__(self, sequences: int, width: int, device: torch.device) -> None:
-        def zeros(*shape: int) -> torch.Tensor:
-            return torch.zeros(shape, dtype=torch.int32, device=device)
+    commands: tuple[Command | Decode, ...] = ()
+    decode: Decode | None = None
+    prefill: Prefill | None = None
 
-        notes = torch.zeros(sequences, 2, MESSAGE, dtype=torch.int32, pin_memory=device.type == "cuda")
-        tokens, masked, samples = (zeros(sequences * width) for _ in range(3))
-        self.board = CycleBuffers(
-            Rows(zeros(sequences, FIELDS), width), tokens, masked, samples, notes, zeros(sequences)
-        )
-        self._notes = notes.numpy()
-        self._turn = 1
 
-    def write(self, blocks: Sequence[Block]) -> int:
-        """Gives the turn to `read` once the cycle has run."""
-        self._turn ^= 1
-        notes = self._notes[:, self._turn]
-        notes[:] = 0
-        for note, block in zip(notes, blocks, strict=False):
-            note[:FIELDS] = memoryview(block.control()).cast("i")
-            note[FIELDS : FIELDS + len(block.tokens)] = block.tokens
-        return self._turn
+@dataclass(frozen=True)
+class Verified:
+    tokens: tuple[int, ...]  # the anchor and its drafts
+    samples: tuple[int, ...]  # the target's token after each; -1 where its logits were not finite
 
-    def read(self, turn: int, sequences: int) -> list[Verdict]:
-        notes = self._notes[:sequences, turn].tolist()
-        return [Verdict(note[FIELDS:][: note[COUNT]], note[FIELDS + BLOCK :][: note[COUNT]]) for note in notes]
+
+@dataclass(frozen=True)
+class Result:
+    verified: tuple[Verified, ...] = ()  # for each block of the cycle
+    first_token: int | None = None  # after a prompt's last chunk
+    seconds: float = field(default=0.0, compare=False)
+    typical: bool = field(default=False, compare=False)  # the time is that of a cycle, with no other work

@@ -1,30 +1,34 @@
-"""Runs the model on the device: a prefill chunk, or one draft, verify and sample cycle for several sequences."""
+"""Launches a batch on the device and later gives its result. It knows nothing of requests."""
 
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from laguna_core.kv.commands import PagingCommand
+from laguna_core.kv.paging.policy import Pager
 from laguna_core.kv.storage import Storage
 from laguna_core.model.forward import LayerHook, Target
+from laguna_core.platform.device import Timeline
 from laguna_core.platform.graphs import Graphs
-from laguna_core.runner.batch import Block, Mailbox, Verdict
+from laguna_core.platform.pinned import integers
+from laguna_core.runner.batch import Batch, Decode, Prefill, Result, Verified
+from laguna_core.runner.buffers import Buffers, control_of
 from laguna_core.settings import MAX_CONCURRENCY
 from laguna_core.speculate.dflash import DFlash
-from laguna_kernels.layout import COUNT, PAGE, START, Chunk, CycleBuffers, Rows
+from laguna_kernels.layout import COUNT, PAGE, START, Chunk, CycleBuffers, Rows, power_of_two
 
 
 @dataclass(frozen=True)
-class Ticket:
-    """A cycle that has been launched."""
-
-    mailbox: Mailbox
-    turn: int
-    sequences: int
-    done: torch.Event | None
+class _Launched:
+    verified: Callable[[], tuple[Verified, ...]]
+    first_token: Tensor | None
+    began: float
+    typical: bool
 
 
 class Runner:
@@ -34,100 +38,108 @@ class Runner:
         self.storage = storage
         self.graphs = graphs
         self.ops = storage.ops
-        self._stream = None if self.ops.device.type == "cpu" else torch.accelerator.current_stream(self.ops.device)
-        self._mailboxes: dict[tuple[int, int], Mailbox] = {}
-        self._recent: dict[tuple[int, int], deque[torch.Event | None]] = {}
+        self.pager = Pager(storage, target.stack.group)
+        self._timeline = Timeline(self.ops.device)
+        self._buffers: dict[tuple[int, int], Buffers] = {}
         self._carry = torch.zeros(MAX_CONCURRENCY, 2, dtype=torch.int32, device=self.ops.device)
-        self._last_chunk: torch.Event | None = None
+        self._launched: deque[_Launched] = deque()
+        self._last_chunk = self._timeline.mark()
+        self._ended = 0.0
 
-    def padded(self, size: int) -> int:
-        """Graphs exist for powers of two, in sequences and in width."""
-        return size if self.graphs is None else 1 << (size - 1).bit_length()
+    def launch(self, batch: Batch) -> None:
+        """Queues the batch's work. One that has a cycle or a chunk needs one call of `result`, in order."""
+        began, graphs = time.perf_counter(), len(self.graphs or ())
+        for command in batch.commands:
+            if isinstance(command, Decode):
+                self.decode(command)
+            elif isinstance(command, PagingCommand):
+                self.pager.apply(command)
+            else:
+                self.storage.apply(command)
+        if batch.decode or batch.prefill:
+            verified = self.decode(batch.decode) if batch.decode else tuple
+            token = self.prefill(batch.prefill)[1] if batch.prefill else None
+            typical = not batch.commands and token is None and graphs == len(self.graphs or ())
+            self._launched.append(
+                _Launched(verified, token if batch.prefill and batch.prefill.last else None, began, typical)
+            )
 
-    def cycle(self, blocks: Sequence[Block], drafting: bool) -> list[Verdict]:
-        return self.finish(self.start(blocks, drafting))
+    def result(self) -> Result:
+        """The one host sync of a step. It does not wait for a chunk that more of its prompt follows."""
+        launched = self._launched.popleft()
+        verified, token = launched.verified(), None if launched.first_token is None else int(launched.first_token)
+        before, self._ended = self._ended, time.perf_counter()
+        return Result(verified, token, self._ended - max(launched.began, before), launched.typical)
 
-    def start(self, blocks: Sequence[Block], drafting: bool, feeding: bool = True, probing: bool = False) -> Ticket:
-        """Launches a cycle. It writes the blocks' KV, and with `feeding` the drafter's.
+    def wait(self) -> None:
+        self._timeline.mark()()
 
-        With `probing` only the full-attention layers' queries are wanted: it ends at the last such layer.
-        """
-        key = (self.padded(len(blocks)), self.padded(max(block.count for block in blocks)))
-        if key not in self._mailboxes:
-            self._mailboxes[key] = Mailbox(*key, self.ops.device)
-        mailbox = self._mailboxes[key]
-        recent = self._recent.setdefault(key, deque([None, None], maxlen=2))
-        _await(recent[0])  # the cycle that last used this note
-        turn = mailbox.write(blocks)
-        work = partial(self.run_cycle, mailbox.board, drafting, feeding, probing)
-        if self.graphs is None:
+    def close(self) -> None:
+        """Ends any other processes that it stands for."""
+
+    def decode(self, cycle: Decode) -> Callable[[], tuple[Verified, ...]]:
+        """Launches a cycle, and gives a function that waits for its tokens. Graphs exist for powers of two."""
+        graphs = self.graphs if cycle.graphed else None
+        size = len(cycle.blocks), max(block.count for block in cycle.blocks)
+        if graphs is not None:
+            size = power_of_two(size[0]), power_of_two(size[1])
+        if size not in self._buffers:
+            self._buffers[size] = Buffers(*size, self.ops.device)
+        buffers = self._buffers[size]
+        turn, work = buffers.write(cycle.blocks), partial(self.run_cycle, buffers.device, cycle)
+        if graphs is None:
             work()
         else:
-            self.graphs.run((key, drafting, feeding, probing), work)
-        recent.append(self._now())
-        return Ticket(mailbox, turn, len(blocks), recent[1])
+            graphs.run((size, cycle.drafting, cycle.feeding, cycle.probing), work)
+        buffers.waits.append(wait := self._timeline.mark())
 
-    def finish(self, ticket: Ticket) -> list[Verdict]:
-        """The one host sync of a decode step. Nothing is committed."""
-        _await(ticket.done)
-        return ticket.mailbox.read(ticket.turn, ticket.sequences)
+        def verified() -> tuple[Verified, ...]:
+            wait()
+            return buffers.read(turn, len(cycle.blocks))
 
-    def run_cycle(self, board: CycleBuffers, drafting: bool, feeding: bool = True, probing: bool = False) -> None:
-        ops, rows = self.ops, board.rows
-        ops.begin_cycle(board, self._carry, self.dflash.shape.mask_token if self.dflash else 0)
-        if drafting:
+        return verified
+
+    def run_cycle(self, buffers: CycleBuffers, cycle: Decode) -> None:
+        """What a graph holds."""
+        ops, rows, storage = self.ops, buffers.rows, self.storage
+        ops.begin_cycle(buffers, self._carry, self.dflash.shape.mask_token if self.dflash else 0)
+        if cycle.drafting:
             assert self.dflash is not None
-            ops.propose(
-                self.dflash.logits(self.target, board.masked, rows, self.storage.drafter_rings), rows, board.tokens
-            )
-        if probing:
-            caches = self.storage.caches[: self.storage.layout.full_layers[-1] + 1]
-            self.target.stack.forward(self.target.embed(board.tokens), rows, caches)
+            logits = self.dflash.logits(self.target, buffers.masked, rows, storage.drafter_caches)
+            ops.propose(logits, rows, buffers.tokens)
+            del logits  # the target's take their place
+        if cycle.probing:
+            caches = storage.caches[: storage.layout.full_layers[-1] + 1]
+            self.target.stack.forward(self.target.embed(buffers.tokens), rows, caches)
         else:
-            ops.sample(self.target.logits(self._forward(board.tokens, rows, feeding)), rows, board.samples)
-        ops.end_cycle(board, self._carry)
+            ops.sample(self.target.logits(self._forward(buffers.tokens, rows, cycle.feeding)), rows, buffers.samples)
+        ops.end_cycle(buffers, self._carry)
 
-    def prefill(self, block: Block, on_queries: LayerHook | None = None) -> tuple[Tensor, Tensor]:
-        """Launches a chunk and commits nothing. Gives its hidden states and the token after it, on the device.
+    def prefill(self, chunk: Prefill) -> tuple[Tensor, Tensor]:
+        """Launches a chunk. Gives its hidden states and the token after it, on the device.
 
         It waits only for the chunk before this one, so the host prepares the next while this one runs.
         """
-        context, integers = block.context, self.storage.integers
-        assert context.slot is not None
-        control = integers(memoryview(block.control()).cast("i").tolist())[None]
-        rows, sample = Rows(control, block.count, Chunk(context.slot, context.length, context.shift)), integers([0])
-        hidden = self._forward(integers(block.tokens), rows, True, on_queries)
+        block, view, device = chunk.block, chunk.block.view, self.ops.device
+        control, sample = integers(control_of(block).tolist(), device)[None], integers([0], device)
+        rows = Rows(control, block.count, Chunk(view.slot, view.length, view.shift))
+        on_queries = partial(self.pager.choose_for_chunk, view, chunk.last) if chunk.choosing else None
+        hidden = self._forward(integers(block.tokens, device), rows, True, on_queries)
         self.ops.sample(self.target.logits(hidden[-1:]), _last(rows, 1), sample)
-        before, self._last_chunk = self._last_chunk, self._now()
-        _await(before)
+        before, self._last_chunk = self._last_chunk, self._timeline.mark()
+        before()
         return hidden, sample
 
-    def wait(self) -> None:
-        _await(self._now())
-
-    def _now(self) -> torch.Event | None:
-        """Passes when all that has been launched so far is done."""
-        if self.ops.device.type == "cpu":
-            return None
-        event = torch.Event(self.ops.device)
-        event.record(self._stream)
-        return event
-
     def _forward(self, tokens: Tensor, rows: Rows, feeding: bool, on_queries: LayerHook | None = None) -> Tensor:
-        residual, stack, rings = self.target.embed(tokens), self.target.stack, self.storage.drafter_rings
+        residual, stack, windows = self.target.embed(tokens), self.target.stack, self.storage.drafter_caches
         if self.dflash is None or not feeding:
             return stack.forward(residual, rows, self.storage.caches, on_queries)
-        # The drafter's rings keep only the end of a chunk.
-        tapped = _last(rows, max(ring.records.shape[1] for ring in rings) * PAGE) if rows.prefill else rows
+        # The drafter's windows keep only the end of a chunk.
+        tapped = _last(rows, max(window.records.shape[1] for window in windows) * PAGE) if rows.prefill else rows
         taps, on_output = self.dflash.tap(tapped.total)
         hidden = stack.forward(residual, rows, self.storage.caches, on_queries, on_output)
-        self.dflash.extend(taps, tapped, rings)
+        self.dflash.extend(taps, tapped, windows)
         return hidden
-
-
-def _await(event: torch.Event | None) -> None:
-    if event is not None:
-        event.synchronize()
 
 
 def _last(rows: Rows, count: int) -> Rows:

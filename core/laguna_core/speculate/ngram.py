@@ -29,7 +29,6 @@ class NgramLookup:
 
     def propose(self, tokens: Sequence[int], count: int) -> Sequence[int]:
         text = self._bytes
-        del text[len(tokens) * TOKEN_BYTES :]  # a restarted request goes over the same tokens again
         text += array("i", tokens[len(text) // TOKEN_BYTES :]).tobytes()
         for length in self._lengths:
             ending = text[-length * TOKEN_BYTES :]

@@ -45,9 +45,12 @@ class WidthControl:
         for depth in range(max(offered, 1), MAX_DRAFT_TOKENS):
             self._survival[depth] = min(self._survival[depth], self._survival[depth - 1])
 
-    def record_cost(self, sequences: int, drafts: int, seconds: float) -> None:
+    def record_cost(self, sequences: int, drafts: int, seconds: float | None) -> None:
+        """`seconds` is None for a cycle that ran beside other work."""
         key = (sequences.bit_length(), next(choice for choice in CHOICES if choice >= drafts))
         self._cycles += 1
+        if seconds is None:
+            return
         known = self._seconds.get(key, seconds)
         self._seconds[key] = 0.7 * known + 0.3 * min(seconds, 2 * known)  # one stall must not rule a width out
 

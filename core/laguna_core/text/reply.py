@@ -51,7 +51,7 @@ class ReplyParser:
         if self._tools:
             self._signals |= {codec.call_start, codec.call_end}
         self.in_reasoning, before = _turn_so_far(codec, prompt_ids[:start])
-        self._answer = Answer(sampling.stop, before)
+        self._answer = Answer(tuple(sampling.stop), before)
         self._partial = b""  # the bytes so far of an unfinished character
         self._reader: CallReader | None = None
         self._held: list[_Attempt | str] = []

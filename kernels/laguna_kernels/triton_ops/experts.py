@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from laguna_kernels.layout import Mlp, Routing, Rows, Weight
+from laguna_kernels.layout import Mlp, Routing, Rows, Weight, power_of_two
 from laguna_kernels.triton_ops import tiles
-from laguna_kernels.triton_ops.launch import COUNT, FIELDS, Launcher, await_inputs, cdiv, power_of_two
+from laguna_kernels.triton_ops.launch import COUNT, FIELDS, Launcher, await_inputs, cdiv
 from laguna_kernels.triton_ops.norm import load_parts
 from laguna_kernels.triton_ops.product import finish, form, product
 

@@ -58,8 +58,3 @@ class Launcher:
 
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
-
-
-def power_of_two(n: int) -> int:
-    """The least power of two that is `n` or more."""
-    return 1 << max(n - 1, 0).bit_length()

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from laguna_kernels.triton_ops.launch import Launcher, await_inputs, power_of_two
+from laguna_kernels.layout import power_of_two
+from laguna_kernels.triton_ops.launch import Launcher, await_inputs
 
 
 @triton.jit

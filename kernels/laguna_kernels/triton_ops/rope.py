@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from laguna_kernels import layout
-from laguna_kernels.layout import Cache, Heads, PagedCache, Queries, Rows, WindowCache
+from laguna_kernels.layout import Cache, Heads, PagedCache, Queries, Rows, WindowCache, power_of_two
 from laguna_kernels.triton_ops.launch import (
     COUNT,
     FIELDS,
@@ -18,7 +18,6 @@ from laguna_kernels.triton_ops.launch import (
     Launcher,
     await_inputs,
     cdiv,
-    power_of_two,
 )
 from laguna_kernels.triton_ops.norm import load_parts
 from laguna_kernels.triton_ops.records import cache_arguments, record_scales, resident_record, stage

@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from laguna_kernels import layout
-from laguna_kernels.layout import Rows
-from laguna_kernels.triton_ops.launch import COUNT, FIELDS, START, Launcher, await_inputs, cdiv, power_of_two
+from laguna_kernels.layout import Rows, power_of_two
+from laguna_kernels.triton_ops.launch import COUNT, FIELDS, START, Launcher, await_inputs, cdiv
 
 DRAFTING, TOP_K, SEED_LOW, SEED_HIGH = map(
     tl.constexpr, (layout.DRAFTING, layout.TOP_K, layout.SEED_LOW, layout.SEED_HIGH)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from laguna_kernels.layout import Cache, Queries, Rows, WindowCache
+from laguna_kernels.layout import Cache, Queries, Rows, WindowCache, power_of_two
 from laguna_kernels.triton_ops import tiles
 from laguna_kernels.triton_ops.launch import (
     COUNT,
@@ -22,7 +22,6 @@ from laguna_kernels.triton_ops.launch import (
     Launcher,
     await_inputs,
     cdiv,
-    power_of_two,
 )
 from laguna_kernels.triton_ops.product import unpack
 from laguna_kernels.triton_ops.records import (

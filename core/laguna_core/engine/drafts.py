@@ -1,0 +1,107 @@
+"""Decides each sequence's block in a cycle: whose drafts it holds, and how many."""
+
+from dataclasses import dataclass
+from itertools import takewhile
+
+from laguna_core.engine.sequence import Sequence
+from laguna_core.kv.layout import Layout
+from laguna_core.runner.batch import Block, Decode, Result
+from laguna_core.settings import MAX_DRAFT_TOKENS
+from laguna_core.speculate.ngram import Proposer
+from laguna_core.speculate.width import CONFIDENCE_CUTOFF, WidthControl
+from laguna_kernels.layout import BLOCK, PAGE, power_of_two
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What benchmarks and tests change on a running engine. Only `lookahead` can change a token."""
+
+    draft_tokens: int | None = None  # None adapts
+    overlap: bool = False  # the next cycle runs on the device while this one's events are made and handled
+    graphs: bool = True
+    always_draft: bool = False  # run DFlash even when a proposer replaces its drafts, to time the whole cycle
+    lookahead: Proposer | None = None  # replaces DFlash's drafts in the paging probe
+
+
+class Drafts:
+    def __init__(self, layout: Layout, step_rows: int, tuning: Tuning) -> None:
+        self.tuning = tuning
+        self._layout = layout
+        self._step_rows = step_rows
+        self._dflash = layout.drafter is not None
+        self._most = min(layout.drafter.block - 1, MAX_DRAFT_TOKENS) if layout.drafter else MAX_DRAFT_TOKENS
+        self._widths, self._host_widths = WidthControl(), WidthControl()  # DFlash's drafts, and the host's
+
+    def cycle(self, sequences: tuple[Sequence, ...]) -> Decode:
+        return self._cycle(sequences, [0] * len(sequences))
+
+    def cycle_after(self, sequences: tuple[Sequence, ...], running: Decode) -> Decode | None:
+        """The cycle to queue behind one whose tokens are not known yet, so that the device never waits.
+
+        There is one only if both blocks together fit where one could, whatever the first accepts: then a wasted
+        cycle leaves no more behind than a rejected block.
+        """
+        ahead = [block.count for block in running.blocks]
+        if max(ahead) > BLOCK // 2 or (not self._dflash and any(each.proposer for each in sequences)):
+            return None  # n-gram look-up alone needs the very latest tokens
+        cycle = self._cycle(sequences, ahead)
+        pairs = zip(sequences, cycle.blocks, strict=True)
+        return cycle if all(b.after + b.count <= min(self.room(each) + 1, BLOCK) for each, b in pairs) else None
+
+    def probe(self, sequence: Sequence) -> Decode | None:
+        """A pass over the likely next tokens, which leaves their queries beside those of the last committed ones."""
+        view, lookahead = sequence.context.view(), self.tuning.lookahead
+        if not self._layout.scored or not (lookahead or self._dflash):
+            return None
+        drafts = self._propose(lookahead, sequence.tokens[: view.length + 1], self._most) if lookahead else ()
+        block = Block(view, sequence.sampling, (sequence.tokens[view.length], *drafts), 0 if lookahead else self._most)
+        return Decode((block,), self._dflash, probing=True, graphed=self.tuning.graphs)
+
+    def room(self, sequence: Sequence) -> int:
+        """Drafts that fit. No block crosses a boundary where the resident pages change."""
+        position = sequence.context.length
+        room, boundary = sequence.final_length - position - 2, position - position % PAGE + PAGE
+        return min(room, boundary - position - 1) if self._layout.overflows(boundary + 1) else room
+
+    def record_cost(self, cycle: Decode, result: Result) -> None:
+        drafts, by_dflash = max(b.count for b in cycle.blocks) - 1, any(b.drafts for b in cycle.blocks)
+        for widths, applies in ((self._widths, by_dflash), (self._host_widths, not by_dflash)):
+            if applies or not drafts:
+                widths.record_cost(len(cycle.blocks), drafts, result.seconds if result.typical else None)
+
+    def record_block(self, block: Block, accepted: int) -> None:
+        if block.count > 1:
+            (self._widths if block.drafts else self._host_widths).record_block(block.count - 1, accepted)
+
+    def _cycle(self, sequences: tuple[Sequence, ...], ahead: list[int]) -> Decode:
+        """A sequence's drafts are the host's if it has any, and else DFlash's. `ahead` rows are still running."""
+        tuning, fixed = self.tuning, self.tuning.draft_tokens
+        most = min(self._most, self._step_rows // power_of_two(len(sequences)) - 1)
+        most = most if fixed is None else min(most, fixed)
+        offers, proposals = [], []
+        for sequence, after in zip(sequences, ahead, strict=True):
+            room = most if after else min(most, self.room(sequence))
+            proposal = self._proposal(sequence, after + room) if room else ()
+            offers.append(len(proposal[after : after + room]) or (room if self._dflash else 0))
+            proposals.append(proposal if len(proposal) > after else ())
+        drafts, cutoff = most, 0.0
+        if fixed is None:
+            widths = self._widths if self._dflash and not all(proposals) else self._host_widths
+            drafts, cutoff = widths.choose(offers), CONFIDENCE_CUTOFF
+        blocks = []
+        for sequence, after, offer, proposal in zip(sequences, ahead, offers, proposals, strict=True):
+            view, count = sequence.context.view(), min(offer, drafts)
+            tokens = (sequence.tokens[view.length], *proposal[: after + count])
+            blocks.append(Block(view, sequence.sampling, tokens, 0 if proposal else count, cutoff, after))
+        drafting = any(block.drafts for block in blocks) or (tuning.always_draft and self._dflash)
+        return Decode(tuple(blocks), drafting, fixed != 0 or self._layout.scored, graphed=tuning.graphs)
+
+    def _proposal(self, sequence: Sequence, count: int) -> tuple[int, ...]:
+        first = sequence.context.length + 1
+        if first < len(sequence.tokens) or sequence.proposer is None:
+            return tuple(sequence.tokens[first : first + count])
+        return self._propose(sequence.proposer, sequence.tokens, count)
+
+    def _propose(self, proposer: Proposer, tokens: list[int], count: int) -> tuple[int, ...]:
+        """An id outside the vocabulary would be rejected like any wrong guess, so the block ends before it."""
+        return tuple(takewhile(range(self._layout.shape.vocab).__contains__, proposer.propose(tokens, count)[:count]))

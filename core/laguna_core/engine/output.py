@@ -1,0 +1,125 @@
+"""A sequence's tokens as text, its counters, and the decision that it has ended."""
+
+import time
+from dataclasses import replace
+
+from laguna_core.engine.loops import LoopWatch
+from laguna_core.engine.request import Request
+from laguna_core.engine.sequence import Sequence
+from laguna_core.events import Event, Finished, FinishReason, Generated, Stats
+from laguna_core.text.codec import Codec
+from laguna_core.text.reply import ReplyParser
+from laguna_kernels.layout import PAGE
+
+NOT_FINITE = (
+    "The model's logits are not finite, so there is no reply to give. The checkpoint may be damaged: "
+    "run `laguna doctor`, or try --dtype float32."
+)
+
+
+class Output:
+    def __init__(self, sequence: Sequence, request: Request, codec: Codec) -> None:
+        prompt, sampling = request.prompt, request.sampling
+        self.sequence = sequence
+        self.reason: FinishReason | None = None
+        self.error: str | None = None
+        self._parser = ReplyParser(
+            codec,
+            prompt.token_ids,
+            sampling,
+            prompt.tools if request.tools is None else request.tools,
+            prompt.reply_tokens,
+        )
+        self._loops = LoopWatch() if sampling.stop_loops else None
+        self._think_end = codec.think_end
+        self._reported = sequence.prompt_length
+        self._pieces: list[tuple[str, str]] = []
+        self._prefill = Stats(prompt_tokens=sequence.prompt_length)
+        self._passes = self._drafted = self._accepted = 0
+        self._paged = False
+        self._submitted_at, self._first_token_at, self._last_token_at = time.perf_counter(), 0.0, 0.0
+
+    @property
+    def decoded(self) -> bool:
+        return self._passes > 0
+
+    def take(self, position: int, sample: int) -> int:
+        """Gives the token at `position`: the sample, unless the token is known or the reasoning's budget is spent."""
+        sequence, parser = self.sequence, self._parser
+        if position < len(sequence.tokens):
+            return sequence.tokens[position]
+        if sample < 0:
+            self.end("error", NOT_FINITE)
+            return sample
+        budget, spent = sequence.sampling.think_budget, sequence.reply_tokens + position - sequence.prompt_length
+        if budget is not None and spent >= budget and parser.in_reasoning and self._think_end is not None:
+            sample = self._think_end
+        sequence.tokens.append(sample)
+        self._pieces.append(parser.push(sample))
+        self._last_token_at = time.perf_counter()
+        self._first_token_at = self._first_token_at or self._last_token_at
+        if parser.stopped:
+            self.end("stop")
+        elif len(sequence.tokens) >= sequence.final_length:
+            self.end("length")
+        elif self._loops is not None and self._loops.push(sample):
+            self.end("loop")
+        return sample
+
+    def end(self, reason: FinishReason, error: str | None = None) -> None:
+        """The first reason stands."""
+        if self.reason is None:
+            self.reason, self.error = reason, error
+
+    def count_chunk(self, cached: int, tokens: int, seconds: float) -> None:
+        so_far = self._prefill
+        self._prefill = replace(
+            so_far,
+            cached_tokens=cached,
+            prefilled_tokens=so_far.prefilled_tokens + tokens,
+            prefill_seconds=so_far.prefill_seconds + seconds,
+        )
+
+    def count_pass(self, drafted: int, accepted: int) -> None:
+        self._passes += 1
+        self._drafted += drafted
+        self._accepted += accepted
+
+    def stats(self) -> Stats:
+        context, prefill = self.sequence.context, self._prefill
+        self._paged |= prefill.prefilled_tokens > 0 and context.dropped > 0
+        return Stats(
+            prompt_tokens=prefill.prompt_tokens,
+            cached_tokens=prefill.cached_tokens,
+            prefilled_tokens=prefill.prefilled_tokens,
+            completion_tokens=len(self.sequence.tokens) - prefill.prompt_tokens,
+            prefill_seconds=prefill.prefill_seconds,
+            decode_seconds=self._last_token_at - self._first_token_at,
+            ttft_seconds=self._first_token_at and self._first_token_at - self._submitted_at,
+            passes=self._passes,
+            drafted=self._drafted,
+            accepted=self._accepted,
+            context_tokens=context.length,
+            resident_tokens=context.length - context.dropped * PAGE,
+            host_tokens=context.on_host * PAGE,
+            paged=self._paged,
+        )
+
+    def report(self) -> list[Event]:
+        """What has happened since the last report."""
+        sequence, parser, stats = self.sequence, self._parser, self.stats()
+        if self.reason is not None:
+            self._pieces.append(parser.flush())
+        tokens, self._reported = tuple(sequence.tokens[self._reported :]), len(sequence.tokens)
+        text, reasoning = ("".join(piece[part] for piece in self._pieces) for part in (0, 1))
+        self._pieces.clear()
+        events: list[Event] = []
+        if tokens or text or reasoning:
+            events.append(Generated(sequence.number, tokens, text, reasoning, stats))
+        if self.reason is not None:
+            reason: FinishReason = "tool_calls" if self.reason == "stop" and parser.tool_calls else self.reason
+            reply, calls = tuple(sequence.tokens[sequence.prompt_length :]), parser.tool_calls
+            events.append(
+                Finished(sequence.number, reply, parser.text, parser.reasoning, calls, reason, stats, self.error)
+            )
+        return events

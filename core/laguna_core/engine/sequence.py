@@ -1,0 +1,31 @@
+"""A request as the scheduler sees it: integers."""
+
+from dataclasses import dataclass
+
+from laguna_core.kv.context import Context
+from laguna_core.settings import Sampling
+from laguna_core.speculate.ngram import Proposer
+
+
+@dataclass(frozen=True, eq=False)
+class Sequence:
+    """`tokens` is the prompt and the reply so far, and only the engine adds to it.
+
+    While decoding, the context holds all of them but the last. After a preemption it holds fewer, and the known
+    tokens are decoded again, which gives their keys and values the same bits.
+    """
+
+    number: int
+    tokens: list[int]
+    prompt_length: int
+    final_length: int
+    context: Context
+    chat: bool = False  # the caller keeps the context for another turn
+    sampling: Sampling = Sampling()  # with its seed drawn
+    proposer: Proposer | None = None
+    system_tokens: int = 0
+    reply_tokens: int = 0  # at the end of the prompt: an earlier reply, which this one continues
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.tokens[: self.prompt_length]

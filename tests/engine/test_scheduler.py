@@ -1,0 +1,77 @@
+"""The scheduler and the allocator with no model: a pass is taken to accept nothing and draw token 1."""
+
+from dataclasses import replace
+
+from laguna_core.checkpoint.pins import PINS
+from laguna_core.engine.drafts import Tuning
+from laguna_core.engine.scheduler import Scheduler
+from laguna_core.engine.sequence import Sequence
+from laguna_core.kv import commands as do
+from laguna_core.kv.context import Context
+from laguna_core.plan.memory import GIB, Machine, layout_of, plan_memory
+from laguna_core.runner.batch import Decode
+from laguna_core.settings import Settings
+from tests.support.stores import assert_owned
+
+XS = PINS["xs"]
+
+
+def scheduler_for(sequences, spare_pages=None, **flags):
+    flags = Settings(**{"max_context": 4096, "concurrency": len(sequences)} | flags)
+    plan = replace(plan_memory(Machine(80 * GIB, 64 * GIB), XS.shape, XS.drafter_shape, flags), chunk=1024)
+    layout = layout_of(plan, XS.shape, XS.drafter_shape)
+    if spare_pages is not None:
+        plan = replace(plan, pages=layout.slot_pages(plan.slots) + spare_pages)
+        plan = replace(plan, host_parts=plan.host_parts | {"suspended rows": GIB})
+    scheduler = Scheduler(layout, plan, Tuning(draft_tokens=7))
+    scheduler.queues.waiting += sequences
+    return scheduler
+
+
+def sequence(number, length, reply=100):
+    return Sequence(number, [100 + number] * length, length, length + reply, Context())
+
+
+def step(scheduler):
+    scheduled = scheduler.schedule()
+    batch, growing = scheduled.batch, list(scheduled.decoding)
+    for each, block in zip(scheduled.decoding, batch.decode.blocks if batch.decode else (), strict=True):
+        scheduler.kv.commit(each.context, block.tokens[:1], block.count)
+    if batch.prefill:
+        scheduler.commit_chunk(scheduled.prefilling, batch.prefill)
+        growing += [scheduled.prefilling.sequence] * batch.prefill.last
+    for each in growing:
+        each.tokens.append(1)
+        if len(each.tokens) == each.final_length:
+            scheduler.queues.retire(each)
+    hash(batch)  # frozen all the way down
+    return batch
+
+
+def test_prompts_are_read_in_order_and_in_chunks_beside_the_running_replies():
+    scheduler = scheduler_for([sequence(0, 10), sequence(1, 2100), sequence(2, 5)])
+    batches = [step(scheduler) for _ in range(6)]
+    chunks = [(each.prefill.block.view.length, each.prefill.block.count, each.prefill.last) for each in batches[:5]]
+    assert chunks == [(0, 10, True), (0, 1024, False), (1024, 1024, False), (2048, 52, True), (0, 5, True)]
+    assert [len(each.decode.blocks) for each in batches[1:]] == [1, 1, 1, 2, 3] and batches[5].prefill is None
+
+
+def test_the_newest_sequence_is_swapped_out_when_pages_run_out_and_comes_back():
+    old, new = sequences = [sequence(0, 60, 900), sequence(1, 60, 900)]
+    scheduler, swaps = scheduler_for(sequences, spare_pages=20, max_context=1024), []
+    while len(new.tokens) < new.final_length:
+        swaps += [each for each in step(scheduler).commands if isinstance(each, do.SwapOut | do.SwapIn)]
+        assert_owned(scheduler.kv, [old.context, new.context])
+        assert old.context.swapped is None
+    out, back = swaps
+    assert (type(out), type(back), out.copy, len(out.pages)) == (do.SwapOut, do.SwapIn, back.copy, len(back.pages))
+    assert_owned(scheduler.kv, [])
+
+
+def test_no_block_crosses_a_page_turn_and_the_probe_comes_before_the_choice():
+    scheduler = scheduler_for([sequence(0, 570)], kv_pool=512)
+    batches = [step(scheduler) for _ in range(9)][2:]
+    assert [(each.decode.blocks[0].view.length, each.decode.blocks[0].count) for each in batches] == [
+        (570, 6), (571, 5), (572, 4), (573, 3), (574, 2), (575, 1), (576, 8)
+    ]  # fmt: skip
+    assert [type(each) for each in batches[-1].commands] == [Decode, do.Evict, do.ChooseForReply]

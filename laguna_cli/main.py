@@ -120,7 +120,7 @@ def main(context: click.Context) -> None:
     Flags take their defaults from LAGUNA_* variables, such as LAGUNA_MODEL, and from ~/.config/laguna/config.toml.
 
     \b
-    For completion in bash (or zsh, with zsh_source), add this to the shell's start-up file:
+    For completion, add this to ~/.bashrc (or, with zsh_source, to ~/.zshrc):
       eval "$(_LAGUNA_COMPLETE=bash_source laguna)"
     """
     if os.path.exists(defaults.config_path()):

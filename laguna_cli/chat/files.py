@@ -6,32 +6,36 @@ import os
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 
 from laguna_cli.chat.ignore import Ignores, patterns
+from laguna_cli.chat.private import has_key_name, holds_key
 from laguna_cli.terminal import printable
 from laguna_core.errors import UsageError
 
 MAX_INPUT_BYTES = 16 * 2**20  # several times what a million tokens take
 _SNIFFED_BYTES = 8192
-_NAMED = 5  # files that a note lists
+_NAMED = 8  # files that a note lists
+_BLOCK = re.compile(r"(.*)\n(`{3,})\n(?s:.*?)\n\2\n\n")  # what `_fenced` writes
+_HIDDEN, _KEYS = "hidden; name one to read it", "may hold keys or passwords; name one to read it"
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _LEAVE_OUT = "Read fewer, or leave some out with a pattern such as !*.lock."
 
 
-def decode_text(data: bytes, source: str) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark."""
-    utf16 = data.startswith(_UTF16_MARKS)
-    try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{source} is not UTF-8 or UTF-16 text (byte {error.start:,}). Convert it to UTF-8.") from None
+def decode_text(data: bytes, source: str, warn: Callable[[str], None]) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark. What is not valid becomes U+FFFD, with a warning."""
+    encoding = "UTF-16" if data.startswith(_UTF16_MARKS) else "UTF-8"
+    codec = "utf-8-sig" if encoding == "UTF-8" else encoding
+    text = data.decode(codec, "replace")
     if "\0" in text:
         raise UsageError(f"{source} holds NUL bytes, so it is not text. Send text in UTF-8.")
+    if replaced := len(text) - len(data.decode(codec, "ignore")):
+        what = "1 byte that is" if replaced == 1 else f"{replaced:,} bytes that are"
+        warn(f"Replaced {what} not {encoding} in {source} with U+FFFD. Convert it to UTF-8 to send it exactly.")
     return text
 
 
@@ -43,13 +47,34 @@ class Attachment:
     def text(self) -> str:
         return "".join(_fenced(name, text) for name, text in self.texts.items())
 
-    def summary(self) -> str:
-        return next(iter(self.texts)) if len(self.texts) == 1 else f"{len(self.texts):,} files"
+    def summary(self, tokens: int) -> str:
+        """Names every file."""
+        names = ", ".join(self.texts)
+        if len(self.texts) == 1:
+            return f"Read {names}: {tokens:,} tokens"
+        return f"Read {len(self.texts):,} files ({names}): {tokens:,} tokens"
 
     def ways_out(self) -> str:
         largest = sorted(self.texts, key=lambda name: -len(self.texts[name]))[:3]
         sizes = ", ".join(f"{name} ({len(self.texts[name]):,} characters)" for name in largest)
         return f"Largest: {sizes}. {_LEAVE_OUT}"
+
+    def new_to(self, earlier: Iterable[str], say: Callable[[str], None]) -> "Attachment":
+        """Without the files whose latest copy in `earlier`, the texts of other attachments, is the same."""
+        latest = blocks("".join(earlier))
+        new = {name: text for name, text in self.texts.items() if latest.get(name) != _fenced(name, text)}
+        if unchanged := [name for name in self.texts if name not in new]:
+            say(f"Already in this chat and unchanged, so not added again: {_some(unchanged)}.")
+        return Attachment(new)
+
+
+def blocks(text: str) -> dict[str, str]:
+    """Each file's part of an attachment's text, by name."""
+    return {match[1]: match[0] for match in _BLOCK.finditer(text)}
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else "")
 
 
 def _fenced(name: str, text: str) -> str:
@@ -63,30 +88,36 @@ def read_files(arguments: Sequence[str], warn: Callable[[str], None]) -> Attachm
     left_out = patterns(argument[1:] for argument in arguments if argument.startswith("!"))
     ignores, skipped = Ignores(), defaultdict[str, list[str]](list)
     found = (each for one in arguments if not one.startswith("!") for each in _find(one, ignores, skipped))
+    named = {Path(os.path.abspath(os.path.expanduser(argument))) for argument in arguments}
     texts: dict[str, str] = {}
     room = MAX_INPUT_BYTES
     for path in found:
         if (name := _name(path)) in texts or left_out.match_file(name):
             continue
+        if path not in named and has_key_name(path.name):
+            skipped[_KEYS].append(name)
+            continue
         try:
             data = _read(path, room + 1)
-            if len(data) <= room:
-                texts[name] = decode_text(data, name)
-                room -= len(data)
-                continue
-        except OSError as error:
-            skipped[error.strerror or "unreadable"].append(name)
-        except UsageError:
-            skipped["binary, or not UTF-8 or UTF-16"].append(name)
-        else:
+            text = decode_text(data, name, warn) if len(data) <= room else None
+        except (OSError, UsageError) as error:
+            skipped[(error.strerror or "unreadable") if isinstance(error, OSError) else "binary"].append(name)
+            continue
+        if text is None:
             raise UsageError(
                 f"The files pass {MAX_INPUT_BYTES >> 20} MiB at {name}, more than any context. {_LEAVE_OUT}"
             )
+        if path not in named and holds_key(text):
+            skipped[_KEYS].append(name)
+        else:
+            texts[name], room = text, room - len(data)
     for reason, names in skipped.items():
-        more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
-        warn(f"Skipped ({reason}): {', '.join(names[:_NAMED])}{more}.")
+        if names := [name for name in dict.fromkeys(names) if name not in texts and not left_out.match_file(name)]:
+            warn(f"Skipped ({reason}): {_some(names)}.")
     if not texts:
-        raise UsageError("That gives no text file. A file that .gitignore lists is read only if you name it.")
+        raise UsageError(
+            "That gives no text file. Hidden files, keys and what .gitignore lists are read only if named."
+        )
     return Attachment(texts)
 
 
@@ -100,7 +131,8 @@ def _read(path: Path, limit: int) -> bytes:
 
 
 def _name(path: Path) -> str:
-    return printable(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+    name = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    return printable(name).replace("\n", "␊")
 
 
 def _find(argument: str, ignores: Ignores, skipped: dict[str, list[str]]) -> Iterator[Path]:
@@ -130,7 +162,9 @@ def _walk(path: Path, ignores: Ignores, skipped: dict[str, list[str]]) -> Iterat
             for child in sorted(path.iterdir()):
                 if ignores.lists(child):
                     continue
-                if child.is_symlink():
+                if child.name.startswith("."):
+                    skipped[_HIDDEN].append(_name(child) + "/" * child.is_dir())
+                elif child.is_symlink():
                     skipped["symbolic link"].append(_name(child))
                 else:
                     yield from _walk(child, ignores, skipped)

@@ -6,19 +6,17 @@ import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-import click
-
 from laguna_cli.chat import kv_state, oneshot
-from laguna_cli.chat.display import Display
+from laguna_cli.chat.display import Display, Messages
 from laguna_cli.chat.files import Attachment, read_files
 from laguna_cli.chat.screen import keys_held
-from laguna_cli.chat.session import Session, check_fits, render
+from laguna_cli.chat.session import Session, fitting
+from laguna_cli.chat.stdin import read_message
 from laguna_cli.chat.store import ChatFile, saved_names
 from laguna_cli.chat.transcript import Transcript, Turn
 from laguna_cli.main import INTERRUPTED
 from laguna_cli.options import SamplingChoices
 from laguna_cli.startup import announce, start
-from laguna_cli.terminal import printable
 from laguna_core.checkpoint.download import locate
 from laguna_core.errors import EngineError, MachineError, UsageError
 from laguna_core.settings import Settings
@@ -36,6 +34,8 @@ class ChatFlags:
     files: tuple[str, ...] = ()
     save_kv: bool = False
     stop_loops: bool | None = None
+    stdin: bool = True
+    quiet: bool = False
 
 
 def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: SamplingChoices) -> int:
@@ -51,20 +51,22 @@ def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: Sa
         raise UsageError("--save-kv cannot be used with --tp, where each rank holds its own heads. Drop one of them.")
     file = _choose_file(flags)
     transcript, settings = _open(file, flags, settings, choices)
-    files = read_files(flags.files, lambda note: click.echo(printable(note), err=True)) if flags.files else Attachment()
-    message = "" if interactive else oneshot.read_message(prompt)
+    messages = Messages(flags.quiet)
+    files = read_files(flags.files, messages.warn) if flags.files else Attachment()
+    files = files.new_to((turn.files for turn in transcript.turns), messages.note)
+    message = "" if interactive else read_message(prompt, flags.stdin, messages)
 
     from laguna_core.load import prepare
 
     setup = prepare(settings)
     announce(setup)
-    display = Display(setup, flags.show_reasoning)
+    display = Display(setup, flags.show_reasoning, flags.quiet)
     earlier = [] if interactive else transcript.turns  # at the prompt, /undo can mend a history that is too long
     shorten = "Shorten --system, or" if interactive else "Shorten the input, or"
     ways_out = files.ways_out() if files.texts else f"{shorten} raise --max-context if the model and memory allow."
-    check_fits(setup, render(setup, transcript, [*earlier, Turn(message, None, files.text)]), ways_out)
+    fitting(setup, transcript, [*earlier, Turn(message, None, files.text)], ways_out)
     if files.texts:
-        display.say(f"Read {files.summary()}: {len(setup.codec.encode(files.text)):,} tokens.", "dim")
+        display.note(f"{files.summary(len(setup.codec.encode(files.text)))}.")
     with keys_held(display.err, pastes=True) if interactive else nullcontext():
         session = Session(start(setup), transcript, file if flags.save else None, display.warn)
         kv_state.restore(session, display, file)

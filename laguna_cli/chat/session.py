@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,16 +26,30 @@ if TYPE_CHECKING:
 _WAYS_OUT = "/undo removes the last turn, /clear starts a new chat, and --max-context sets the limit."
 
 
-def render(setup: Setup, transcript: Transcript, turns: list[Turn], after: tuple[int, ...] = ()) -> Prompt:
+def render(
+    setup: Setup, transcript: Transcript, turns: list[Turn], after: tuple[int, ...] = (), limit: int | None = None
+) -> Prompt:
     """The prompt that asks for a reply to the last of `turns`."""
-    return setup.codec.prompt(transcript.messages(turns), think=transcript.choices.think, after=after)
+    return setup.codec.prompt(transcript.messages(turns), think=transcript.choices.think, after=after, limit=limit)
 
 
-def check_fits(setup: Setup, prompt: Prompt, ways_out: str) -> None:
+@contextmanager
+def refusing(ways_out: str) -> Iterator[None]:
+    """Gives a prompt that is too long the advice that suits a chat."""
     try:
-        setup.check_prompt(prompt.token_ids)
+        yield
     except ContextError as error:
         raise error.with_fix(f"Nothing was sent or dropped. {ways_out}") from None
+
+
+def fitting(
+    setup: Setup, transcript: Transcript, turns: list[Turn], ways_out: str, after: tuple[int, ...] = ()
+) -> Prompt:
+    """`render`, or ContextError. Counting stops once the limit is passed."""
+    with refusing(ways_out):
+        prompt = render(setup, transcript, turns, after, setup.plan.max_context)
+        setup.check_prompt(prompt.token_ids)
+    return prompt
 
 
 class Session:
@@ -70,12 +85,15 @@ class Session:
         """The chat as it would be once `message` is sent."""
         return [*self.transcript.turns, Turn(message, None, "".join(self.attached) + files)]
 
+    def new_files(self, files: Attachment, say: Callable[[str], None]) -> Attachment:
+        """Those of `files` that the model would not see anyway."""
+        return files.new_to((turn.files for turn in self.turns_with("")), say)
+
     def attach(self, files: Attachment) -> int:
         """Keep files for the next message, if they fit. Gives their token count."""
-        before, prompt = (self.prompt_for(self.turns_with("", text)) for text in ("", files.text))
-        check_fits(self.setup, prompt, files.ways_out())
+        fitting(self.setup, self.transcript, self.turns_with("", files.text), files.ways_out(), self._ids)
         self.attached.append(files.text)
-        return len(prompt.token_ids) - len(before.token_ids)
+        return len(self.setup.codec.encode(files.text))
 
     def ask(self, message: str, view: View) -> Finished:
         turns = self.turns_with(message)
@@ -92,7 +110,8 @@ class Session:
         """Continue the last turn's unfinished `reply` from its last token."""
         asked = self.prompt_for(self._unanswered())
         prompt = continuation(self.setup.codec, asked, reply.text, reply.reasoning, self._ids)
-        check_fits(self.setup, prompt, _WAYS_OUT)
+        with refusing(_WAYS_OUT):
+            self.setup.check_prompt(prompt.token_ids)
         return self._answer(prompt, view, reply)
 
     def undo(self) -> Turn:
@@ -157,9 +176,7 @@ class Session:
         return [*earlier, dataclasses.replace(last, reply=None)]
 
     def _checked(self, turns: list[Turn]) -> Prompt:
-        prompt = self.prompt_for(turns)
-        check_fits(self.setup, prompt, _WAYS_OUT)
-        return prompt
+        return fitting(self.setup, self.transcript, turns, _WAYS_OUT, self._ids)
 
     def _answer(self, prompt: Prompt, view: View, begun: Reply | None = None) -> Finished:
         from laguna_core.engine import Request

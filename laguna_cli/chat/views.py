@@ -15,14 +15,15 @@ from laguna_cli.terminal import printable
 from laguna_core.events import Stats
 
 
-def _meters(stats: Stats, room: Room, width: int, lead: list[str]) -> list[Text]:
-    return [Text(row, "dim") for row in flow([*lead, *live_fields(stats, room)], width)]
+def _meters(stats: Stats, room: Room | None, width: int, lead: list[str]) -> list[Text]:
+    """With no `room` there are no figures."""
+    return [Text(row, "dim") for row in flow([*lead, *(live_fields(stats, room) if room else [])], width)]
 
 
 class TerminalView:
     """Dimmed reasoning, then the answer, above live meters."""
 
-    def __init__(self, console: Console, room: Room, show_reasoning: bool, earlier: str = "") -> None:
+    def __init__(self, console: Console, room: Room | None, show_reasoning: bool, earlier: str = "") -> None:
         """`earlier` is the answer that this one continues: its last line is shown again, and its fence stays open."""
         self._screen, self._room, self._show_reasoning = Screen(console), room, show_reasoning
         self._lines: LineStream = LineStream("dim italic")
@@ -52,8 +53,8 @@ class TerminalView:
 class PlainView:
     """The answer alone on stdout, ending in a newline; with `silent`, nothing there. Meters go to stderr."""
 
-    def __init__(self, console: Console, room: Room, silent: bool = False) -> None:
-        self._screen = Screen(console) if console.is_interactive else None
+    def __init__(self, console: Console, room: Room | None, silent: bool = False) -> None:
+        self._screen = Screen(console) if console.is_interactive and room else None
         self._room, self._silent = room, silent
         self._ends_line = True
 

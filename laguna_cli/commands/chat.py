@@ -28,6 +28,11 @@ from laguna_core.settings import Settings
     "--stop-loops/--no-stop-loops", default=None, help="End a reply that repeats itself exactly. On by default."
 )
 @click.option("--show-reasoning/--hide-reasoning", default=True, help="Show the reasoning, dimmed. On by default.")
+@click.option(
+    "--stdin/--no-stdin",
+    default=True,
+    help="Add piped input to the message. On by default; turn it off inside a `while read` loop.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the reply as one JSON object.")
 @model_options
 @sampling_options

@@ -1,7 +1,9 @@
 """`laguna chat` in scripts: stdout is the answer alone."""
 
 import json
+import os
 import signal
+import subprocess
 
 import pytest
 
@@ -49,13 +51,14 @@ def test_an_unwritable_folder_is_a_warning(user):
     ("arguments", "stdin", "words"),
     [
         ([], b" \n", "empty"),
-        (["hi"], b"caf\xe9", "not UTF-8"),
+        (["--no-stdin"], b"hi", "empty"),
         (["hi"], b"ELF\0", "not text"),
         (["hi"], b"y\n" * (2**23 + 1), "over 16 MiB"),
         (["hi", "--continue"], b"", "no saved chat"),
-        (["--max-context", "100"], b"x" * 200, "has 217 tokens and the context limit is 100"),
+        (["--max-context", "100"], b"x" * 90, "has 107 tokens and the context limit is 100"),
+        (["--max-context", "100"], b"1,2," * 2**21, "has more than 100 tokens"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_bad_input_is_refused_before_the_model_loads(user, arguments, stdin, words):
     done = user.script().run("chat", *arguments, stdin=stdin)
@@ -93,3 +96,32 @@ def test_a_closed_pipe_ends_the_reply_quietly(user):
         assert process.stderr.read() == b"scripted on cpu: a plan\n"
         assert process.wait(60) == 141
     assert user.turns() == [("hi", "Half a")]
+
+
+def test_a_latin_1_byte_in_a_diff_is_replaced_and_reported(user):
+    done = user.script(Say("Ok.")).run("chat", "review", stdin=b"-caf\xe9\n+" + "café \ufffd\n".encode())
+    assert done.stdout == "Ok.\n" and "Replaced 1 byte that is not UTF-8 in stdin" in done.stderr
+    assert user.turns() == [("review\n\n-caf\ufffd\n+café \ufffd\n", "Ok.")] and "Added 2 lines from" in done.stderr
+
+
+def test_no_stdin_leaves_a_loops_list_unread(user):
+    (user.folder / "list").write_text("a.py\nb.py\n")
+    with (user.folder / "list").open("rb", buffering=0) as names:
+        with user.script(Say("Ok.")).start("chat", "--no-stdin", "hi", stdin=names) as process:
+            assert process.wait(60) == 0 and b"stdin" not in process.stderr.read()
+        assert names.read() == b"a.py\nb.py\n" and user.turns() == [("hi", "Ok.")]
+
+
+def test_a_stdin_that_stays_open_is_reported_even_after_some_text(user):
+    with user.script(Say("Ok.")).start("chat", "hi", stdin=subprocess.PIPE) as process:
+        process.stdin.write(b"some")
+        process.stdin.flush()
+        assert b"Waiting for stdin to end" in process.stderr.readline()
+        process.stdin.close()
+        assert process.stdout.read() == b"Ok.\n"
+
+
+def test_an_empty_pipe_is_a_warning_and_dev_null_is_not(user):
+    assert "stdin was empty" in user.script(Say("Ok.")).run("chat", "review this", stdin=b"\n").stderr
+    with open(os.devnull, "wb") as as_under_nohup, user.start("chat", "hi", stdin=as_under_nohup) as process:
+        assert process.wait(60) == 0 and b"stdin" not in process.stderr.read()

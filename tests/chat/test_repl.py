@@ -187,12 +187,12 @@ def test_retry_undo_save_clear_and_load(user):
 
 def test_a_full_context_is_refused_and_the_chat_goes_on(user):
     terminal = user.script(Say("A."), Say("B.")).terminal("chat", "--max-context", "100", columns=200)
-    for line in ("one", "x" * 100, "two"):
+    for line in ("one", "x" * 80, "two"):
         terminal.enter(line)
-    assert "has 141 tokens and the context limit is 100. Nothing was sent or dropped. /undo" in terminal.text
+    assert "has 121 tokens and the context limit is 100. Nothing was sent or dropped. /undo" in terminal.text
     assert user.turns() == [("one", "A."), ("two", "B.")]
     history = user.chats.parent / "history"
-    assert "x" * 100 in history.read_text() and history.stat().st_mode & 0o777 == 0o600
+    assert "x" * 80 in history.read_text() and history.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_killed_chat_continues_with_its_last_message(user):
@@ -222,7 +222,7 @@ def test_files_go_with_the_next_message_and_outlive_an_undo(user):
     terminal.expect(r"/read my\ src/")
     terminal.send("\r")
     terminal.expect("Read my src/a.py: 27 tokens")
-    for line in ("/read huge.txt", "/read nothing", "why?", "/undo", "how?", "/undo", "/undo", "what?"):
+    for line in ("/read my src", "/read huge.txt", "/read nothing", "why?", "/undo", "how?", "/undo", "/undo", "what?"):
         terminal.enter(line)
     files = "my src/a.py\n```\nx = 1\n```\n\n"
     asked = [re.search("<user>(.*)</user>", request["prompt"], re.DOTALL)[1] for request in user.requests()]

@@ -44,8 +44,8 @@ class User:
         return done
 
     @contextmanager
-    def start(self, *arguments):
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    def start(self, *arguments, stdin=subprocess.DEVNULL):
+        pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         with subprocess.Popen([*self.command, *arguments], env=self.env, cwd=self.folder, **pipes) as process:
             try:
                 yield process

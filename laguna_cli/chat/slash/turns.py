@@ -31,9 +31,10 @@ def read(session: Session, display: Display, argument: str) -> None:
     if not argument:
         raise UsageError("/read takes files, folders or globs, such as /read README.md src tests/**/*.py.")
     with display.status("Reading"):
-        files = read_files(split_paths(argument), display.warn)
-        tokens = session.attach(files)
-    display.say(f"Read {files.summary()}: {tokens:,} tokens, to go with your next message.", "dim")
+        files = session.new_files(read_files(split_paths(argument), display.warn), display.say)
+        tokens = session.attach(files) if files.texts else 0
+    if files.texts:
+        display.say(f"{files.summary(tokens)}, to go with your next message.", "dim")
 
 
 def copy_answer(session: Session, display: Display, argument: str) -> None:

@@ -17,6 +17,7 @@ from laguna_core.errors import LagunaError, MachineError
 # Listed here so that `laguna --help` imports no command.
 COMMANDS = {
     "chat": "Talk to the model, or ask it one question.",
+    "chats": "List, show, search, export and remove saved chats.",
     "run": "Answer every prompt in a JSONL file or a table.",
     "doctor": "Check this machine and show the memory plan.",
     "pull": "Download a model ahead of time.",

@@ -11,6 +11,11 @@ if not torch.cuda.is_available():
     # Read when a kernel is defined, so it must be set before any test imports one.
     os.environ["TRITON_INTERPRET"] = "1"
 
+# No test may see the defaults of whoever runs it.
+os.environ["XDG_CONFIG_HOME"] = str(Path(__file__).parent / "no-config")
+for _name in [name for name in os.environ if name.startswith("LAGUNA_")]:
+    del os.environ[_name]
+
 _LONG_TEST_SECONDS = 1800  # for those that compile kernels or download; pyproject.toml limits the rest
 
 

@@ -10,7 +10,7 @@ from rich.table import Table
 from laguna_cli.chat.display import Display
 from laguna_cli.chat.files import complete_path
 from laguna_cli.chat.session import Session
-from laguna_cli.chat.slash import saved, settings, turns
+from laguna_cli.chat.slash import compact, model, saved, settings, turns
 from laguna_cli.chat.store import saved_names
 from laguna_core.errors import UsageError
 
@@ -64,6 +64,7 @@ COMMANDS = (
         settings.think,
         lambda _: settings.THINK,
     ),
+    Command(("/model",), "[MODEL]", "Show the model, or go on with another.", model.model, lambda _: model.NAMES),
     Command(("/retry",), "", "Answer the last message again.", turns.retry),
     Command(("/undo",), "", "Remove the last message and its reply.", turns.undo),
     Command(("/continue",), "", "Go on with a reply that was cut short.", turns.go_on),
@@ -74,11 +75,13 @@ COMMANDS = (
     Command(
         ("/save",),
         "[NAME] [--kv]",
-        "Name this chat. --kv lets it reopen with no prefill.",
+        "Name this chat. --kv makes a long one reopen fast.",
         saved.save,
         lambda _: ["--kv"],
     ),
     Command(("/load",), "[NAME]", "List the saved chats, or open one.", saved.load, lambda _: saved_names()),
+    Command(("/history",), "[N]", "Show this chat, or its last N turns.", turns.history),
+    Command(("/compact",), "[ADVICE]", "Summarise the chat to make room. No turn is lost.", compact.compact),
     Command(("/stats",), "", "Show the plan and each reply's figures.", turns.stats),
     Command(("/context",), "", "Show how full the context is.", turns.context),
     Command(("/exit", "/bye", "/quit"), "", "Leave. So does Ctrl-D.", _exit),

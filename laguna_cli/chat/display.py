@@ -47,15 +47,18 @@ class Messages:
 
 
 class Display(Messages):
-    """The messages and the replies of a chat with one model."""
+    """The messages and the replies of a chat."""
 
     def __init__(self, setup: Setup, show_reasoning: bool = True, quiet: bool = False) -> None:
         super().__init__(quiet)
         self.out = stdout_console()
         self.styled = sys.stdout.isatty() and self.out.is_interactive  # FORCE_COLOR must not reach a piped answer
         self.show_reasoning = show_reasoning
-        self.room = Room(setup.plan.max_context, setup.device != "cpu")
-        self._notices = Notices(setup.drafter, setup.plan.kv_policy, self.room.limit, setup.settings.draft_tokens)
+        self.use(setup)
+
+    def use(self, setup: Setup) -> None:
+        self.room = Room(setup.plan.max_context, setup.device != "cpu", setup.plan.kv_pool_tokens)
+        self._notices = Notices(setup.drafter, setup.plan.kv_policy, self.room, setup.settings.draft_tokens)
 
     def view(self, silent: bool = False, earlier: str = "") -> View:
         room = None if self.quiet else self.room
@@ -75,6 +78,8 @@ class Display(Messages):
         has_room = stats.prompt_tokens + stats.completion_tokens < self.room.limit
         if hints and has_room and finished.token_ids and finished.finish_reason in ("length", "loop", "cancelled"):
             self.note("/continue goes on from there.")
+        elif hints and not has_room:
+            self.note("/compact summarises the chat to make room.")
 
     def recap(self, turns: list[Turn]) -> None:
         """Show where a reopened chat left off."""

@@ -115,9 +115,7 @@ def read_files(arguments: Sequence[str], warn: Callable[[str], None]) -> Attachm
         if names := [name for name in dict.fromkeys(names) if name not in texts and not left_out.match_file(name)]:
             warn(f"Skipped ({reason}): {_some(names)}.")
     if not texts:
-        raise UsageError(
-            "That gives no text file. Hidden files, keys and what .gitignore lists are read only if named."
-        )
+        raise UsageError("That gives no text file. Hidden, key and ignored files are read only if you name them.")
     return Attachment(texts)
 
 

@@ -6,6 +6,7 @@ import time
 from laguna_cli.chat.display import Display
 from laguna_cli.chat.session import Session
 from laguna_cli.chat.store import ChatFile
+from laguna_cli.startup import format_size
 from laguna_core.errors import UsageError
 
 
@@ -23,7 +24,7 @@ def save(session: Session, display: Display) -> None:
         display.warn(str(error))
     else:
         seconds = time.perf_counter() - began
-        display.say(f"Saved the KV state of {tokens:,} tokens ({size / 2**20:,.0f} MiB) in {seconds:.1f} s.", "dim")
+        display.note(f"Saved the KV state of {tokens:,} tokens ({format_size(size)}) in {seconds:.1f} s.")
 
 
 def restore(session: Session, display: Display, file: ChatFile) -> None:
@@ -35,10 +36,10 @@ def restore(session: Session, display: Display, file: ChatFile) -> None:
         with display.status("Restoring the KV state"):
             restored = session.restore_kv(file.kv_path)
     except UsageError as error:
-        display.warn(f"{error} The chat is intact, and its next reply prefills it. /save --kv replaces the file.")
+        display.warn(f"{error} The chat is intact, and the model will read it again. /save --kv replaces the file.")
         return
-    display.say(f"Restored the KV state of {restored.tokens:,} tokens in {time.perf_counter() - began:.1f} s.", "dim")
+    display.note(f"Restored the KV state of {restored.tokens:,} tokens in {time.perf_counter() - began:.1f} s.")
     if restored.note:
         display.warn(restored.note)
     if (usable := session.reusable_tokens()) < restored.tokens:
-        display.warn(f"The chat has changed since then, from token {usable:,} on. What differs is prefilled again.")
+        display.warn(f"The chat has changed since then, from token {usable:,} on. The model reads the rest again.")

@@ -6,18 +6,20 @@ import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from laguna_cli.chat import kv_state, oneshot
+from laguna_cli.chat import kv_state, oneshot, oversize
+from laguna_cli.chat.choices import settle
 from laguna_cli.chat.display import Display, Messages
 from laguna_cli.chat.files import Attachment, read_files
 from laguna_cli.chat.screen import keys_held
-from laguna_cli.chat.session import Session, fitting
+from laguna_cli.chat.session import Session, fitting, refusing
+from laguna_cli.chat.slash.model import lasting_name
 from laguna_cli.chat.stdin import read_message
-from laguna_cli.chat.store import ChatFile, saved_names
+from laguna_cli.chat.store import ChatFile, latest_conversation, saved_names
 from laguna_cli.chat.transcript import Transcript, Turn
+from laguna_cli.defaults import is_default
 from laguna_cli.main import INTERRUPTED
-from laguna_cli.options import SamplingChoices
+from laguna_cli.options import SamplingChoices, quiet
 from laguna_cli.startup import announce, start
-from laguna_core.checkpoint.download import locate
 from laguna_core.errors import EngineError, MachineError, UsageError
 from laguna_core.settings import Settings
 
@@ -35,44 +37,47 @@ class ChatFlags:
     save_kv: bool = False
     stop_loops: bool | None = None
     stdin: bool = True
-    quiet: bool = False
 
 
 def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: SamplingChoices) -> int:
     """Hold the chat, and give the exit status."""
     interactive = prompt is None and sys.stdin is not None and sys.stdin.isatty()
-    if interactive and flags.as_json:
-        raise UsageError("--json prints one reply. Give a PROMPT or pipe one in.")
-    if interactive and importlib.util.find_spec("prompt_toolkit") is None:
-        raise MachineError("An interactive chat needs prompt_toolkit. Install it with pip, or give a PROMPT.")
-    if flags.save_kv and not flags.save:
-        raise UsageError("--save-kv stores the KV state beside the saved chat. Drop it, or drop --no-save.")
-    if flags.save_kv and settings.tp > 1:
-        raise UsageError("--save-kv cannot be used with --tp, where each rank holds its own heads. Drop one of them.")
-    file = _choose_file(flags)
-    transcript, settings = _open(file, flags, settings, choices)
-    messages = Messages(flags.quiet)
+    if is_default("save_kv") and (not flags.save or settings.tp > 1):
+        flags = dataclasses.replace(flags, save_kv=False)  # a default gives way, where a typed flag is refused
+    _check(flags, settings, interactive)
+    messages = Messages(quiet())
+    file = _choose_file(flags, interactive, messages)
+    transcript = file.read() if file.exists() else Transcript(settings.model, one_shot=True)
+    transcript.one_shot &= not interactive
+    overrides = settle(transcript, file.exists(), choices, flags.stop_loops, is_default)
+    settings = _settle_model(transcript, settings)
     files = read_files(flags.files, messages.warn) if flags.files else Attachment()
-    files = files.new_to((turn.files for turn in transcript.turns), messages.note)
+    files = files.new_to(transcript.files(), messages.note)
     message = "" if interactive else read_message(prompt, flags.stdin, messages)
+    ways_out = _ways_out(transcript, files, interactive)
+    with refusing(ways_out):
+        oversize.check(settings, files.text + message)
 
     from laguna_core.load import prepare
 
     setup = prepare(settings)
     announce(setup)
-    display = Display(setup, flags.show_reasoning, flags.quiet)
-    earlier = [] if interactive else transcript.turns  # at the prompt, /undo can mend a history that is too long
-    shorten = "Shorten --system, or" if interactive else "Shorten the input, or"
-    ways_out = files.ways_out() if files.texts else f"{shorten} raise --max-context if the model and memory allow."
-    fitting(setup, transcript, [*earlier, Turn(message, None, files.text)], ways_out)
+    display = Display(setup, flags.show_reasoning, messages.quiet)
+    # At the prompt, /compact or /undo can mend a history that is too long.
+    earlier = dataclasses.replace(transcript, turns=[], summaries=[]) if interactive else transcript
+    fitting(setup, earlier, [*earlier.turns, Turn(message, None, files.text)], ways_out)
     if files.texts:
         display.note(f"{files.summary(len(setup.codec.encode(files.text)))}.")
     with keys_held(display.err, pastes=True) if interactive else nullcontext():
-        session = Session(start(setup), transcript, file if flags.save else None, display.warn)
+        session = Session(start(setup), transcript, overrides, file if flags.save else None, display.warn)
         kv_state.restore(session, display, file)
     session.attached = [files.text] if files.texts else []
+    return _hold(session, display, flags, None if interactive else message)
+
+
+def _hold(session: Session, display: Display, flags: ChatFlags, message: str | None) -> int:
     status = 0
-    if interactive:
+    if message is None:
         from laguna_cli.chat.repl import converse
 
         converse(session, display)
@@ -83,27 +88,40 @@ def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: Sa
     return status
 
 
-def _open(
-    file: ChatFile, flags: ChatFlags, settings: Settings, choices: SamplingChoices
-) -> tuple[Transcript, Settings]:
-    """A flag overrides what the saved chat holds."""
-    transcript = file.read() if file.exists() else Transcript(settings.model)
-    given = {name: value for name, value in vars(choices).items() if value not in (None, ())}
-    transcript.choices = dataclasses.replace(transcript.choices, **given)
-    if flags.stop_loops is not None:
-        transcript.stop_loops = flags.stop_loops
-    if settings.model == "auto":
+def _check(flags: ChatFlags, settings: Settings, interactive: bool) -> None:
+    if interactive and flags.as_json:
+        raise UsageError("--json prints one reply. Give a PROMPT or pipe one in.")
+    if interactive and importlib.util.find_spec("prompt_toolkit") is None:
+        raise MachineError("An interactive chat needs prompt_toolkit. Install it with pip, or give a PROMPT.")
+    if flags.save_kv and not flags.save:
+        raise UsageError("--save-kv stores the KV state beside the saved chat. Drop it, or drop --no-save.")
+    if flags.save_kv and settings.tp > 1:
+        raise UsageError("--save-kv cannot be used with --tp, where each GPU holds a part of it. Drop one of them.")
+
+
+def _ways_out(transcript: Transcript, files: Attachment, interactive: bool) -> str:
+    if files.texts:
+        return files.ways_out()
+    shorten = "--system" if interactive else "the input, /compact the chat" if transcript.turns else "the input"
+    return f"Shorten {shorten}, or raise --max-context if the model and memory allow."
+
+
+def _settle_model(transcript: Transcript, settings: Settings) -> Settings:
+    """A saved chat's model gives way only to a typed --model."""
+    if transcript.model != "auto" and (settings.model == "auto" or is_default("model")):
         settings = dataclasses.replace(settings, model=transcript.model)
-    if settings.model != "auto":  # a folder is saved as a path that holds in any working directory
-        transcript.model = str(locate(settings.model).folder or settings.model)
-    return transcript, settings
+    transcript.model = lasting_name(settings.model)
+    return settings
 
 
-def _choose_file(flags: ChatFlags) -> ChatFile:
+def _choose_file(flags: ChatFlags, interactive: bool, messages: Messages) -> ChatFile:
     if not flags.resume:
         return ChatFile(flags.session)
     if flags.session is not None:
         raise UsageError("--continue opens the latest chat and --session a named one. Give one of them.")
     if not (names := saved_names()):
         raise UsageError("There is no saved chat to continue. Leave out --continue to start one.")
-    return ChatFile(names[0])
+    name = latest_conversation(names) if interactive else names[0]
+    if name != names[0]:
+        messages.note(f"This is your last conversation. The latest one-shot call is saved as {names[0]}.")
+    return ChatFile(name)

@@ -14,6 +14,7 @@ class Room:
 
     limit: int
     on_gpu: bool
+    unpaged: int  # --kv-pool
 
 
 def live_fields(stats: Stats, room: Room) -> list[str]:
@@ -68,8 +69,18 @@ def _context(stats: Stats, room: Room) -> list[str]:
 
 
 def _kv(stats: Stats, room: Room) -> str:
-    pool = f"{stats.resident_tokens:,} {'on GPU' if room.on_gpu else 'in pool'}"
-    return f"{'paged ' * stats.paged}KV {pool}, {stats.host_tokens:,} on host"
+    near, far = ("on GPU", "in RAM") if room.on_gpu else ("in use", "stored")
+    copied = f", {stats.host_tokens:,} {far}" if stats.host_tokens else ""
+    return f"{'paged ' * stats.paged}KV {stats.resident_tokens:,} {near}{copied}"
+
+
+def paging_notice(room: Room, kv_policy: str) -> str:
+    where = "on the GPU" if room.on_gpu else "in use"
+    start = f"Past {room.unpaged:,} tokens (--kv-pool, the most that is kept {where} at once) the model"
+    if kv_policy == "exact":
+        return f"{start} still sees the whole chat, more slowly."
+    part = "the start and the latest part" if kv_policy == "recent" else "a chosen part"
+    return f"{start} sees only {part} of the chat. A larger --kv-pool, or --kv-policy exact, avoids that approximation."
 
 
 class Notices:
@@ -80,8 +91,8 @@ class Notices:
     _GOOD_ACCEPTANCE = 0.3  # few drafts but mostly right: wide passes are slow here, and the drafter is sound
     _ENOUGH = 64  # passes before the drafter is judged
 
-    def __init__(self, drafter: str, kv_policy: str, limit: int, draft_tokens: int | None = None) -> None:
-        self._kv_policy, self._limit = kv_policy, limit
+    def __init__(self, drafter: str, kv_policy: str, room: Room, draft_tokens: int | None = None) -> None:
+        self._kv_policy, self._room = kv_policy, room
         self._watch_drafter, self._watch_paging = drafter == "dflash" and draft_tokens != 0, True
         self._passes = self._drafted = self._accepted = 0
 
@@ -102,8 +113,8 @@ class Notices:
             )
         if reason != "length":
             return None if finished.text.strip() else "The model ended its reply without an answer."
-        if stats.prompt_tokens + stats.completion_tokens >= self._limit:
-            notice = f"Cut off: the context is full at {self._limit:,} tokens (--max-context)."
+        if stats.prompt_tokens + stats.completion_tokens >= self._room.limit:
+            notice = f"Cut off: the context is full at {self._room.limit:,} tokens (--max-context)."
         else:
             notice = f"Cut off at {stats.completion_tokens:,} tokens (--max-tokens)."
         if finished.reasoning and not finished.text.strip():
@@ -114,12 +125,7 @@ class Notices:
         if not (stats.paged and self._watch_paging):
             return None
         self._watch_paging = False
-        if self._kv_policy == "exact":
-            return "The context has outgrown the KV pool. Attention still sees all of it, more slowly."
-        return (
-            "The context has outgrown the KV pool, so attention now sees a chosen part of it. "
-            "A larger --kv-pool, or --kv-policy exact, avoids that approximation."
-        )
+        return f"The chat is now paged. {paging_notice(self._room, self._kv_policy)}"
 
     def _drafter(self, stats: Stats) -> str | None:
         """Short replies are judged together; a long good start does not hide a later collapse."""

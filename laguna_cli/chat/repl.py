@@ -14,7 +14,7 @@ from laguna_core.errors import EngineError, UsageError
 def converse(session: Session, display: Display) -> None:
     editor = Editor(data_folder() / "history" if session.file else None, complete, display.warn)
     display.recap(session.transcript.turns)
-    display.say("/help lists the commands. Ctrl-D leaves.", "dim")
+    display.note("/help lists the commands. Ctrl-D leaves.")
     try:
         while True:
             try:
@@ -31,7 +31,7 @@ def converse(session: Session, display: Display) -> None:
     finally:
         if not session.saved and session.transcript.turns:
             session.save()  # an earlier attempt may have failed
-        if session.file and session.saved:
+        if session.file and session.saved and not display.quiet:
             command = f"laguna chat --session {shlex.quote(session.file.name)}"
             display.err.print(f"To reopen this chat: {command}", style="dim")  # unbroken, so that it copies
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from laguna_cli.chat.choices import Overrides, store
 from laguna_cli.chat.files import Attachment
 from laguna_cli.chat.store import ChatFile
 from laguna_cli.chat.stream import Stream, View
@@ -23,14 +24,16 @@ if TYPE_CHECKING:
     from laguna_core.load import Setup
     from laguna_core.text.codec import Prompt
 
-_WAYS_OUT = "/undo removes the last turn, /clear starts a new chat, and --max-context sets the limit."
+_WAYS_OUT = "/compact summarises the chat, /undo removes a turn, /clear starts anew, and --max-context sets the limit."
 
 
 def render(
     setup: Setup, transcript: Transcript, turns: list[Turn], after: tuple[int, ...] = (), limit: int | None = None
 ) -> Prompt:
     """The prompt that asks for a reply to the last of `turns`."""
-    return setup.codec.prompt(transcript.messages(turns), think=transcript.choices.think, after=after, limit=limit)
+    return setup.codec.prompt(
+        transcript.messages(transcript.visible(turns)), think=transcript.choices.think, after=after, limit=limit
+    )
 
 
 @contextmanager
@@ -56,22 +59,33 @@ class Session:
     """Every change to the transcript is saved at once: a message before its reply starts, a reply however it ends."""
 
     def __init__(
-        self, engine: Engine, transcript: Transcript, file: ChatFile | None, warn: Callable[[str], None]
+        self,
+        engine: Engine,
+        transcript: Transcript,
+        overrides: Overrides,
+        file: ChatFile | None,
+        warn: Callable[[str], None],
     ) -> None:
-        self.setup = engine.setup
-        self.transcript = transcript
+        self.transcript, self._overrides = transcript, overrides
         self.file = file  # None when chats are not saved
         self.saved = file is not None and file.exists()
         self.history: list[Stats] = []  # one entry for each reply since start-up
         self.attached: list[str] = []  # the text of each /read that waits for the next message
-        self._engine, self._warn = engine, warn
+        self._warn = warn
+        self.take_engine(engine)
+
+    def take_engine(self, engine: Engine) -> None:
+        self._engine, self.setup = engine, engine.setup
         self._context = engine.open_context()
         self._ids: tuple[int, ...] = ()  # the latest prompt and reply, as the KV context holds them
 
+    def drop_engine(self) -> None:
+        """So that its memory can be freed. Only saving works until `take_engine`."""
+        del self._engine, self._context
+
     @property
     def sampling(self) -> Sampling:
-        sampling = self.transcript.choices.apply(self.setup.codec.defaults)
-        return dataclasses.replace(sampling, stop_loops=self.transcript.stop_loops)
+        return self._overrides.sampling(self.transcript, self.setup.codec.defaults)
 
     @property
     def fault(self) -> LagunaError | None:
@@ -81,13 +95,20 @@ class Session:
     def prompt_for(self, turns: list[Turn]) -> Prompt:
         return render(self.setup, self.transcript, turns, self._ids)
 
+    def fitting(self, transcript: Transcript, turns: list[Turn]) -> Prompt:
+        """Raises ContextError for a prompt that is too long."""
+        return fitting(self.setup, transcript, turns, _WAYS_OUT, self._ids)
+
+    def tokens_used(self) -> int:
+        return len(self.prompt_for(self.turns_with("")).token_ids)
+
     def turns_with(self, message: str, files: str = "") -> list[Turn]:
         """The chat as it would be once `message` is sent."""
         return [*self.transcript.turns, Turn(message, None, "".join(self.attached) + files)]
 
     def new_files(self, files: Attachment, say: Callable[[str], None]) -> Attachment:
         """Those of `files` that the model would not see anyway."""
-        return files.new_to((turn.files for turn in self.turns_with("")), say)
+        return files.new_to([*self.transcript.files(), *self.attached], say)
 
     def attach(self, files: Attachment) -> int:
         """Keep files for the next message, if they fit. Gives their token count."""
@@ -97,14 +118,14 @@ class Session:
 
     def ask(self, message: str, view: View) -> Finished:
         turns = self.turns_with(message)
-        prompt = self._checked(turns)
+        prompt = self.fitting(self.transcript, turns)
         self.transcript.turns, self.attached = turns, []
         self.save()
         return self._answer(prompt, view)
 
     def retry(self, view: View) -> Finished:
         """Answer the last message again. Its old reply stays until the model writes a new one without failing."""
-        return self._answer(self._checked(self._unanswered()), view)
+        return self._answer(self.fitting(self.transcript, self._unanswered()), view)
 
     def go_on(self, reply: Reply, view: View) -> Finished:
         """Continue the last turn's unfinished `reply` from its last token."""
@@ -114,6 +135,14 @@ class Session:
             self.setup.check_prompt(prompt.token_ids)
         return self._answer(prompt, view, reply)
 
+    def ask_aside(self, transcript: Transcript, turns: list[Turn], sampling: Sampling, view: View) -> Finished:
+        """A reply that is no part of the chat."""
+        from laguna_core.engine import Request
+
+        prompt = self.fitting(transcript, turns)
+        with Stream(self._engine, view) as stream:
+            return stream.run(Request(prompt=prompt, sampling=sampling, context=self._context))
+
     def undo(self) -> Turn:
         """The turn's files wait for the next message again."""
         turn = self.transcript.turns.pop()
@@ -122,8 +151,9 @@ class Session:
         return turn
 
     def choose(self, **changes: object) -> None:
-        self.transcript.stop_loops = changes.pop("stop_loops", self.transcript.stop_loops) is not False
-        self.transcript.choices = dataclasses.replace(self.transcript.choices, **changes)  # type: ignore[arg-type]
+        store(self.transcript, changes)
+        for name in changes:
+            self._overrides.forget(name)
         if self.transcript.turns or self.saved:
             self.save()
 
@@ -172,11 +202,10 @@ class Session:
         return common_length(self._context.tokens, list(self.prompt_for(self.turns_with("")).token_ids))
 
     def _unanswered(self) -> list[Turn]:
+        if len(self.transcript.turns) == self.transcript.summarised:
+            raise UsageError("The last reply is now part of the summary. Send a message, or /undo the summary first.")
         *earlier, last = self.transcript.turns
         return [*earlier, dataclasses.replace(last, reply=None)]
-
-    def _checked(self, turns: list[Turn]) -> Prompt:
-        return fitting(self.setup, self.transcript, turns, _WAYS_OUT, self._ids)
 
     def _answer(self, prompt: Prompt, view: View, begun: Reply | None = None) -> Finished:
         from laguna_core.engine import Request

@@ -13,6 +13,7 @@ from laguna_cli.chat.transcript import Transcript
 from laguna_core.errors import UsageError
 
 _NAME = re.compile(r"\w[\w .-]{0,59}")
+_FRESH_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
 
 
 def data_folder() -> Path:
@@ -30,6 +31,17 @@ def saved_names() -> list[str]:
             with suppress(OSError):  # removed since it was listed
                 times[path.stem] = path.stat().st_mtime_ns
     return [name for name in sorted(times, key=times.__getitem__, reverse=True) if _NAME.fullmatch(name)]
+
+
+def latest_conversation(names: list[str]) -> str:
+    """The first of `names` that was held at the prompt, or else the first."""
+    for name in names:
+        try:
+            if not ChatFile(name).read().one_shot:
+                return name
+        except UsageError:
+            return name  # it may be the one, so the user must hear that it is damaged
+    return names[0]
 
 
 def _fresh_name() -> str:
@@ -53,6 +65,11 @@ class ChatFile:
     def kv_path(self) -> Path:
         return self.path.with_suffix(".kv.safetensors")
 
+    @property
+    def named(self) -> bool:
+        """Whether the user chose the name."""
+        return not _FRESH_NAME.fullmatch(self.name)
+
     def exists(self) -> bool:
         return os.path.exists(self.path)
 
@@ -61,7 +78,7 @@ class ChatFile:
             self._known = self.path.read_bytes()
             return Transcript.from_json(self._known)
         except FileNotFoundError:
-            raise UsageError(f"No chat is saved as {self.name!r}. In a chat, /load lists the saved ones.") from None
+            raise UsageError(f"No chat is saved as {self.name!r}. `laguna chats` lists the saved ones.") from None
         except (OSError, ValueError) as error:
             raise UsageError(
                 f"Cannot open {self.path}: {error}. The file is untouched; repair it, or choose another chat."
@@ -84,3 +101,15 @@ class ChatFile:
             self._known = data
         finally:
             Path(temporary).unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        """The chat and its KV state. Raises OSError."""
+        self.kv_path.unlink(missing_ok=True)
+        self.path.unlink()
+
+    def hand_over(self, heir: "ChatFile") -> None:
+        """`heir` now holds this chat: pass it the KV state and go, unless another process has written here."""
+        if self.exists() and self.path.read_bytes() == self._known:
+            with suppress(FileNotFoundError):
+                self.kv_path.replace(heir.kv_path)
+            self.path.unlink()

@@ -5,11 +5,14 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from laguna_cli.options import SamplingChoices
 from laguna_core.errors import UsageError
 
 FORMAT = "laguna-chat"
 VERSION = 1
+_SUMMARY = "Summary of our conversation so far:\n{}\n\n"
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,34 @@ class Turn:
     files: str = ""  # the text of the files that were read; the model sees it ahead of the message
 
 
+@dataclass(frozen=True)
+class Summary:
+    """What the model sees in place of the chat's first `turns` turns."""
+
+    turns: int
+    text: str
+
+
 @dataclass
 class Transcript:
     model: str  # a value for --model
     choices: SamplingChoices = field(default_factory=SamplingChoices)
     turns: list[Turn] = field(default_factory=list)
     stop_loops: bool = True
+    one_shot: bool = False  # it has never been held at the prompt
+    summaries: list[Summary] = field(default_factory=list)  # one for each /compact; the last takes in the others
+
+    @property
+    def summarised(self) -> int:
+        """How many turns the model sees only as a summary."""
+        return self.summaries[-1].turns if self.summaries else 0
+
+    def visible(self, turns: list[Turn]) -> list[Turn]:
+        """`turns` as the model sees them: a summary goes ahead of the first turn that it leaves out."""
+        if not self.summaries:
+            return turns
+        first, *rest = turns[self.summarised :]
+        return [dataclasses.replace(first, files=_SUMMARY.format(self.summaries[-1].text) + first.files), *rest]
 
     def messages(self, turns: list[Turn]) -> list[dict[str, Any]]:
         """`turns` under this chat's system prompt. Reasoning stays in, or the model stops reasoning in later turns."""
@@ -44,6 +69,10 @@ class Transcript:
                 messages.append({"role": "assistant", "content": turn.reply.text, **reasoning})
         return messages
 
+    def files(self) -> list[str]:
+        """The attachments that the model still sees."""
+        return [turn.files for turn in self.turns[self.summarised :]]
+
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}, indent=1) + "\n"
 
@@ -54,28 +83,13 @@ class Transcript:
             saved = json.loads(data)
             if not isinstance(saved, dict) or saved.get("format") != FORMAT:
                 raise ValueError("it is not a laguna chat")
-            if saved["version"] != VERSION:
-                raise ValueError(f"its format is version {saved['version']!r:.20} and this laguna reads {VERSION}")
-            choices = SamplingChoices(**{**saved["choices"], "stop": tuple(saved["choices"]["stop"])})
-            _typed(choices.system, str | None)
-            _typed(choices.think, bool | None)
-            turns = [_turn(turn) for turn in _typed(saved["turns"], list)]
-            return cls(_typed(saved["model"], str), choices, turns, _typed(saved.get("stop_loops", True), bool))
-        except KeyError as error:
-            raise ValueError(f"the field {error} is missing") from None
-        except (TypeError, UsageError, RecursionError) as error:
+            if saved.get("version") != VERSION:
+                raise ValueError(f"its format is version {saved.get('version')!r:.20} and this laguna reads {VERSION}")
+            if "turns" not in saved:
+                raise ValueError("the field `turns` is missing")
+            transcript = msgspec.convert(saved, cls)
+        except (msgspec.ValidationError, UsageError, RecursionError) as error:
             raise ValueError(str(error).rstrip(".")) from None
-
-
-def _turn(saved: dict[str, Any]) -> Turn:
-    message, reply, files = _typed(saved["message"], str), saved["reply"], _typed(saved.get("files", ""), str)
-    if reply is None:
-        return Turn(message, None, files)
-    text, reasoning = _typed(reply["text"], str), _typed(reply["reasoning"], str | None)
-    return Turn(message, Reply(text, reasoning, _typed(reply["finish_reason"], str)), files)
-
-
-def _typed(value: Any, kind: Any) -> Any:
-    if not isinstance(value, kind):
-        raise TypeError(f"the value {value!r:.40} has the wrong type")
-    return value
+        if not all(0 < summary.turns <= len(transcript.turns) for summary in transcript.summaries):
+            raise ValueError("a summary covers turns that the chat does not have")
+        return transcript

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from laguna_cli.commands.chats import complete_name
 from laguna_cli.options import TEXT, SamplingChoices, model_options, sampling_options
 from laguna_core.settings import Settings
 
@@ -18,11 +19,21 @@ from laguna_core.settings import Settings
     metavar="PATH",
     help="Add a file, folder or glob to the first message; '!PATTERN' leaves files out. May be repeated.",
 )
-@click.option("-c", "--continue", "resume", is_flag=True, help="Reopen the latest chat.")
-@click.option("--session", metavar="NAME", help="Reopen the chat of this name, or start it.")
+@click.option(
+    "-c",
+    "--continue",
+    "resume",
+    is_flag=True,
+    help="Reopen your last conversation; with a PROMPT, the latest chat of any kind.",
+)
+@click.option(
+    "--session", metavar="NAME", shell_complete=complete_name, help="Reopen the chat of this name, or start it."
+)
 @click.option("--save/--no-save", default=True, help="Keep the chat and the input history on disk. On by default.")
 @click.option(
-    "--save-kv", is_flag=True, help="Store the KV state on leaving, so that the chat reopens with no prefill."
+    "--save-kv/--no-save-kv",
+    default=False,
+    help="Store what the model has read (its KV state) on leaving, so that a long chat reopens fast.",
 )
 @click.option(
     "--stop-loops/--no-stop-loops", default=None, help="End a reply that repeats itself exactly. On by default."

@@ -1,12 +1,24 @@
 """`laguna chat` on the real engine."""
 
 import json
+import shutil
+import weakref
 
 import pytest
 from safetensors.torch import load_file, save_file
 
+from laguna_cli.chat.choices import Overrides
+from laguna_cli.chat.commands import run_command
+from laguna_cli.chat.display import Display
+from laguna_cli.chat.session import Session
+from laguna_cli.chat.store import ChatFile
+from laguna_cli.chat.transcript import Transcript
+from laguna_cli.options import SamplingChoices
 from laguna_core.checkpoint.config import parse_model
 from laguna_core.checkpoint.synthetic import write_checkpoint
+from laguna_core.errors import UsageError
+from laguna_core.load import load, prepare
+from laguna_core.settings import Settings
 from tests.support.tiny import CONFIG
 
 GREEDY = ("--temperature", "0", "--no-think")
@@ -83,3 +95,28 @@ def test_a_real_model_remembers_across_a_restart(user):
     first = user.run("chat", "--model", "smol-135m", *flags, "What is the capital of France?")
     second = user.run("chat", "--continue", "--json", *flags, "And of Germany?")
     assert "Paris" in first.stdout and "Berlin" in json.loads(second.stdout)["text"]
+
+
+def test_another_model_takes_over_the_chat_and_the_old_one_is_freed_first(model, looping, tmp_path, monkeypatch):
+    engines, alive = [], []
+
+    def start(setup):
+        alive.append(sum(engine() is not None for engine in engines))
+        engines.append(weakref.ref(engine := load(setup)))
+        return engine
+
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    monkeypatch.setattr("laguna_cli.chat.slash.model.start", start)
+    broken = shutil.copytree(model[1], tmp_path / "broken", ignore=shutil.ignore_patterns("*.safetensors"))
+    chat = Transcript(model[1], SamplingChoices(max_tokens=4, think=False))
+    session = Session(start(prepare(Settings(model[1], device="cpu"))), chat, Overrides(), ChatFile("a"), print)
+    display = Display(session.setup)
+    session.ask("one", display.view())
+    with pytest.raises(UsageError, match="nonesuch"):
+        run_command("/model nonesuch", session, display)
+    run_command(f"/model {broken}", session, display)
+    assert session.setup.name == ChatFile("a").read().model == model[1]
+    run_command(f"/model {looping[1]}", session, display)
+    assert session.ask("two", display.view()).stats.prefilled_tokens > len("onetwo") * 5
+    assert alive == [0] * len(alive) and len(alive) >= 3 and session.setup.name == looping[1]
+    assert (ChatFile("a").read().model, len(ChatFile("a").read().turns)) == (looping[1], 2)

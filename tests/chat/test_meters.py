@@ -8,6 +8,7 @@ from laguna_cli.chat.meters import Notices, Room, flow, live_fields, summary_fie
 from laguna_core.events import Finished, Stats
 
 STATS = Stats(1000, 400, 600, 101, 0.5, 0.25, passes=25, drafted=150, accepted=75, context_tokens=1101)
+ROOM = Room(8192, True, 512)
 
 
 def finished(reason="stop", text="ok", reasoning=None, **changes):
@@ -15,23 +16,25 @@ def finished(reason="stop", text="ok", reasoning=None, **changes):
 
 
 def test_the_summary():
-    assert flow(summary_fields(replace(STATS, resident_tokens=1101), Room(8192, True)), None) == [
+    assert flow(summary_fields(replace(STATS, resident_tokens=1101), ROOM), None) == [
         "101 tokens · decode 400 tok/s · 50% accepted · 4.0 tok/pass · prefill 600 at 1,200 tok/s · 400 cached"
-        " · context 1,101/8,192 · KV 1,101 on GPU, 0 on host"
+        " · context 1,101/8,192 · KV 1,101 on GPU"
     ]
 
 
 def test_the_prefill_bar_counts_only_new_tokens():
     stats = Stats(prompt_tokens=50_000, cached_tokens=10_000, prefilled_tokens=10_000, prefill_seconds=2.0)
-    fields = live_fields(stats, Room(2**18, True))
+    fields = live_fields(stats, Room(2**18, True, 16_384))
     assert fields[:4] == ["prefill ████────────────", "10,000/40,000", "5,000 tok/s", "6 s left"]
 
 
 def test_a_narrow_terminal_drops_no_meter():
-    fields = live_fields(replace(STATS, paged=True, resident_tokens=16_384, host_tokens=200_000), Room(2**18, True))
+    fields = live_fields(
+        replace(STATS, paged=True, resident_tokens=16_384, host_tokens=200_000), Room(2**18, True, 16_384)
+    )
     rows = flow(fields, 40)
     assert max(map(len, rows)) <= 40 and " · ".join(rows) == " · ".join(fields)
-    assert fields[-1] == "paged KV 16,384 on GPU, 200,000 on host"
+    assert fields[-1] == "paged KV 16,384 on GPU, 200,000 in RAM"
 
 
 @pytest.mark.parametrize(
@@ -46,17 +49,17 @@ def test_a_narrow_terminal_drops_no_meter():
     ],
 )
 def test_a_useless_dflash_drafter_is_reported_once(drafter, draft_tokens, drafted, accepted, warnings):
-    notices = Notices(drafter, "scored", 8192, draft_tokens)
+    notices = Notices(drafter, "scored", ROOM, draft_tokens)
     assert notices.after(finished(drafted=drafted, accepted=accepted)) == []  # too few passes to judge
     later = [notice for _ in range(5) for notice in notices.after(finished(drafted=drafted, accepted=accepted))]
     assert ["another checkpoint" in notice for notice in later] == [True] * warnings
 
 
-@pytest.mark.parametrize(("policy", "words"), [("scored", "approximation"), ("exact", "sees all")])
+@pytest.mark.parametrize(("policy", "words"), [("scored", "approximation"), ("exact", "sees the whole")])
 def test_the_start_of_paging_is_announced_once(policy, words):
-    notices = Notices("none", policy, 8192)
+    notices = Notices("none", policy, ROOM)
     before, first, second = (notices.after(finished(paged=paged)) for paged in (False, True, True))
-    assert before == second == [] and words in first[0]
+    assert before == second == [] and words in first[0] and "Past 512 tokens" in first[0]
 
 
 @pytest.mark.parametrize(
@@ -70,5 +73,5 @@ def test_the_start_of_paging_is_announced_once(policy, words):
     ],
 )
 def test_an_odd_ending_is_explained(reply, words):
-    (notice,) = Notices("none", "scored", 8192).after(reply)
+    (notice,) = Notices("none", "scored", ROOM).after(reply)
     assert words in notice

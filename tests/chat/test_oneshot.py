@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from tests.released.chat_model import FILES
 from tests.support.scripted import Say
 
 
@@ -56,7 +57,7 @@ def test_an_unwritable_folder_is_a_warning(user):
         (["hi"], b"y\n" * (2**23 + 1), "over 16 MiB"),
         (["hi", "--continue"], b"", "no saved chat"),
         (["--max-context", "100"], b"x" * 90, "has 107 tokens and the context limit is 100"),
-        (["--max-context", "100"], b"1,2," * 2**21, "has more than 100 tokens"),
+        (["--max-context", "100"], b"1,2," * 2**17, "has more than 100 tokens"),
     ],
     ids=range(7),
 )
@@ -125,3 +126,34 @@ def test_an_empty_pipe_is_a_warning_and_dev_null_is_not(user):
     assert "stdin was empty" in user.script(Say("Ok.")).run("chat", "review this", stdin=b"\n").stderr
     with open(os.devnull, "wb") as as_under_nohup, user.start("chat", "hi", stdin=as_under_nohup) as process:
         assert process.wait(60) == 0 and b"stdin" not in process.stderr.read()
+
+
+def test_a_one_off_flag_does_not_stick(user):
+    user.script(Say("Ok.")).run("chat", "one", "--max-tokens", "5", "--seed", "1")
+    user.run("chat", "-c", "two", "--seed", "2", "--stop", "x", "--no-stop-loops", "--system", "New.")
+    user.run("chat", "-c", "three")
+    used = [
+        [each["sampling"][name] for name in ("max_tokens", "seed", "stop", "stop_loops")] for each in user.requests()
+    ]
+    assert used == [[5, 1, [], True], [32768, 2, ["x"], False], [32768, 1, [], True]]
+    assert "<system>New.</system>" in user.requests()[-1]["prompt"]
+
+
+def test_configured_defaults_start_a_chat_and_do_not_change_a_saved_one(user):
+    user.env |= {"LAGUNA_MODEL": "smol", "LAGUNA_SEED": "1", "LAGUNA_MAX_TOKENS": "50"}
+    user.script(Say("Ok.")).run("chat", "one")
+    user.env |= {"LAGUNA_MODEL": "xs", "LAGUNA_SEED": "2", "LAGUNA_MAX_TOKENS": "60", "LAGUNA_SYSTEM": "Other."}
+    done = user.run("chat", "-c", "-q", "two")
+    assert (done.stdout, done.stderr.count("\n")) == ("Ok.\n", 1) and "stdin was empty" in done.stderr
+    assert [(each["sampling"]["seed"], each["sampling"]["max_tokens"]) for each in user.requests()] == [
+        (1, 50),
+        (1, 60),
+    ]
+    assert "Other." not in user.requests()[1]["prompt"]
+    assert json.loads(next(user.chats.iterdir()).read_text())["model"] == "smol"
+
+
+def test_a_text_that_cannot_fit_is_refused_without_torch(user):
+    (user.folder / "torch.py").write_text("raise ImportError('too slow')")
+    done = user.run("chat", "--model", str(FILES / "model"), stdin=b"1,2," * 4_000_000)
+    assert done.returncode == 2 and "more than 4,096 tokens" in done.stderr and "Nothing was sent" in done.stderr

@@ -44,12 +44,12 @@ def test_a_resize_in_mid_reply_rewraps_the_live_rows(user):
     words = [f"w{number}" for number in range(40)]
     terminal = user.script(Say(" ".join(words), then="hold", paged=True)).terminal("chat")
     terminal.submit("go")
-    terminal.until(lambda: "w39" in terminal.text and "paged KV 512 in pool" in terminal.text)
+    terminal.until(lambda: "w39" in terminal.text and "paged KV 512 in use" in terminal.text)
     terminal.resize(24, 40)
     terminal.until(lambda: re.findall(r"w\d+", terminal.text) == words)
     terminal.send(CTRL_C)
     terminal.next_prompt()
-    assert re.findall(r"w\d+", terminal.text) == words and "outgrown the KV pool" in terminal.text
+    assert re.findall(r"w\d+", terminal.text) == words and "The chat is now paged" in terminal.text
 
 
 def test_model_text_is_neither_codes_nor_markup(user):
@@ -141,6 +141,9 @@ def test_a_mistyped_command_is_an_error_and_is_not_sent(user):
         "/set seed x": "takes a whole number",
         "/set heat 1": "not a setting",
         "/think hard": "on, off, show, hide",
+        "/history": "no turns yet",
+        "/history x": "number of turns",
+        "/compact": "nothing new",
         "/load nothing": "No chat is saved as 'nothing'",
     }
     for line, words in mistakes.items():
@@ -180,6 +183,7 @@ def test_retry_undo_save_clear_and_load(user):
     for line in ("/undo", "/clear", "three", "/save old", "/save new", "/load old", "four"):
         terminal.enter(line)
     assert user.turns("old") == [("one", "A."), ("four", "E.")] and user.turns("new") == [("three", "D.")]
+    assert sorted(path.name for path in user.chats.iterdir()) == ["new.json", "old.json"]  # /save left no duplicate
     assert "already saved as 'old'" in terminal.text
     terminal.send("/load ne\t")
     terminal.expect(">>> /load new")
@@ -189,7 +193,7 @@ def test_a_full_context_is_refused_and_the_chat_goes_on(user):
     terminal = user.script(Say("A."), Say("B.")).terminal("chat", "--max-context", "100", columns=200)
     for line in ("one", "x" * 80, "two"):
         terminal.enter(line)
-    assert "has 121 tokens and the context limit is 100. Nothing was sent or dropped. /undo" in terminal.text
+    assert "has 121 tokens and the context limit is 100. Nothing was sent or dropped. /compact" in terminal.text
     assert user.turns() == [("one", "A."), ("two", "B.")]
     history = user.chats.parent / "history"
     assert "x" * 80 in history.read_text() and history.stat().st_mode & 0o777 == 0o600
@@ -273,3 +277,47 @@ def test_the_chat_outlives_a_failed_reply_and_ends_saved_after_a_device_fault(us
     terminal.submit("two")
     assert terminal.exit_status() == 3 and user.turns() == [("one", "Whole."), ("two", "Half a")]
     assert terminal.text.count("fell off the bus") == 1 and "laguna chat --session a" in terminal.text
+
+
+def test_a_scripts_calls_do_not_take_the_place_of_the_last_conversation(user):
+    user.script(Say("Ok.")).terminal("chat", "--session", "mine").enter("mine")
+    user.run("chat", "step 1")
+    user.run("chat", "--continue", "step 2")
+    terminal = user.terminal("chat", "--continue", columns=120)
+    terminal.enter("more")
+    assert user.turns("mine") == [("mine", "Ok."), ("more", "Ok.")] and "latest one-shot call" in terminal.text
+    assert user.turns("2*") == [("step 1", "Ok."), ("step 2", "Ok.")]
+
+
+def test_compact_shortens_the_prompt_and_loses_no_turn(user):
+    (user.folder / "a.py").write_text("x = 1\n")
+    script = Say("A" * 100), Say("Half", then="hold"), Say("Gist."), Say("Gist."), Say("B.")
+    terminal = user.script(*script).terminal("chat", "--session", "a", "--max-tokens", "200", columns=200)
+    for line in ("/read a.py", "one", "/set stop G"):
+        terminal.enter(line)
+    terminal.submit("/compact")
+    terminal.expect("Half")
+    terminal.send(CTRL_C)
+    terminal.expect("Cancelled. The chat is unchanged.")
+    for line in ("/compact", "/retry", "/undo", "/compact Keep x.", "/read a.py", "two", "/history"):
+        terminal.enter(line)
+    user.script(Say("C.")).run("chat", "--continue", "three")
+    first, *_, asked, after, reopened = user.requests()
+    assert asked["prompt"].startswith(first["prompt"]) and "Keep x." in asked["prompt"]
+    assert (asked["sampling"]["stop"], asked["sampling"]["max_tokens"]) == ([], 2048)
+    assert "so far:\nGist.\n\na.py\n" in after["prompt"] and "AAA" not in after["prompt"]
+    assert reopened["prompt"].startswith(after["prompt"]) and "now part of the summary" in terminal.text
+    assert user.turns() == [("one", "A" * 100), ("two", "B."), ("three", "C.")]
+    assert f"[1] one\nFiles: a.py\n{'A' * 100}\n\nSummary of 1 turn: Gist.\n\n[2] two" in terminal.text
+
+
+def test_a_chat_that_fills_the_context_is_summarised_in_parts(user):
+    words = " ".join(f"w{number}" for number in range(200))
+    script = Say(words), *(Say(f"Gist {number}.") for number in range(9))
+    terminal = user.script(*script).terminal("chat", "--max-context", "900", columns=200)
+    for line in ("one", "/compact", "two"):
+        terminal.enter(line)
+    _, *parts, after = (request["prompt"] for request in user.requests())
+    read = "".join(re.search(r"<user>(?:Summary.*?\.\n\n)?(.*)\n\nSummarise", part, re.DOTALL)[1] for part in parts)
+    assert read == f"User: one\n\nAssistant: {words}\n\n" and "Gist 0." in parts[1]
+    assert f"Gist {len(parts) - 1}.\n\ntwo" in after

@@ -51,8 +51,9 @@ def test_two_writers_keep_both_chats():
     [
         ({"version": 2}, "version 2"),
         ({"format": "other"}, "not a laguna chat"),
-        ({"turns": [{"message": 3, "reply": None}]}, "wrong type"),
-        ({"turns": [{}]}, "'message' is missing"),
+        ({"turns": [{"message": 3, "reply": None}]}, "Expected `str`.*turns.0..message"),
+        ({"turns": [{}]}, "missing required field `message`"),
+        ({"summaries": [{"turns": 3, "text": "x"}]}, "summary covers"),
         ({"choices": {"stop": [], "top_p": 7}}, "top_p"),
         (None, "line"),
     ],
@@ -71,3 +72,14 @@ def test_a_damaged_chat_is_named_and_left_alone(change, reason):
 def test_a_name_is_not_a_path(name):
     with pytest.raises(UsageError, match="cannot name a chat"):
         ChatFile(name)
+
+
+def test_a_renamed_chat_takes_its_kv_state_and_spares_what_another_process_wrote():
+    old, busy, new = ChatFile(), ChatFile(), ChatFile("new")
+    for file in (old, busy, new):
+        file.write(CHAT)
+    old.kv_path.write_text("kv")
+    busy.path.write_text(Transcript("other").to_json())
+    old.hand_over(new)
+    busy.hand_over(new)
+    assert set(new.path.parent.iterdir()) == {new.path, new.kv_path, busy.path}

@@ -14,13 +14,16 @@ _LONG_CHAT = 16384  # tokens from which a prefill is worth avoiding
 
 def clear(session: Session, display: Display, argument: str) -> None:
     kept = f" The old one is saved as {session.file.name}." if session.file and session.saved else ""
-    session.switch(dataclasses.replace(session.transcript, turns=[]), ChatFile() if session.file else None)
+    session.switch(
+        dataclasses.replace(session.transcript, turns=[], summaries=[]), ChatFile() if session.file else None
+    )
     session.attached.clear()
     display.say(f"New chat.{kept}", "dim")
 
 
 def save(session: Session, display: Display, argument: str) -> None:
     argument, with_kv = re.subn(r"(^|\s+)--kv($|\s+)", "", argument)
+    old = session.file if session.saved else None
     if argument and (session.file is None or argument != session.file.name):
         file = ChatFile(argument)
         if file.exists():
@@ -31,10 +34,23 @@ def save(session: Session, display: Display, argument: str) -> None:
     session.save()
     if session.file and session.saved:
         display.say(f"Saved as {session.file.name}, in {session.file.path}.", "dim")
+        if old is not None and old is not session.file:
+            _leave(old, session.file, display)
         if with_kv:
             kv_state.save(session, display)
         elif session.history and session.history[-1].context_tokens >= _LONG_CHAT:
-            display.say("/save --kv also stores the KV state, so that it reopens with no prefill.", "dim")
+            display.say("/save --kv also stores the KV state, so that it reopens without being read again.", "dim")
+
+
+def _leave(old: ChatFile, new: ChatFile, display: Display) -> None:
+    """A name that the user chose may be in a script, or mark a point to come back to."""
+    if old.named:
+        display.say(f"{old.name} keeps the chat up to here; `laguna chats rm` deletes it.", "dim")
+        return
+    try:
+        old.hand_over(new)
+    except OSError as error:
+        display.warn(f"The old copy, {old.name}, is still there: {error}.")
 
 
 def load(session: Session, display: Display, argument: str) -> None:
@@ -47,7 +63,7 @@ def load(session: Session, display: Display, argument: str) -> None:
     saved = file.read()
     model = session.transcript.model
     if saved.model != model:
-        display.warn(f"That chat was held with {saved.model}; it continues with {model}.")
-    session.switch(dataclasses.replace(saved, model=model), file if session.file else None)
+        display.warn(f"That chat was held with {saved.model}; it continues with {model}. /model changes that.")
+    session.switch(dataclasses.replace(saved, model=model, one_shot=False), file if session.file else None)
     kv_state.restore(session, display, file)
     display.recap(saved.turns)

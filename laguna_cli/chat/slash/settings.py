@@ -5,7 +5,7 @@ from typing import Any
 
 from laguna_cli.chat.display import Display
 from laguna_cli.chat.session import Session
-from laguna_cli.options import parse_count
+from laguna_cli.options import parse_count, parse_stop
 from laguna_core.errors import UsageError
 
 
@@ -23,7 +23,7 @@ NAMES: dict[str, Callable[[str], Any]] = {
     "seed": int,
     "max_tokens": parse_count,
     "think_budget": parse_count,
-    "stop": lambda text: (text,),
+    "stop": lambda text: (parse_stop(text),),
     "stop_loops": _switch,
 }
 THINK = ("on", "off", "show", "hide")

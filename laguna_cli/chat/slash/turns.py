@@ -1,10 +1,11 @@
 """Commands that work on the messages and replies of this chat."""
 
 from laguna_cli.chat.clipboard import copy
-from laguna_cli.chat.display import Display, excerpt
+from laguna_cli.chat.display import Display, counted, excerpt
 from laguna_cli.chat.files import read_files, split_paths
+from laguna_cli.chat.history import show_turns
 from laguna_cli.chat.markdown import code_blocks
-from laguna_cli.chat.meters import flow, summary_fields
+from laguna_cli.chat.meters import flow, paging_notice, summary_fields
 from laguna_cli.chat.session import Session
 from laguna_core.errors import UsageError
 
@@ -56,9 +57,23 @@ def undo(session: Session, display: Display, argument: str) -> None:
         return
     if not session.transcript.turns:
         raise UsageError("There is nothing to undo: this chat has no turns.")
+    if len(session.transcript.turns) == session.transcript.summarised:
+        session.transcript.summaries.pop()
+        session.save()
+        display.say("Removed the summary. The model sees those turns again.", "dim")
+        return
     display.say(f"Removed the last turn: {excerpt(session.undo().message, 60)}", "dim")
     if session.attached:
         display.say("Its files go with your next message; /undo again removes them.", "dim")
+
+
+def history(session: Session, display: Display, argument: str) -> None:
+    if argument and not (argument.isdecimal() and len(argument) < 10 and int(argument)):
+        raise UsageError(f"/history takes the number of turns to show, or nothing for all; got {argument!r:.40}.")
+    if not (count := len(session.transcript.turns)):
+        raise UsageError("This chat has no turns yet. /load lists the saved chats.")
+    first = max(count - int(argument or count), 0)
+    show_turns(display.out if display.styled else display.err, session.transcript, first)
 
 
 def stats(session: Session, display: Display, argument: str) -> None:
@@ -72,7 +87,11 @@ def stats(session: Session, display: Display, argument: str) -> None:
 
 def context(session: Session, display: Display, argument: str) -> None:
     plan, turns = session.setup.plan, session.transcript.turns
-    used = len(session.prompt_for(session.turns_with("")).token_ids)
-    display.say(f"{used:,} of {plan.max_context:,} tokens ({used / plan.max_context:.0%}) in {len(turns)} turn(s).")
+    used = session.tokens_used()
+    display.say(
+        f"{used:,} of {plan.max_context:,} tokens ({used / plan.max_context:.0%}) in {counted(len(turns), 'turn')}."
+    )
+    if summarised := session.transcript.summarised:
+        display.say(f"The model sees a summary in place of the first {counted(summarised, 'turn')}.")
     if plan.kv_pool_tokens < plan.max_context:
-        display.say(f"Past {plan.kv_pool_tokens:,} tokens the context is paged, with the {plan.kv_policy} policy.")
+        display.say(paging_notice(display.room, plan.kv_policy))

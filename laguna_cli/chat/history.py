@@ -1,0 +1,75 @@
+"""A chat's turns for a person to read: on a terminal, or as a Markdown document."""
+
+from collections.abc import Iterator
+
+from rich.console import Console
+
+from laguna_cli.chat.display import counted
+from laguna_cli.chat.files import blocks
+from laguna_cli.chat.transcript import Transcript, Turn
+from laguna_cli.chat.views import TerminalView
+from laguna_cli.terminal import printable
+from laguna_core.events import Stats
+
+_UNFINISHED = {
+    "length": "The reply was cut off.",
+    "loop": "The reply was stopped for repeating itself.",
+    "cancelled": "The reply was cancelled.",
+    "error": "The reply failed.",
+}
+
+
+def show_turns(console: Console, chat: Transcript, first: int = 0, reasoning: bool = False) -> None:
+    """From turn `first` on. Files show as their names."""
+
+    def line(text: str, style: str = "") -> None:
+        console.print(printable(text), style=style)
+
+    if chat.choices.system is not None and not first:
+        line(f"System prompt: {chat.choices.system}\n", "dim")
+    for number, turn in enumerate(chat.turns[first:], first + 1):
+        line(f"[{number}] {turn.message.rstrip()}", "bold")
+        if turn.files:
+            line(f"Files: {', '.join(blocks(turn.files))}", "dim")
+        if turn.reply and reasoning and turn.reply.reasoning:
+            line(f"Reasoning: {turn.reply.reasoning.strip()}\n", "dim italic")
+        if turn.reply and console.is_interactive:
+            view = TerminalView(console, None, False)
+            view.show("", turn.reply.text, Stats())
+            view.close()
+        elif turn.reply:
+            line(turn.reply.text.rstrip())
+        if ending := _ending(turn):
+            line(ending, "yellow")
+        for title, text in _summaries_after(chat, number):
+            line(f"\n{title}: {text}", "dim")
+        if number < len(chat.turns):
+            line("")
+
+
+def as_markdown(name: str, chat: Transcript) -> str:
+    """All of the chat's text, as it was written."""
+    parts = [f"# {name}", f"Model: {chat.model}"]
+    if chat.choices.system is not None:
+        parts += ["## System", chat.choices.system]
+    for number, turn in enumerate(chat.turns, 1):
+        parts += ["## User", turn.files + turn.message]
+        if turn.reply and turn.reply.reasoning:
+            parts += ["## Reasoning", turn.reply.reasoning]
+        if turn.reply:
+            parts += ["## Assistant", turn.reply.text]
+        if ending := _ending(turn):
+            parts.append(f"*{ending}*")
+        for title, text in _summaries_after(chat, number):
+            parts += [f"## {title}", text]
+    return "\n\n".join(part.removesuffix("\n") for part in parts) + "\n"
+
+
+def _ending(turn: Turn) -> str | None:
+    return _UNFINISHED.get(turn.reply.finish_reason) if turn.reply else "There is no reply."
+
+
+def _summaries_after(chat: Transcript, number: int) -> Iterator[tuple[str, str]]:
+    for summary in chat.summaries:
+        if summary.turns == number:
+            yield f"Summary of {counted(number, 'turn')}", summary.text

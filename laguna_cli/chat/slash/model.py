@@ -1,0 +1,65 @@
+"""/model: goes on with the same chat on another model."""
+
+import dataclasses
+import gc
+
+from laguna_cli.chat.display import Display
+from laguna_cli.chat.session import Session, render
+from laguna_cli.chat.transcript import Transcript, Turn
+from laguna_cli.startup import announce, start
+from laguna_core.checkpoint.download import locate
+from laguna_core.checkpoint.pins import PINS
+from laguna_core.errors import EngineError, LagunaError
+from laguna_core.settings import Settings
+
+NAMES = tuple(PINS)
+
+
+def lasting_name(model: str) -> str:
+    """A folder is saved as a path that holds in any working directory."""
+    return model if model == "auto" else str(locate(model).folder or model)
+
+
+def model(session: Session, display: Display, argument: str) -> None:
+    from laguna_core.load import plan_only
+
+    old, old_name, chat = session.setup.settings, session.setup.name, session.transcript
+    if not argument or argument == old_name or (name := lasting_name(argument)) == chat.model:
+        display.say(f"The model is {old_name}. /model takes {', '.join(NAMES)}, a folder or OWNER/REPO[@REV].", "dim")
+        return
+    drafter = old.drafter if old.drafter in ("ngram", "none") else "auto"  # a folder belongs to the old model
+    new = dataclasses.replace(old, model=argument, drafter=drafter)
+    plan_only(new)  # a wrong name is refused while the old model is still loaded
+    session.drop_engine()  # two models may not fit at once
+    if (problem := _load(session, display, new)) is not None:
+        display.error(f"{problem} Going back to {old_name}.")
+        if (problem := _load(session, display, old)) is not None:
+            raise EngineError(f"{old_name} was not loaded again, so the chat ends. {problem}")
+        return
+    chat.model = name
+    session.choose(think=chat.choices.think if session.setup.codec.can_think else None)
+    display.say(f"The chat goes on with {session.setup.name}.", "dim")
+    if (used := session.tokens_used()) >= display.room.limit:
+        display.warn(f"Its {used:,} tokens pass this model's {display.room.limit:,}. /compact or /clear makes room.")
+
+
+def _load(session: Session, display: Display, settings: Settings) -> str | None:
+    """Gives what went wrong as text, since an exception would keep a half-loaded model alive."""
+    from laguna_core.load import prepare
+
+    try:
+        gc.collect()
+        if session.setup.device != "cpu":
+            from laguna_core.platform.device import release_cache
+
+            release_cache()  # the plan is made from the card's free memory
+        setup = prepare(settings)
+        render(setup, Transcript(settings.model), [Turn("")])  # refuses a model with no chat template
+        announce(setup)
+        session.take_engine(start(setup))
+    except LagunaError as error:
+        return str(error)
+    except KeyboardInterrupt:
+        return "Cancelled."
+    display.use(setup)
+    return None

@@ -1,6 +1,7 @@
 """The tensors that the ops share, and how each is laid out."""
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -141,8 +142,7 @@ class HostPages:
     records: dict[int, Tensor] = field(default_factory=dict)  # each [full layers, kv heads, record], on the host
 
 
-@dataclass(frozen=True)
-class Sketch:
+class Sketch(NamedTuple):
     """Two bits for each dimension of every key of every host page: [full layers, host pages, kv heads, ...].
 
     Keys are rotated by a Hadamard matrix. A key is about mean + size * (code - 1.5).

@@ -4,6 +4,8 @@ Key tiles start at fixed positions, so a row's result does not depend on where i
 staged one segment at a time with the softmax state carried between them, which bounds the memory.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -12,10 +14,19 @@ from torch import Tensor
 from laguna_kernels.layout import PAGE, Cache, Chunk, Queries, WindowCache, window_start
 from laguna_kernels.triton_ops import tiles
 from laguna_kernels.triton_ops.launch import Launcher, await_inputs, cdiv
-from laguna_kernels.triton_ops.records import stage
+from laguna_kernels.triton_ops.records import HeadShape, stage
 from laguna_kernels.triton_ops.step_attention import LOG2_E, NO_KEY_YET
 
 SEGMENT = 16384
+
+
+class Buffers(NamedTuple):
+    queries: Tensor
+    gates: Tensor
+    staged: Tensor
+    out: Tensor
+    totals: Tensor | None  # with `state`, the softmax that is carried from one segment to the next
+    state: Tensor | None
 
 
 @triton.jit
@@ -52,29 +63,32 @@ def _take_keys(
 
 @triton.jit(do_not_specialize=["rows", "start", "limit", "resumes", "pauses"])
 def _attend_chunk(
-    queries: tl.tensor, gates: tl.tensor, staged: tl.tensor, out: tl.tensor, totals: tl.tensor, state: tl.tensor,
-    rows: int, start: int, limit: int, length: int, resumes: int, pauses: int, scale: float,
-    KV: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
-    TILE: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    buffers: Buffers, rows: int, start: int, limit: int, length: int, resumes: int, pauses: int, scale: float,
+    HEADS: tl.constexpr, WINDOW: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Positions count from the first staged key: the chunk begins at `start`, and `limit` keys are staged."""
+    GROUP: tl.constexpr = HEADS.group
+    DIM: tl.constexpr = HEADS.dim
+    ROWS: tl.constexpr = TILE.rows
+    KEYS: tl.constexpr = TILE.outputs
+    queries, gates, staged, out, totals, state = buffers
     await_inputs(OVERLAP)
     tile, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)  # the longest rows first
-    pair, dim = tile * TILE + tl.arange(0, TILE), tl.arange(0, DIM)[None, :]
+    pair, dim = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, DIM)[None, :]
     real, positions = pair < rows * GROUP, start + pair // GROUP
-    vector = (pair // GROUP * KV + head) * GROUP + pair % GROUP
+    vector = (pair // GROUP * HEADS.kv + head) * GROUP + pair % GROUP
     q = tl.load(queries + vector[:, None] * DIM + dim, real[:, None], 0.0)
-    peak, mass = tl.full((TILE,), NO_KEY_YET, tl.float32), tl.zeros((TILE,), tl.float32)
-    total = tl.zeros((TILE, DIM), tl.float32)
-    if totals is not None:
+    peak, mass = tl.full((ROWS,), NO_KEY_YET, tl.float32), tl.zeros((ROWS,), tl.float32)
+    total = tl.zeros((ROWS, DIM), tl.float32)
+    if buffers.totals is not None:
         carried = pair < rows * GROUP * resumes
         peak, mass = tl.load(state + vector * 2, carried, NO_KEY_YET), tl.load(state + vector * 2 + 1, carried, 0.0)
         total = tl.load(totals + vector[:, None] * DIM + dim, carried[:, None], 0.0)
 
     keys = staged + head * 2 * length * DIM
     values = keys + length * DIM
-    earliest = start + tile * TILE // GROUP
-    end = tl.minimum(start + (tile * TILE + TILE - 1) // GROUP + 1, limit)
+    earliest = start + tile * ROWS // GROUP
+    end = tl.minimum(start + (tile * ROWS + ROWS - 1) // GROUP + 1, limit)
     if WINDOW > 0:
         begin = tl.maximum(earliest - WINDOW + 1, 0) // KEYS * KEYS
     else:
@@ -86,7 +100,7 @@ def _attend_chunk(
         q, keys, values, begin, end, limit, positions, peak, mass, total, scale, KEYS, WINDOW, True
     )
 
-    if totals is not None:  # noqa: SIM102 (the outer test is resolved at compile time)
+    if buffers.totals is not None:  # noqa: SIM102 (the outer test is resolved at compile time)
         if pauses != 0:
             tl.store(state + vector * 2, peak, real)
             tl.store(state + vector * 2 + 1, mass, real)
@@ -116,9 +130,10 @@ def attend_chunk(ops: Launcher, queries: Queries, cache: Cache, chunk: Chunk) ->
             pages = range(first // PAGE, cdiv(last, PAGE))
             staged = stage(ops, cache, chunk.slot, pages, chunk.shift // PAGE, len(pages) * PAGE, dim)
         ops.launch(
-            _attend_chunk, (cdiv(rows * heads // kv, tile.rows), kv), queries.values, queries.gates, staged, out,
-            totals, state, rows, chunk.start - first, last - first, staged.shape[2], int(first > segments.start),
-            int(last < end), dim**-0.5 * LOG2_E, kv, heads // kv, dim, window, tile.rows, tile.outputs,
+            _attend_chunk, (cdiv(rows * heads // kv, tile.rows), kv),
+            Buffers(queries.values, queries.gates, staged, out, totals, state), rows, chunk.start - first,
+            last - first, staged.shape[2], int(first > segments.start), int(last < end), dim**-0.5 * LOG2_E,
+            HeadShape(kv, heads // kv, dim), window, tile,
             num_warps=tile.warps, num_stages=tile.stages, overlap=False,
         )  # fmt: skip
     return out

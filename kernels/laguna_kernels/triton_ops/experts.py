@@ -4,6 +4,8 @@ A *pair* is one choice of one row, numbered choice * rows + row. The shared expe
 runs in the same launches. Each pair has its own output row, so the sum over experts has a fixed order.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -13,9 +15,31 @@ from laguna_kernels.layout import Mlp, Routing, Rows, Weight, power_of_two
 from laguna_kernels.triton_ops import tiles
 from laguna_kernels.triton_ops.launch import COUNT, FIELDS, Launcher, await_inputs, cdiv
 from laguna_kernels.triton_ops.norm import load_parts
-from laguna_kernels.triton_ops.product import finish, form, product
+from laguna_kernels.triton_ops.product import Tiling, finish, form, product
 
 UNGROUPED_ROWS = 16
+
+
+class ExpertWeights(NamedTuple):
+    data: Tensor  # the routed experts, stacked
+    scales: Tensor
+    shared_data: Tensor
+    shared_scales: Tensor
+
+
+class Sizes(NamedTuple):
+    outputs: int
+    units: int
+    data_stride: int  # from one expert to the next
+    scale_stride: int
+
+
+class Pairs(NamedTuple):
+    choices: int
+    padded_choices: int
+    scan: int  # rows, or pairs, searched at once
+    x_stride: int
+    out_stride: int
 
 
 @triton.jit(do_not_specialize=["rows", "width"])
@@ -63,22 +87,21 @@ def _group(
 
 @triton.jit
 def _members(
-    experts: tl.tensor, groups: tl.tensor, job: tl.tensor, rows: int,
-    CHOICES: tl.constexpr, PADDED_CHOICES: tl.constexpr, ROWS: tl.constexpr, SCAN: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    experts: tl.tensor, groups: tl.tensor, job: tl.tensor, rows: int, PAIRS: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """A job's pairs and its expert; -1 is no pair, or no work."""
     index = tl.arange(0, ROWS)
     if groups is None:
         # Few rows need no grouping kernel. There is a job per pair, and every ROWS-th pair of an expert leads a tile.
-        expert, row = tl.load(experts + job), tl.arange(0, SCAN)
-        choice = tl.arange(0, PADDED_CHOICES)[:, None]
+        expert, row = tl.load(experts + job), tl.arange(0, PAIRS.scan)
+        choice = tl.arange(0, PAIRS.padded_choices)[:, None]
         every = choice * rows + row[None, :]
-        same = tl.load(experts + every, (choice < CHOICES) & (row[None, :] < rows), -2) == expert
+        same = tl.load(experts + every, (choice < PAIRS.choices) & (row[None, :] < rows), -2) == expert
         pair = tl.max(tl.where(same, every, -1), 0)
         found = (pair >= 0).to(tl.int32)
         rank = tl.sum(tl.where(row < job % rows, found, 0))
         expert = tl.where(rank % ROWS == 0, expert, -1)
-        if SCAN > ROWS:
+        if PAIRS.scan > ROWS:
             place = tl.cumsum(found, 0) - 1 - rank
             pair = tl.max(tl.where(place[None, :] == index[:, None], pair[None, :], -1), 1)
     else:
@@ -89,50 +112,45 @@ def _members(
 
 @triton.jit(do_not_specialize=["rows"])
 def _experts(
-    x: tl.tensor, out: tl.tensor, experts: tl.tensor, weights: tl.tensor, groups: tl.tensor,
-    data: tl.tensor, scales: tl.tensor, shared_data: tl.tensor, shared_scales: tl.tensor, rows: int,
-    SIZES: tl.constexpr, FORM: tl.constexpr, SHARED_SIZES: tl.constexpr, SHARED_FORM: tl.constexpr,
-    ALIKE: tl.constexpr, SCAN: tl.constexpr,
-    X_STRIDE: tl.constexpr, OUT_STRIDE: tl.constexpr, CHOICES: tl.constexpr, PADDED_CHOICES: tl.constexpr,
-    OUTPUTS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, GATED: tl.constexpr, PREFILL: tl.constexpr,
-    NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
+    x: tl.tensor, out: tl.tensor, experts: tl.tensor, shares: tl.tensor, groups: tl.tensor, weights: ExpertWeights,
+    rows: int, SIZES: tl.constexpr, FORM: tl.constexpr, SHARED: tl.constexpr, SHARED_FORM: tl.constexpr,
+    ALIKE: tl.constexpr, PAIRS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, job = tl.program_id(0), tl.program_id(1) - tl.cdiv(rows, ROWS)
+    tile, job = tl.program_id(0), tl.program_id(1) - tl.cdiv(rows, TILE.rows)
     shared = job < 0
-    if GATED:  # the routing comes from the kernel just ahead; the second product can read it early
+    if TILE.gated:  # the routing comes from the kernel just ahead; the second product can read it early
         await_inputs(OVERLAP)
     if shared:
-        row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-        pair, expert = tl.where(row < rows, CHOICES * rows + row, -1), 0
+        row = tl.program_id(1) * TILE.rows + tl.arange(0, TILE.rows)
+        pair, expert = tl.where(row < rows, PAIRS.choices * rows + row, -1), 0
     else:
-        pair, expert = _members(experts, groups, job, rows, CHOICES, PADDED_CHOICES, ROWS, SCAN)
+        pair, expert = _members(experts, groups, job, rows, PAIRS, TILE.rows)
     real = pair >= 0
-    x += (pair % rows if GATED else pair) * X_STRIDE
-    data, scales = data + tl.cast(expert, tl.int64) * SIZES[2], scales + expert * SIZES[3]
-    if not GATED:
-        share = tl.load(weights + pair, real & (pair < CHOICES * rows), 1.0)
+    x += (pair % rows if TILE.gated else pair) * PAIRS.x_stride
+    data = weights.data + tl.cast(expert, tl.int64) * SIZES.data_stride
+    scales = weights.scales + expert * SIZES.scale_stride
+    if not TILE.gated:
+        share = tl.load(shares + pair, real & (pair < PAIRS.choices * rows), 1.0)
         await_inputs(OVERLAP)
-    if (expert < 0) | (tile * OUTPUTS >= tl.where(shared, SHARED_SIZES[0], SIZES[0])):
+    if (expert < 0) | (tile * TILE.outputs >= tl.where(shared, SHARED.outputs, SIZES.outputs)):
         return
-    units = tl.where(shared, SHARED_SIZES[1], SIZES[1])
+    units = tl.where(shared, SHARED.units, SIZES.units)
     if ALIKE:  # two copies of one loop would each get their own shared memory
-        data, scales = tl.where(shared, shared_data, data), tl.where(shared, shared_scales, scales)
-        total = product(x, real, data, scales, tile, 0, units, units, FORM, OUTPUTS, STAGES, NATIVE, PREFILL)
+        data, scales = tl.where(shared, weights.shared_data, data), tl.where(shared, weights.shared_scales, scales)
+        total = product(x, real, data, scales, tile, 0, units, units, FORM, TILE)
     elif shared:
         total = product(
-            x, real, shared_data, shared_scales, tile, 0, SHARED_SIZES[1], SHARED_SIZES[1],
-            SHARED_FORM, OUTPUTS, STAGES, NATIVE, PREFILL,
-        )  # fmt: skip
+            x, real, weights.shared_data, weights.shared_scales, tile, 0, SHARED.units, SHARED.units, SHARED_FORM, TILE
+        )
     else:
-        total = product(x, real, data, scales, tile, 0, SIZES[1], SIZES[1], FORM, OUTPUTS, STAGES, NATIVE, PREFILL)
-    if not GATED:
+        total = product(x, real, data, scales, tile, 0, SIZES.units, SIZES.units, FORM, TILE)
+    if not TILE.gated:
         total *= share[None, :]
-    finish(total, out + pair * OUT_STRIDE, real, tile, OUT_STRIDE, GATED)
+    finish(total, out + pair * PAIRS.out_stride, real, tile, PAIRS.out_stride, TILE.gated)
 
 
-def _sizes(weight: Weight) -> tuple[int, int, int, int]:
-    """Outputs, units, and one expert's elements of data and of scales."""
-    return weight.outputs, weight.data.shape[-3], weight.data.stride(0), _scales(weight).stride(0)
+def _sizes(weight: Weight) -> Sizes:
+    return Sizes(weight.outputs, weight.data.shape[-3], weight.data.stride(0), _scales(weight).stride(0))
 
 
 def _scales(weight: Weight) -> Tensor:
@@ -172,14 +190,15 @@ class ExpertOps(Launcher):
             (hidden, out, routed.down, shared.down, False),
         ):
             tile = tiles.expert_tile(self.card, prefill, gated)
-            alike = form(weight) == form(shared_weight) and _scales(weight).dtype == _scales(shared_weight).dtype
+            weights = ExpertWeights(weight.data, _scales(weight), shared_weight.data, _scales(shared_weight))
+            routed_form, shared_form = form(weight), form(shared_weight)
+            alike = routed_form == shared_form and weights.scales.dtype == weights.shared_scales.dtype
             self.launch(
                 _experts, (cdiv(max(weight.outputs, shared_weight.outputs), tile.outputs), cdiv(rows, size) + jobs),
-                source, target, routing.experts, routing.weights, groups,
-                weight.data, _scales(weight), shared_weight.data, _scales(shared_weight), rows,
-                _sizes(weight), form(weight), _sizes(shared_weight), form(shared_weight), alike, scan,
-                source.shape[-1], target.shape[-1], choices, power_of_two(choices),
-                tile.outputs, size, tile.stages, gated, prefill, self.card.native,
+                source, target, routing.experts, routing.weights, groups, weights, rows,
+                _sizes(weight), routed_form, _sizes(shared_weight), shared_form, alike,
+                Pairs(choices, power_of_two(choices), scan, source.shape[-1], target.shape[-1]),
+                Tiling(tile.outputs, size, tile.stages, gated, prefill, self.card.native),
                 num_warps=tile.warps, maxnreg=tile.registers, overlap=not prefill,
             )  # fmt: skip
         return out

@@ -1,4 +1,9 @@
-"""Launching kernels so that each starts while the one ahead of it ends."""
+"""Launching kernels so that each starts while the one ahead of it ends.
+
+Arguments travel in NamedTuples: in capitals when known at compile time. Triton specialises on every integer in a
+tuple, whatever `do_not_specialize` says, so one that varies between launches must be an argument of its own.
+In Triton 3.6, a compile-time field must be given a `tl.constexpr` name before it goes into a shape.
+"""
 
 import os
 from collections.abc import Callable

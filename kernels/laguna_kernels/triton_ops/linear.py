@@ -1,4 +1,4 @@
-"""Dense 4, 8 and 16-bit matrix products."""
+"""Dense matrix products."""
 
 import torch
 import triton
@@ -9,7 +9,7 @@ from laguna_kernels.layout import Mlp, Weight
 from laguna_kernels.matrix import Matrix
 from laguna_kernels.triton_ops import packing, tiles
 from laguna_kernels.triton_ops.launch import Launcher, await_inputs, cdiv
-from laguna_kernels.triton_ops.product import finish, form, product
+from laguna_kernels.triton_ops.product import Tiling, finish, form, product
 
 ROW_TILE_GROUP = tl.constexpr(8)
 
@@ -18,23 +18,20 @@ ROW_TILE_GROUP = tl.constexpr(8)
 def _linear(
     x: tl.tensor, data: tl.tensor, scales: tl.tensor, out: tl.tensor,
     rows: int, inputs: int, outputs: int, units: int, count: int,
-    FORM: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, GATED: tl.constexpr,
-    PREFILL: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
+    FORM: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     # Programs that run together share a weight tile and a few row tiles, which keeps both in L2.
     tile, split = tl.program_id(1), tl.program_id(2)
     row_tile = tl.program_id(0)
-    if PREFILL:
+    if TILE.prefill:
         row_tile, split = row_tile + split * ROW_TILE_GROUP, 0
     await_inputs(OVERLAP)
-    if row_tile * ROWS >= rows:
+    if row_tile * TILE.rows >= rows:
         return
-    row = row_tile * ROWS + tl.arange(0, ROWS)
+    row = row_tile * TILE.rows + tl.arange(0, TILE.rows)
     real = row < rows
-    total = product(
-        x + row * inputs, real, data, scales, tile, split * count, count, units, FORM, OUTPUTS, STAGES, NATIVE, PREFILL
-    )
-    finish(total, out + (split * rows + row) * outputs, real, tile, outputs, GATED)
+    total = product(x + row * inputs, real, data, scales, tile, split * count, count, units, FORM, TILE)
+    finish(total, out + (split * rows + row) * outputs, real, tile, outputs, TILE.gated)
 
 
 class LinearOps(Launcher):
@@ -64,7 +61,7 @@ class LinearOps(Launcher):
         self.launch(
             _linear, grid,
             x, weight.data, weight.scales, out, rows, weight.inputs, padded, units, units // tile.splits,
-            form(weight), tile.outputs, tile.rows, tile.stages, gated, prefill, self.card.native,
+            form(weight), Tiling(tile.outputs, tile.rows, tile.stages, gated, prefill, self.card.native),
             num_warps=tile.warps, maxnreg=tile.registers, overlap=not prefill,
         )  # fmt: skip
         return out if padded == outputs else out[..., :outputs]

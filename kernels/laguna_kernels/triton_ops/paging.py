@@ -42,10 +42,10 @@ def rotate(x: tl.tensor, dims: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["host_pages"])
 def _sketch(
-    records: tl.tensor, host_pages: tl.tensor, physical: tl.tensor, means: tl.tensor, sizes: tl.tensor,
-    codes: tl.tensor, capacity: int, PAGE_STRIDE: tl.constexpr, RECORD: tl.constexpr, DIM: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    records: tl.tensor, host_pages: tl.tensor, physical: tl.tensor, sketch: Sketch, capacity: int,
+    PAGE_STRIDE: tl.constexpr, RECORD: tl.constexpr, DIM: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    means, sizes, codes = sketch
     await_inputs(OVERLAP)
     index, head, layer, heads = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(1)
     page = tl.load(physical + (layer * heads + head) * tl.num_programs(0) + index).to(tl.int64)
@@ -75,7 +75,7 @@ class PagingOps(Launcher):
 
     def sketch_pages(self, records: Tensor, sketch: Sketch, host_pages: Tensor, physical: Tensor) -> None:
         self.launch(
-            _sketch, tuple(reversed(physical.shape)), records, host_pages, physical.contiguous(),
-            sketch.means, sketch.sizes, sketch.codes, sketch.means.shape[1],
-            records.stride(0), records.shape[3], sketch.means.shape[3], num_warps=8, overlap=False,
+            _sketch, tuple(reversed(physical.shape)), records, host_pages, physical.contiguous(), sketch,
+            sketch.means.shape[1], records.stride(0), records.shape[3], sketch.means.shape[3],
+            num_warps=8, overlap=False,
         )  # fmt: skip

@@ -3,19 +3,37 @@
 Weights are the left operand, so they are unpacked in registers and a handful of rows wastes little of the tile.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from laguna_kernels import formats
 from laguna_kernels.layout import Weight
 
-PLAIN = tl.constexpr(formats.Plain.kernel)
-Form = tuple[int, int, int, int]
+PLAIN, INTEGER = map(tl.constexpr, (formats.Plain.kernel, formats.Integer.kernel))
+
+
+class Form(NamedTuple):
+    """A weight's format, and the words in one row of a unit."""
+
+    kernel: int
+    bits: int
+    group: int
+    words: int
+
+
+class Tiling(NamedTuple):
+    outputs: int
+    rows: int
+    stages: int
+    gated: bool  # the outputs are interleaved gate and up rows
+    prefill: bool
+    native: bool
 
 
 def form(weight: Weight) -> Form:
-    """What `product` must know at compile time: bits, group, words per row of a unit, and the format's branch."""
-    return weight.format.bits, weight.format.group, weight.data.shape[-1], weight.format.kernel
+    return Form(weight.format.kernel, weight.format.bits, weight.format.group, weight.data.shape[-1])
 
 
 @triton.jit
@@ -54,34 +72,33 @@ def load_scale(scales: tl.tensor, offsets: tl.tensor) -> tl.tensor:
 @triton.jit
 def product(
     x_rows: tl.tensor, real: tl.tensor, data: tl.tensor, scales: tl.tensor,
-    tile: tl.tensor, first: tl.tensor, count: tl.tensor, units: tl.tensor,
-    FORM: tl.constexpr, OUTPUTS: tl.constexpr, STAGES: tl.constexpr, NATIVE: tl.constexpr, PREFILL: tl.constexpr,
+    tile: tl.tensor, first: tl.tensor, count: tl.tensor, units: tl.tensor, FORM: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """float32 [OUTPUTS, rows], over `count` of the weight's `units` of inputs from `first`."""
-    BITS: tl.constexpr = FORM[0]
-    GROUP: tl.constexpr = FORM[1]
-    WORDS: tl.constexpr = FORM[2]
-    FIELDS: tl.constexpr = 16 // BITS
+    """float32 [TILE.outputs, rows], over `count` of the weight's `units` of inputs from `first`."""
+    OUTPUTS: tl.constexpr = TILE.outputs
+    GROUP: tl.constexpr = FORM.group
+    WORDS: tl.constexpr = FORM.words
+    FIELDS: tl.constexpr = 16 // FORM.bits
     dtype: tl.constexpr = x_rows.dtype.element_ty
     output, word = tile * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, WORDS)
     strip, within, real = output // 32, output % 32, real[None, :]
     data += ((strip * units + first) * (32 * WORDS) + within * WORDS)[:, None] + word[None, :]
     x = x_rows[None, :] + (first * (FIELDS * WORDS) + word)[:, None]
     total = tl.zeros((OUTPUTS, x_rows.shape[0]), tl.float32)
-    for unit in tl.range(first, first + count, num_stages=STAGES):
+    for unit in tl.range(first, first + count, num_stages=TILE.stages):
         words = tl.load(data)
-        if FORM[3] == PLAIN:
+        if FORM.kernel == PLAIN:
             total = tl.dot(words, tl.load(x, real, 0.0), total, input_precision="ieee")
-        else:
+        elif FORM.kernel == INTEGER:
             term = tl.zeros_like(total)
             for field in tl.static_range(FIELDS):
                 if field * WORDS % GROUP == 0 or field == 0:
                     group = (unit * FIELDS + field) * WORDS // GROUP
                     offsets = (strip * (units * FIELDS * WORDS // GROUP) + group) * 32 + within
                     scale = load_scale(scales, offsets)[:, None]
-                values = unpack(words, field, BITS, NATIVE).to(dtype)
+                values = unpack(words, field, FORM.bits, TILE.native).to(dtype)
                 inputs = tl.load(x + field * WORDS, real, 0.0)
-                if PREFILL:  # a second accumulator would not fit, so scale the weights
+                if TILE.prefill:  # a second accumulator would not fit, so scale the weights
                     total = tl.dot(values * scale.to(dtype), inputs, total, input_precision="ieee")
                 else:
                     term = tl.dot(values, inputs, term, input_precision="ieee")

@@ -11,6 +11,24 @@ from laguna_kernels.layout import Cache, WindowCache
 from laguna_kernels.triton_ops.launch import PAGE, Launcher, await_inputs
 
 
+class Resident(NamedTuple):
+    """A cache's pages on the device. Strides are of the table, or of a ring's records, which have none."""
+
+    records: Tensor
+    table: Tensor | None
+    slot_stride: int
+    head_stride: int
+
+
+class Streamed(NamedTuple):
+    """A cache's pages in host memory."""
+
+    table: Tensor
+    addresses: Tensor
+    slot_stride: int
+    layer_offset: int  # within a host page
+
+
 class Place(NamedTuple):
     """A cache's geometry, known at compile time. Strides count elements of the records."""
 
@@ -20,46 +38,45 @@ class Place(NamedTuple):
     record: int
 
 
-def cache_arguments(cache: Cache) -> tuple[Tensor, Tensor | None, int, int, tuple[int, ...]]:
-    """Records, table, the stride of a slot and of a head in whichever of the two has slots, and the `Place`."""
+class HeadShape(NamedTuple):
+    kv: int
+    group: int  # query heads for each KV head
+    dim: int
+
+
+def resident(cache: Cache) -> tuple[Resident, Place]:
     records = cache.records
+    shape, strides = records.shape, records.stride()
     if isinstance(cache, WindowCache):
-        place = Place(cache.window, records.shape[1], records.stride(1), records.shape[3])
-        return records, None, records.stride(0), 0, tuple(place)
-    place = Place(0, 0, records.stride(0), records.shape[2])
-    return records, cache.table, cache.table.stride(0), cache.table.stride(1), tuple(place)
+        return Resident(records, None, strides[0], 0), Place(cache.window, shape[1], strides[1], shape[3])
+    return Resident(records, cache.table, *cache.table.stride()[:2]), Place(0, 0, strides[0], shape[2])
 
 
-def host_arguments(cache: Cache) -> tuple[Tensor | None, Tensor | None, int, int]:
-    """The streamed host pages' table, addresses, slot stride, and this layer's offset in a host page."""
-    if isinstance(cache, WindowCache) or cache.streamed is None:
-        return None, None, 0, 0
-    host = cache.streamed
-    return host.table, host.addresses, host.table.stride(0), cache.layer * cache.records[0].numel()
+def streamed(cache: Cache) -> Streamed | None:
+    if isinstance(cache, WindowCache) or (host := cache.streamed) is None:
+        return None
+    return Streamed(host.table, host.addresses, host.table.stride(0), cache.layer * cache.records.shape[1:].numel())
 
 
 @triton.jit
 def resident_record(
-    records: tl.tensor, table: tl.tensor, slot_stride: int, head_stride: int,
-    slot: tl.tensor, head: tl.tensor, page: tl.tensor, dropped: tl.tensor, PLACE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    cache: Resident, PLACE: tl.constexpr, slot: tl.tensor, head: tl.tensor, page: tl.tensor, dropped: tl.tensor
+) -> tl.tensor:
     # A pool can pass 2**31 elements.
-    if table is None:
-        offset = slot.to(tl.int64) * slot_stride + page % PLACE[1] * PLACE[2]
+    if cache.table is None:
+        offset = slot.to(tl.int64) * cache.slot_stride + page % PLACE.ring_pages * PLACE.page_stride
     else:
-        offset = (
-            tl.load(table + slot.to(tl.int64) * slot_stride + head * head_stride + page - dropped).to(tl.int64)
-            * PLACE[2]
-        )
-    return records + offset + head * PLACE[3]
+        listed = cache.table + slot.to(tl.int64) * cache.slot_stride + head * cache.head_stride + page - dropped
+        offset = tl.load(listed).to(tl.int64) * PLACE.page_stride
+    return cache.records + offset + head * PLACE.record
 
 
 @triton.jit
 def host_record(
-    records: tl.tensor, host_table: tl.tensor, addresses: tl.tensor, page: tl.tensor, offset: tl.tensor
+    records: tl.tensor, table: tl.tensor, addresses: tl.tensor, page: tl.tensor, offset: tl.tensor
 ) -> tl.tensor:
     """Kernels read pinned host memory as fast as a copy would."""
-    return tl.multiple_of(tl.load(addresses + tl.load(host_table + page)).to(records.dtype) + offset, 16)
+    return tl.multiple_of(tl.load(addresses + tl.load(table + page)).to(records.dtype) + offset, 16)
 
 
 @triton.jit
@@ -80,24 +97,19 @@ def load_vectors(record: tl.tensor, which: tl.tensor, DIM: tl.constexpr) -> tl.t
 @triton.jit(do_not_specialize=["slot", "first", "dropped"])
 def _stage(
     out: tl.tensor, length: int, slot: int, first: int, dropped: int,
-    host_table: tl.tensor, addresses: tl.tensor, host_stride: int, layer_offset: int,
-    records: tl.tensor, table: tl.tensor, slot_stride: int, head_stride: int, PLACE: tl.constexpr,
-    DIM: tl.constexpr, OVERLAP: tl.constexpr,
+    host: Streamed, cache: Resident, PLACE: tl.constexpr, DIM: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(OVERLAP)
     index, head, which = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     page = first + index
-    record = resident_record(
-        records, table, slot_stride, head_stride, slot, head, tl.maximum(page, dropped), dropped, PLACE
-    )
+    record = resident_record(cache, PLACE, slot, head, tl.maximum(page, dropped), dropped)
     vectors = tl.zeros((PAGE, DIM), tl.float32)
-    if host_table is None:
+    if host is None:
         vectors = load_vectors(record, which, DIM)
     elif page < dropped:
-        offset = layer_offset + head * PLACE[3]
-        vectors = load_vectors(
-            host_record(records, host_table + slot * host_stride, addresses, page, offset), which, DIM
-        )
+        offset = host.layer_offset + head * PLACE.record
+        on_host = host_record(cache.records, host.table + slot * host.slot_stride, host.addresses, page, offset)
+        vectors = load_vectors(on_host, which, DIM)
     else:
         vectors = load_vectors(record, which, DIM)
     vector = (head * 2 + which) * length + index * PAGE + tl.arange(0, PAGE)
@@ -111,6 +123,6 @@ def stage(ops: Launcher, cache: Cache, slot: int, pages: range, dropped: int, le
     if pages:
         ops.launch(
             _stage, (len(pages), heads, 2), out, length, slot, pages.start, dropped,
-            *host_arguments(cache), *cache_arguments(cache), dim, overlap=False,
+            streamed(cache), *resident(cache), dim, overlap=False,
         )  # fmt: skip
     return out

@@ -1,5 +1,7 @@
 """QK norm, RoPE, the output gate and the cache write, in one kernel."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -20,7 +22,25 @@ from laguna_kernels.triton_ops.launch import (
     cdiv,
 )
 from laguna_kernels.triton_ops.norm import load_parts
-from laguna_kernels.triton_ops.records import cache_arguments, record_scales, resident_record, stage
+from laguna_kernels.triton_ops.records import HeadShape, Resident, record_scales, resident, resident_record, stage
+
+
+class Projection(NamedTuple):
+    parts: Tensor
+    term_stride: int
+    row_stride: int
+    angles: Tensor
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    eps: float
+
+
+class Outputs(NamedTuple):
+    queries: Tensor
+    gates: Tensor
+    history: Tensor | None
+    history_stride: int
+    window: Tensor | None
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -38,14 +58,15 @@ def _angles(
 
 @triton.jit(do_not_specialize=["width", "window_first"])
 def _store(
-    parts: tl.tensor, term_stride: int, row_stride: int, angles: tl.tensor, q_norm: tl.tensor, k_norm: tl.tensor,
-    eps: float, control: tl.tensor, width: int, queries: tl.tensor, gates: tl.tensor, history: tl.tensor,
-    history_stride: int, window: tl.tensor, window_first: int, window_length: int,
-    records: tl.tensor, table: tl.tensor, slot_stride: int, head_stride: int, PLACE: tl.constexpr,
-    TERMS: tl.constexpr, KV: tl.constexpr, GROUP: tl.constexpr, VECTORS: tl.constexpr, DIM: tl.constexpr,
+    source: Projection, control: tl.tensor, width: int, out: Outputs, window_first: int, window_length: int,
+    cache: Resident, PLACE: tl.constexpr, HEADS: tl.constexpr, TERMS: tl.constexpr, VECTORS: tl.constexpr,
     HALF: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one row's key, value and group of queries as the vectors of one tile."""
+    KV: tl.constexpr = HEADS.kv
+    GROUP: tl.constexpr = HEADS.group
+    DIM: tl.constexpr = HEADS.dim
+    parts, term_stride, row_stride, angles, q_norm, k_norm, eps = source
     row, head = tl.program_id(0), tl.program_id(1)
     vector, dim = tl.arange(0, VECTORS)[:, None], tl.arange(0, DIM)[None, :]
     is_value, is_query, exists = vector == 1, (vector >= 2) & (vector < GROUP + 2), vector < GROUP + 2
@@ -53,7 +74,7 @@ def _store(
     partner = tl.where(rotates, (dim + HALF) % (2 * HALF), dim)
     if HALF & (HALF - 1) == 0:
         partner = tl.max_contiguous(tl.multiple_of(partner, (1, HALF)), (1, HALF))
-    if q_norm is not None:
+    if source.q_norm is not None:
         gain = tl.where(is_query, tl.load(q_norm + dim), tl.load(k_norm + dim)).to(tl.float32)
         partner_gain = tl.where(is_query, tl.load(q_norm + partner), tl.load(k_norm + partner)).to(tl.float32)
     cos = tl.load(angles + row * 2 * HALF + dim % HALF, rotates, 1.0)
@@ -62,15 +83,15 @@ def _store(
     slot, count, offset = tl.load(control + SLOT), tl.load(control + COUNT), row % width
     start, dropped = tl.load(control + START), tl.load(control + SHIFT) // PAGE
     position, page = start + offset, tl.where(offset < count, (start + offset) // PAGE, dropped)
-    record = resident_record(records, table, slot_stride, head_stride, slot, head, page, dropped, PLACE)
+    record = resident_record(cache, PLACE, slot, head, page, dropped)
     await_inputs(OVERLAP)
 
     query_head = head * GROUP + vector - 2
-    source = parts + row * row_stride + tl.where(vector < 2, vector * KV + head, 2 * KV + query_head) * DIM
-    plain = load_parts(source + dim, exists, term_stride, TERMS)
-    x, other = plain, load_parts(source + partner, exists, term_stride, TERMS)
+    fused = parts + row * row_stride + tl.where(vector < 2, vector * KV + head, 2 * KV + query_head) * DIM
+    plain = load_parts(fused + dim, exists, term_stride, TERMS)
+    x, other = plain, load_parts(fused + partner, exists, term_stride, TERMS)
     gate = tl.full((VECTORS, 1), 1.0, tl.float32)
-    if q_norm is not None:
+    if source.q_norm is not None:
         raw = load_parts(parts + row * row_stride + (2 + GROUP) * KV * DIM + query_head, is_query, term_stride, TERMS)
         gate = tl.maximum(raw, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(raw)))
         size = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
@@ -81,25 +102,25 @@ def _store(
     from_end = tl.zeros_like(vector) + count - offset
 
     if GROUP > 0:
-        rounded = x.to(queries.dtype.element_ty)
-        tl.store(queries + (row * KV * GROUP + query_head) * DIM + dim, rounded, is_query)
-        tl.store(gates + row * KV * GROUP + query_head, gate, is_query)
-        if history is not None:
-            history += slot.to(tl.int64) * history_stride
+        rounded = x.to(out.queries.dtype.element_ty)
+        tl.store(out.queries + (row * KV * GROUP + query_head) * DIM + dim, rounded, is_query)
+        tl.store(out.gates + row * KV * GROUP + query_head, gate, is_query)
+        if out.history is not None:
+            history = out.history + slot.to(tl.int64) * out.history_stride
             index = position % QUERY_HISTORY * KV * GROUP + query_head
             tl.store(history + index * DIM + dim, rounded, is_query & (from_end <= QUERY_HISTORY))
-        if window is not None:
+        if out.window is not None:
             index = (head * 2 + vector) * window_length + position - window_first
-            tl.store(window + index * DIM + dim, rounded, vector < 2)
+            tl.store(out.window + index * DIM + dim, rounded, vector < 2)
 
     index, kept = vector * PAGE + position % PAGE, vector < 2
-    if table is None:
-        kept &= from_end <= PLACE[1] * PAGE  # a chunk longer than the ring leaves only its end
-    if records.dtype.element_ty == tl.int8:
+    if cache.table is None:
+        kept &= from_end <= PLACE.ring_pages * PAGE  # a chunk longer than the ring leaves only its end
+    if record.dtype.element_ty == tl.int8:
         step = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-20) / 127
         tl.store(record_scales(record, DIM) + index, step, kept)
         x = tl.floor(x / step + 0.5)
-    tl.store(record + index * DIM + dim, x.to(records.dtype.element_ty), kept)
+    tl.store(record + index * DIM + dim, x.to(record.dtype.element_ty), kept)
 
 
 class RopeOps(Launcher):
@@ -123,11 +144,11 @@ class RopeOps(Launcher):
             length = cdiv(rows.chunk.start + total - first, layout.PAGE) * layout.PAGE
             pages = range(first // layout.PAGE, cdiv(rows.chunk.start, layout.PAGE))
             window = stage(self, cache, rows.chunk.slot, pages, 0, length, heads.dim)
+        source = Projection(parts, *parts.stride()[:2], angles, heads.q_norm, heads.k_norm, heads.eps)
+        out = Outputs(queries, gates, history, 0 if history is None else history.stride(0), window)
         self.launch(
-            _store, (total, heads.kv), parts, parts.stride(0), parts.stride(1), angles, heads.q_norm, heads.k_norm,
-            heads.eps, rows.control, rows.width, queries, gates, history, 0 if history is None else history.stride(0),
-            window, first, length, *cache_arguments(cache),
-            parts.shape[0], heads.kv, group, power_of_two(group + 2), heads.dim, heads.rotated // 2,
+            _store, (total, heads.kv), source, rows.control, rows.width, out, first, length, *resident(cache),
+            HeadShape(heads.kv, group, heads.dim), parts.shape[0], power_of_two(group + 2), heads.rotated // 2,
             num_warps=2 if rows.prefill else 8, overlap=not rows.prefill,
         )  # fmt: skip
         return Queries(queries, gates, window)

@@ -10,11 +10,13 @@ from laguna_kernels.triton_ops import tiles
 from laguna_kernels.triton_ops.launch import PAGE, Launcher, await_inputs, cdiv
 from laguna_kernels.triton_ops.paging import rotate
 from laguna_kernels.triton_ops.product import load_scale
+from laguna_kernels.triton_ops.records import HeadShape
 from laguna_kernels.triton_ops.step_attention import LOG2_E, NO_KEY_YET
 
 # A page's keys are centred on their mean, so its best key scores about 0 or more. This offset then does the work of a
 # running maximum. A page's mass is capped at 2 ** 190 times that of its mean key.
 OFFSET = tl.constexpr(64.0)
+PER_NAT = tl.constexpr(LOG2_E)
 
 
 @triton.jit
@@ -76,22 +78,25 @@ def _log_mass(total: tl.tensor, mean: tl.tensor, q: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["pairs", "count"], do_not_specialize_on_alignment=["host_pages"])
 def _mass(
-    queries: tl.tensor, host_pages: tl.tensor, means: tl.tensor, sizes: tl.tensor, codes: tl.tensor, out: tl.tensor,
-    pairs: int, count: int, LOG2_E: tl.constexpr, KV: tl.constexpr, DIM: tl.constexpr, PAGES: tl.constexpr,
-    WIDE: tl.constexpr, NARROW: tl.constexpr, STAGES: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
+    queries: tl.tensor, host_pages: tl.tensor, sketch: Sketch, out: tl.tensor, pairs: int, count: int,
+    HEADS: tl.constexpr, TILE: tl.constexpr, NARROW: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile's rows are one key from each of its pages. So keys go from their codes to the tensor cores in registers,
     and a page's sum stays in one thread. Queries come in two tiles, because their number is no power of two."""
+    DIM: tl.constexpr = HEADS.dim
+    PAGES: tl.constexpr = TILE.outputs
+    WIDE: tl.constexpr = TILE.rows
+    means, sizes, codes = sketch
     await_inputs(OVERLAP)
     page, head = tl.program_id(1) * PAGES + tl.arange(0, PAGES)[:, None], tl.program_id(2)
     first = tl.program_id(0) * (WIDE + NARROW)
     wide, narrow = first + tl.arange(0, WIDE)[None, :], first + WIDE + tl.arange(0, NARROW)[None, :]
     queries += head * pairs * DIM
     q = _load_queries(queries, wide, pairs, DIM), _load_queries(queries, narrow, pairs, DIM)
-    items = tl.load(host_pages + page, page < count, 0) * KV + head
+    items = tl.load(host_pages + page, page < count, 0) * HEADS.kv + head
     wide_total, narrow_total = tl.zeros((PAGES, WIDE), tl.float32), tl.zeros((PAGES, NARROW), tl.float32)
     WORDS: tl.constexpr = DIM // 8
-    for offset in tl.range(0, PAGE, num_stages=STAGES):
+    for offset in tl.range(0, PAGE, num_stages=TILE.stages):
         key = items * PAGE + offset
         words = tl.load(codes.to(tl.pointer_type(tl.int16)) + key * WORDS + tl.arange(0, WORDS)[None, :])
         keys, size = _unpack_keys(words, NATIVE).to(q[0].dtype), 0.5 * load_scale(sizes, key)
@@ -100,8 +105,8 @@ def _mass(
         narrow_total += tl.exp2(scores[1] * size - OFFSET)
     mean = tl.load(means + items * DIM + _unpacked_order(DIM)[None, :])
     out += head * pairs * count + page
-    tl.store(out + wide * count, _log_mass(wide_total, mean, q[0]) / LOG2_E, (wide < pairs) & (page < count))
-    tl.store(out + narrow * count, _log_mass(narrow_total, mean, q[1]) / LOG2_E, (narrow < pairs) & (page < count))
+    tl.store(out + wide * count, _log_mass(wide_total, mean, q[0]) / PER_NAT, (wide < pairs) & (page < count))
+    tl.store(out + narrow * count, _log_mass(narrow_total, mean, q[1]) / PER_NAT, (narrow < pairs) & (page < count))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -149,8 +154,8 @@ class ScoringOps(Launcher):
         )  # fmt: skip
         self.launch(
             _mass, (cdiv(pairs, tile.rows + narrow), cdiv(count, tile.outputs), kv),
-            rotated, host_pages, sketch.means[layer], sketch.sizes[layer], sketch.codes[layer], out, pairs, count,
-            LOG2_E, kv, dim, tile.outputs, tile.rows, narrow, tile.stages, self.card.native,
+            rotated, host_pages, Sketch(sketch.means[layer], sketch.sizes[layer], sketch.codes[layer]), out, pairs,
+            count, HeadShape(kv, heads // kv, dim), tile, narrow, self.card.native,
             num_warps=tile.warps, maxnreg=tile.registers, overlap=False,
         )  # fmt: skip
         return out

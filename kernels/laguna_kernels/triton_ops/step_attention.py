@@ -25,11 +25,14 @@ from laguna_kernels.triton_ops.launch import (
 )
 from laguna_kernels.triton_ops.product import unpack
 from laguna_kernels.triton_ops.records import (
-    cache_arguments,
-    host_arguments,
+    HeadShape,
+    Resident,
+    Streamed,
     host_record,
     record_scales,
+    resident,
     resident_record,
+    streamed,
 )
 
 LOG2_E = 1.4426950408889634
@@ -99,44 +102,45 @@ def _take_page(
 @triton.jit(do_not_specialize=["width"])
 def _attend_split(
     queries: tl.tensor, control: tl.tensor, partial: tl.tensor, log_mass: tl.tensor, width: int, scale: float,
-    host_table: tl.tensor, addresses: tl.tensor, host_stride: int, layer_offset: int,
-    records: tl.tensor, table: tl.tensor, slot_stride: int, head_stride: int, PLACE: tl.constexpr,
-    KV: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, TILE: tl.constexpr, SPLITS: tl.constexpr,
-    STAGES: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
+    host: Streamed, cache: Resident, PLACE: tl.constexpr, HEADS: tl.constexpr, TILE: tl.constexpr,
+    NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    WINDOW: tl.constexpr = PLACE[0]
+    KV: tl.constexpr = HEADS.kv
+    GROUP: tl.constexpr = HEADS.group
+    DIM: tl.constexpr = HEADS.dim
+    ROWS: tl.constexpr = TILE.rows
     tile, split, head, sequence = tl.program_id(0), tl.program_id(1) // KV, tl.program_id(1) % KV, tl.program_id(2)
     control += sequence * FIELDS
     slot, start = tl.load(control + SLOT), tl.load(control + START)
     count, shift = tl.load(control + COUNT), tl.load(control + SHIFT)
-    first = _next_page(_first_page(start, shift, WINDOW, host_table is not None), split, SPLITS)
+    first = _next_page(_first_page(start, shift, PLACE.window, host is not None), split, TILE.splits)
     end = tl.cdiv(start + count, PAGE)
     await_inputs(OVERLAP)
-    if (tile * TILE >= count * GROUP) | (first >= end):
+    if (tile * ROWS >= count * GROUP) | (first >= end):
         return
     # A tile's rows are (position, query head) pairs of one KV head.
-    pair, half = tile * TILE + tl.arange(0, TILE), tl.arange(0, DIM // 2)[None, :]
+    pair, half = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, DIM // 2)[None, :]
     real, positions = pair < count * GROUP, start + pair // GROUP
     vector = ((sequence * width + pair // GROUP) * KV + head) * GROUP + pair % GROUP
-    INT8: tl.constexpr = records.dtype.element_ty == tl.int8
+    INT8: tl.constexpr = cache.records.dtype.element_ty == tl.int8
     queries += vector[:, None] * DIM
     if INT8:
-        q = tl.split(tl.reshape(tl.load(queries + tl.arange(0, DIM)[None, :], real[:, None], 0.0), (TILE, DIM // 2, 2)))
+        q = tl.split(tl.reshape(tl.load(queries + tl.arange(0, DIM)[None, :], real[:, None], 0.0), (ROWS, DIM // 2, 2)))
     else:
         q = tl.load(queries + half, real[:, None], 0.0), tl.load(queries + DIM // 2 + half, real[:, None], 0.0)
-    zeros = tl.zeros((TILE, DIM // 2), tl.float32)
-    state = tl.full((TILE,), NO_KEY_YET, tl.float32), tl.zeros((TILE,), tl.float32), zeros, zeros
+    zeros = tl.zeros((ROWS, DIM // 2), tl.float32)
+    state = tl.full((ROWS,), NO_KEY_YET, tl.float32), tl.zeros((ROWS,), tl.float32), zeros, zeros
     dropped = shift // PAGE
-    if host_table is not None:
-        for page in tl.range(first, dropped, SPLITS, num_stages=STAGES):
-            offset = layer_offset + head * PLACE[3]
-            on_host = host_record(records, host_table + slot * host_stride, addresses, page, offset)
-            state = _take_page(q, on_host, positions - page * PAGE, state, scale, WINDOW, NATIVE)
-        first = _next_page(dropped, split, SPLITS)
-    for page in tl.range(first, end, SPLITS, num_stages=STAGES):
-        record = resident_record(records, table, slot_stride, head_stride, slot, head, page, dropped, PLACE)
-        state = _take_page(q, record, positions - page * PAGE, state, scale, WINDOW, NATIVE)
-    part, mass = vector * SPLITS + split, tl.maximum(state[1], 1e-30)
+    if host is not None:
+        for page in tl.range(first, dropped, TILE.splits, num_stages=TILE.stages):
+            offset = host.layer_offset + head * PLACE.record
+            on_host = host_record(cache.records, host.table + slot * host.slot_stride, host.addresses, page, offset)
+            state = _take_page(q, on_host, positions - page * PAGE, state, scale, PLACE.window, NATIVE)
+        first = _next_page(dropped, split, TILE.splits)
+    for page in tl.range(first, end, TILE.splits, num_stages=TILE.stages):
+        record = resident_record(cache, PLACE, slot, head, page, dropped)
+        state = _take_page(q, record, positions - page * PAGE, state, scale, PLACE.window, NATIVE)
+    part, mass = vector * TILE.splits + split, tl.maximum(state[1], 1e-30)
     dtype: tl.constexpr = partial.dtype.element_ty
     means = (state[2] / mass[:, None]).to(dtype), (state[3] / mass[:, None]).to(dtype)
     partial += part[:, None] * DIM
@@ -180,16 +184,16 @@ def attend_step(ops: Launcher, queries: Queries, cache: Cache, rows: Rows) -> Te
     tile = tiles.step_attention_tile(ops.card, window)
     partial = ops.empty(total, heads, tile.splits, dim)
     log_mass = ops.empty(total, heads, tile.splits, dtype=torch.float32)
-    host = host_arguments(cache)
+    host = streamed(cache)
     ops.launch(
         _attend_split, (cdiv(rows.width * heads // kv, tile.rows), tile.splits * kv, rows.control.shape[0]),
         queries.values, rows.control, partial, log_mass, rows.width, dim**-0.5 * LOG2_E,
-        *host, *cache_arguments(cache), kv, heads // kv, dim, tile.rows, tile.splits, tile.stages,
-        ops.card.native, num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
+        host, *resident(cache), HeadShape(kv, heads // kv, dim), tile, ops.card.native,
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
     )  # fmt: skip
     out = ops.empty(total, heads * dim)
     ops.launch(
         _merge, (heads, total), partial, log_mass, queries.gates, rows.control, out, rows.width,
-        window, host[0] is not None, dim, tile.splits, power_of_two(tile.splits), num_warps=1,
+        window, host is not None, dim, tile.splits, power_of_two(tile.splits), num_warps=1,
     )  # fmt: skip
     return out

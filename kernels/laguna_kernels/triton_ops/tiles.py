@@ -6,6 +6,7 @@ number of rows and never on autotuning. That is what makes a row's bits independ
 
 from dataclasses import dataclass
 from math import gcd
+from typing import NamedTuple
 
 from laguna_kernels.layout import Weight
 
@@ -30,8 +31,7 @@ class Card:
         return self.capability in (90, 100, 103)
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     outputs: int  # weight rows, or keys
     rows: int
     warps: int

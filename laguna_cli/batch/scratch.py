@@ -1,8 +1,8 @@
 """Private temporary files for what grows with the number of rows, so that memory does not."""
 
 import contextlib
+import gzip
 import hashlib
-import lzma
 import pickle
 import sqlite3
 import tempfile
@@ -24,12 +24,12 @@ def temporary_disk() -> Iterator[None]:
 
 
 class Spool:
-    """A list that is written, sealed, and then read in order. What neighbouring items share takes no room."""
+    """A list that is written, sealed, and then read in order. It is compressed."""
 
     def __init__(self) -> None:
         with temporary_disk():
             self._file = tempfile.TemporaryFile()  # noqa: SIM115 - closed by close()
-        self._writer = lzma.LZMAFile(self._file, "wb", preset=1)  # noqa: SIM115
+            self._writer = gzip.GzipFile("", "wb", 6, self._file)
         self._length = 0
 
     def append(self, item: object) -> None:
@@ -43,7 +43,7 @@ class Spool:
             self._file.seek(0)
 
     def __iter__(self) -> Iterator[Any]:
-        with lzma.LZMAFile(self._file) as reader:
+        with gzip.GzipFile("", "rb", fileobj=self._file) as reader:
             for _ in range(self._length):
                 yield pickle.load(reader)
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -37,6 +39,7 @@ class Worklist:
     ) -> None:
         self._setup, self._choices, self._prompter, self._say = setup, choices, prompter, say
         self._spool = Spool()
+        self._last_ids: tuple[int, ...] = ()
         self._misspelt: Counter[str] = Counter()
         self.kept = Tally()  # rows that an earlier run finished
         self.questions = 0
@@ -103,17 +106,29 @@ class Worklist:
                 self._say(f"{row.place}: warning: {key!r:.60} {doubt}. It has no effect, and is copied to the result.")
 
     def _add(self, row: Row, task: Question | Problem) -> None:
+        shared = 0  # tokens that the last prompt starts with too, such as a long --system; they are stored once
         if isinstance(task, Problem):
             self.problems += 1
             self._say(f"{row.place}: {task.message}")
         else:
             self.questions += 1
-            self.prompt_tokens += len(task.prompt.token_ids)
-            self.longest_prompt = max(self.longest_prompt, len(task.prompt.token_ids))
-        self._spool.append((dataclasses.replace(row, fields=row.extra), task))
+            ids = task.prompt.token_ids
+            self.prompt_tokens += len(ids)
+            self.longest_prompt = max(self.longest_prompt, len(ids))
+            shared = sum(itertools.takewhile(bool, map(operator.eq, ids, self._last_ids)))
+            self._last_ids, task = ids, _with_ids(task, ids[shared:])
+        self._spool.append((dataclasses.replace(row, fields=row.extra), task, shared))
 
     def __iter__(self) -> Iterator[Job]:
-        return iter(self._spool)
+        ids: tuple[int, ...] = ()
+        for row, task, shared in self._spool:
+            if isinstance(task, Question):
+                task = _with_ids(task, ids := ids[:shared] + task.prompt.token_ids)
+            yield row, task
 
     def close(self) -> None:
         self._spool.close()
+
+
+def _with_ids(question: Question, ids: tuple[int, ...]) -> Question:
+    return dataclasses.replace(question, prompt=dataclasses.replace(question.prompt, token_ids=ids))

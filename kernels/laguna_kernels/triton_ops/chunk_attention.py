@@ -21,12 +21,12 @@ SEGMENT = 16384
 
 
 class Buffers(NamedTuple):
-    queries: Tensor
-    gates: Tensor
-    staged: Tensor
-    out: Tensor
-    totals: Tensor | None  # with `state`, the softmax that is carried from one segment to the next
-    state: Tensor | None
+    queries: tl.tensor
+    gates: tl.tensor
+    staged: tl.tensor
+    out: tl.tensor
+    totals: tl.tensor | None  # with `state`, the softmax that is carried from one segment to the next
+    state: tl.tensor | None
 
 
 @triton.jit

@@ -21,10 +21,10 @@ UNGROUPED_ROWS = 16
 
 
 class ExpertWeights(NamedTuple):
-    data: Tensor  # the routed experts, stacked
-    scales: Tensor
-    shared_data: Tensor
-    shared_scales: Tensor
+    data: tl.tensor  # the routed experts, stacked
+    scales: tl.tensor
+    shared_data: tl.tensor
+    shared_scales: tl.tensor
 
 
 class Sizes(NamedTuple):

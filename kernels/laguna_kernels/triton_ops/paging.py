@@ -42,7 +42,7 @@ def rotate(x: tl.tensor, dims: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["host_pages"])
 def _sketch(
-    records: tl.tensor, host_pages: tl.tensor, physical: tl.tensor, sketch: Sketch, capacity: int,
+    records: tl.tensor, host_pages: tl.tensor, physical: tl.tensor, sketch: tl.tuple, capacity: int,
     PAGE_STRIDE: tl.constexpr, RECORD: tl.constexpr, DIM: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     means, sizes, codes = sketch

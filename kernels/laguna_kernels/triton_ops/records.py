@@ -14,8 +14,8 @@ from laguna_kernels.triton_ops.launch import PAGE, Launcher, await_inputs
 class Resident(NamedTuple):
     """A cache's pages on the device. Strides are of the table, or of a ring's records, which have none."""
 
-    records: Tensor
-    table: Tensor | None
+    records: tl.tensor
+    table: tl.tensor | None
     slot_stride: int
     head_stride: int
 
@@ -23,8 +23,8 @@ class Resident(NamedTuple):
 class Streamed(NamedTuple):
     """A cache's pages in host memory."""
 
-    table: Tensor
-    addresses: Tensor
+    table: tl.tensor
+    addresses: tl.tensor
     slot_stride: int
     layer_offset: int  # within a host page
 

@@ -26,21 +26,21 @@ from laguna_kernels.triton_ops.records import HeadShape, Resident, record_scales
 
 
 class Projection(NamedTuple):
-    parts: Tensor
+    parts: tl.tensor
     term_stride: int
     row_stride: int
-    angles: Tensor
-    q_norm: Tensor | None
-    k_norm: Tensor | None
+    angles: tl.tensor
+    q_norm: tl.tensor | None
+    k_norm: tl.tensor | None
     eps: float
 
 
 class Outputs(NamedTuple):
-    queries: Tensor
-    gates: Tensor
-    history: Tensor | None
+    queries: tl.tensor
+    gates: tl.tensor
+    history: tl.tensor | None
     history_stride: int
-    window: Tensor | None
+    window: tl.tensor | None
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -144,7 +144,7 @@ class RopeOps(Launcher):
             length = cdiv(rows.chunk.start + total - first, layout.PAGE) * layout.PAGE
             pages = range(first // layout.PAGE, cdiv(rows.chunk.start, layout.PAGE))
             window = stage(self, cache, rows.chunk.slot, pages, 0, length, heads.dim)
-        source = Projection(parts, *parts.stride()[:2], angles, heads.q_norm, heads.k_norm, heads.eps)
+        source = Projection(parts, parts.stride(0), parts.stride(1), angles, heads.q_norm, heads.k_norm, heads.eps)
         out = Outputs(queries, gates, history, 0 if history is None else history.stride(0), window)
         self.launch(
             _store, (total, heads.kv), source, rows.control, rows.width, out, first, length, *resident(cache),

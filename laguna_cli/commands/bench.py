@@ -10,6 +10,7 @@ from laguna_core.errors import UsageError
 from laguna_core.settings import KV_POLICIES, Sampling, Settings
 
 GROUPS = (*KV_POLICIES, "lookahead", "precision")
+SUITES = ("passcodes", "coding")
 SPEED_ONLY = ("--synthetic", "--concurrency", "--tokens", "--temperature", "--profile", "--draft-tokens")
 
 
@@ -23,10 +24,24 @@ def _counts(ctx: click.Context, param: click.Parameter, value: str | None) -> tu
     return counts
 
 
+def _some_of(names: tuple[str, ...], value: str) -> tuple[str, ...]:
+    chosen = tuple(part.strip() for part in value.split(",") if part.strip())
+    if not chosen or not set(chosen) <= set(names):
+        raise click.BadParameter(f"Give one or more of {', '.join(names)}.")
+    return chosen
+
+
+def _percents(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[float, ...] | None:
+    if value is None:
+        return None
+    percents = tuple(click.FLOAT(part.strip().removesuffix("%"), param, ctx) for part in value.split(","))
+    if not all(1 <= percent <= 50 for percent in percents):
+        raise click.BadParameter("Give percentages from 1 to 50, such as 12.5,3.")
+    return percents
+
+
 def _groups(ctx: click.Context, param: click.Parameter, value: str) -> tuple[str, ...]:
-    groups = tuple(part.strip() for part in value.split(",") if part.strip())
-    if not groups or not set(groups) <= set(GROUPS):
-        raise click.BadParameter(f"Give one or more of {', '.join(GROUPS)}.")
+    groups = _some_of(GROUPS, value)
     if "lookahead" in groups and "scored" not in groups:
         raise click.BadParameter("lookahead is a part of the scored policy, so give scored too.")
     return groups
@@ -42,13 +57,22 @@ def _refuse(names: tuple[str, ...], reason: str) -> None:
 @click.command("bench")
 @click.option(
     "--recall", is_flag=True,
-    help="Measure what paging forgets instead of speed: passcodes recalled and perplexity, beside full attention.",
+    help="Measure what paging forgets instead of speed: passcodes, coding tasks and perplexity, beside full attention.",
 )  # fmt: skip
 @click.option(
     "--compare", "groups", metavar="LIST", default=",".join(GROUPS), callback=_groups,
     help=f"What --recall sets beside full attention: any of {', '.join(GROUPS)}. The default is all.",
 )  # fmt: skip
-@click.option("--seed", type=int, default=0, metavar="N", help="Choose another document and passcodes for --recall.")
+@click.option(
+    "--tasks", "suites", metavar="LIST", default=",".join(SUITES), callback=lambda _, __, text: _some_of(SUITES, text),
+    help=f"What --recall asks: any of {', '.join(SUITES)}. The default is both.",
+)  # fmt: skip
+@click.option(
+    "--resident", "percents", metavar="LIST", callback=_percents,
+    help="Percentages of the prompt that --recall keeps in the pool, which is never under 512 tokens. "
+    "The default is 25,12.5 for passcodes and 12.5,3.125 for coding.",
+)  # fmt: skip
+@click.option("--seed", type=int, default=0, metavar="N", help="Choose another document and questions for --recall.")
 @click.option(
     "--synthetic", is_flag=True, help="Use the model's true shapes with random weights, and download nothing."
 )
@@ -71,19 +95,19 @@ def _refuse(names: tuple[str, ...], reason: str) -> None:
 def command(
     settings: Settings, synthetic: bool, contexts: tuple[int, ...] | None, batches: tuple[int, ...] | None,
     tokens: int | None, temperature: float, profile: bool, as_json: bool,
-    recall: bool, groups: tuple[str, ...], seed: int,
+    recall: bool, groups: tuple[str, ...], suites: tuple[str, ...], percents: tuple[float, ...] | None, seed: int,
 ) -> None:  # fmt: skip
     """Measure prefill, decode and speculation through the engine that chat uses, or recall under paging."""
     if settings.tp > 1 and (recall or profile):
         raise UsageError(f"--{'recall' if recall else 'profile'} looks inside one process. Drop it, or drop --tp.")
     if recall:
         _refuse(SPEED_ONLY, "is for the speed benchmark. Drop it, or drop --recall.")
-        _refuse(("--kv-pool", "--kv-policy"), "is set by --recall for each row. Choose with --context and --compare.")
-        from laguna_cli.bench.recall import run_recall
+        _refuse(("--kv-pool", "--kv-policy"), "is set by --recall for each row. Choose with --resident and --compare.")
+        from laguna_cli.bench.recall import Comparison, run_recall
 
-        run_recall(settings, contexts, groups, seed, as_json)
+        run_recall(settings, Comparison(contexts, groups, suites, percents, seed), as_json)
         return
-    _refuse(("--compare", "--seed"), "is for the recall benchmark. Drop it, or add --recall.")
+    _refuse(("--compare", "--tasks", "--resident", "--seed"), "is for the recall benchmark. Drop it, or add --recall.")
     from laguna_cli.bench.speed import Work, run_speed
 
     work = Work(synthetic, contexts, batches, tokens, Sampling(temperature, top_k=20), profile)

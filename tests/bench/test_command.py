@@ -34,7 +34,7 @@ def test_speed_prints_tables(small):
 
 
 def test_recall_gives_json_in_which_exact_agrees_with_full_attention(small):
-    result = bench(small, "--recall", "--compare", "exact,precision", "--json")
+    result = bench(small, "--recall", "--tasks", "passcodes", "--compare", "exact,precision", "--json")
     assert result.exit_code == 0, result.output
     (sweep,) = json.loads(result.stdout)["recall"]
     rows = {row["name"]: row for row in sweep["rows"]}
@@ -48,7 +48,7 @@ def test_recall_gives_json_in_which_exact_agrees_with_full_attention(small):
 
 
 def test_recall_prints_tables(small):
-    result = bench(small, "--recall", "--compare", "scored,lookahead")
+    result = bench(small, "--recall", "--tasks", "passcodes", "--compare", "scored,lookahead")
     assert result.exit_code == 0, result.output
     lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
     assert "scored 12.5% ............ 0/12 0/4 0/6 0/6 0/4" in lines
@@ -64,6 +64,11 @@ def test_recall_prints_tables(small):
         (["--recall", "--kv-pool", "1K"], "--kv-pool is set by --recall"),
         (["--recall", "--compare", "best"], "one or more of scored"),
         (["--recall", "--compare", "lookahead"], "give scored too"),
+        (["--recall", "--tasks", "poems"], "one or more of passcodes, coding"),
+        (["--recall", "--resident", "0.125"], "percentages from 1 to 50"),
+        (["--recall", "--resident", "nan"], "percentages from 1 to 50"),
+        (["--recall", "--resident", "half"], "not a valid float"),
+        (["--resident", "3"], "add --recall"),
         (["--seed", "3"], "add --recall"),
     ],
 )

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from laguna_core.bench.haystack import DELAY, ROOM, Haystack
-from laguna_core.bench.recall import OWN, Trial, measure
+from laguna_core.bench.recall import OWN, Answer, Trial, measure
 from laguna_core.bench.steering import Steering
 from laguna_core.load import load, prepare
 from laguna_core.settings import Settings
@@ -27,13 +27,14 @@ def haystack(setup):
 def test_needles_are_where_the_haystack_says(setup, haystack):
     for turn in (turn for talk in haystack.conversations for turn in talk):
         assert turn.script[: LENGTH - PAGE] == haystack.document and len(turn.script) <= LENGTH + ROOM
-        for needle, digits in turn.asked:
-            last = needle.position + len(digits) - 1
-            assert setup.codec.decode(haystack.document[needle.position : last + 1]) == needle.code
-            assert setup.codec.decode([turn.script[digit] for digit in digits]) == needle.code
-            assert (needle.position // PAGE != last // PAGE) == (turn.kind == "straddling")
-            assert needle.code not in setup.codec.decode(turn.prompt.token_ids[LENGTH - PAGE :])
-            assert (digits[0] - len(turn.prompt.token_ids) > DELAY) == (turn.kind == "late in reply")
+        for asked in turn.asked:
+            last = asked.position + len(asked.tokens) - 1
+            code = setup.codec.decode(haystack.document[asked.position : last + 1])
+            assert len(code) == 6 and code.isdigit()
+            assert setup.codec.decode([turn.script[digit] for digit in asked.tokens]) == code
+            assert (asked.position // PAGE != last // PAGE) == (turn.kind == "straddling")
+            assert code not in setup.codec.decode(turn.prompt.token_ids[LENGTH - PAGE :])
+            assert (asked.tokens[0] - len(turn.prompt.token_ids) > DELAY) == (turn.kind == "late in reply")
 
 
 @pytest.mark.parametrize(("pool", "overlaps"), [(None, False), (512, False), (512, True)])
@@ -57,16 +58,17 @@ def test_the_document_is_prefilled_once_and_replies_are_decoded(small, haystack)
 
 
 def test_one_wrong_digit_is_a_miss(setup, haystack, monkeypatch):
-    ((missed, digits),) = haystack.conversations[2][0].asked
+    (missed,) = haystack.conversations[2][0].asked
 
     def follow(steering, prompt, reply):
         steering.perplexity.add(LENGTH // 2, torch.zeros(1, setup.shape.hidden))
         choices = dict(enumerate(reply, len(prompt.token_ids)))
-        return choices | ({digits[-1]: 0} if prompt == haystack.conversations[2][0].prompt else {})
+        return choices | ({missed.tokens[-1]: 0} if prompt == haystack.conversations[2][0].prompt else {})
 
     monkeypatch.setattr(Steering, "follow", follow)
     answers = measure(load(setup), Trial("full", setup), haystack).answers
-    assert [(a.kind, a.probe, a.position) for a in answers if not a.recalled] == [("single", OWN, missed.position)]
+    count = len(missed.tokens)
+    assert [a for a in answers if not a.recalled] == [Answer("single", OWN, missed.position, False, count, count - 1)]
 
 
 def test_perplexity_is_that_of_the_second_half(small, haystack):

@@ -1,14 +1,23 @@
 """Text for benchmarks, from the Python installation that every user has."""
 
+import ast
 import random
 import re
 import sysconfig
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 
 from laguna_core.errors import MachineError
 from laguna_core.plan.setup import Setup
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    parameters: tuple[str, ...]
+    source: str  # ASCII, with the whole signature on the first line
 
 
 def code_tokens(setup: Setup, count: int, seed: int = 0) -> tuple[int, ...]:
@@ -44,6 +53,17 @@ def prose_tokens(setup: Setup, count: int, seed: int = 0) -> list[int]:
     while len(tokens) < count:
         tokens += setup.codec.encode(next(sources))
     return tokens[:count]
+
+
+def library_functions(seed: int) -> Iterator[Function]:
+    """The standard library's top-level functions, module by module in a seeded order. Goes round for ever."""
+    for source in _library_source(random.Random(seed)):
+        lines = source.split("\n")
+        for node in ast.parse(source).body:
+            if isinstance(node, ast.FunctionDef) and lines[node.lineno - 1].endswith("):"):
+                text = "\n".join(lines[node.lineno - 1 : node.end_lineno])
+                if text.isascii():
+                    yield Function(node.name, tuple(argument.arg for argument in node.args.args), text)
 
 
 def _library_source(chance: random.Random) -> Iterator[str]:

@@ -44,17 +44,40 @@ class Needle:
 
 
 @dataclass(frozen=True)
+class Asked:
+    """One answer within a reply. It is right when the model's own choice is right at each of its tokens."""
+
+    position: int  # where the document has it
+    tokens: tuple[int, ...]  # their positions in the script
+
+
+@dataclass(frozen=True)
 class Turn:
-    """The whole reply is scripted. A needle is recalled when the model's own choice is right at each of its digits."""
+    """The whole reply is scripted."""
 
     kind: str
     prompt: Prompt
     reply: tuple[int, ...]
-    asked: tuple[tuple[Needle, tuple[int, ...]], ...]  # each needle, and the positions of its digits
+    asked: tuple[Asked, ...]
 
     @property
     def script(self) -> tuple[int, ...]:
         return self.prompt.token_ids + self.reply
+
+
+class Frame:
+    """The chat template's tokens around one user message."""
+
+    def __init__(self, codec: Codec) -> None:
+        self._codec = codec
+        one, other = (codec.prompt([_user(text)], think=False) for text in ("1", "?"))
+        self.head = one.token_ids[: common_length(one.token_ids, other.token_ids)]
+        self.system_tokens, self._close = one.system_tokens, one.token_ids[len(self.head) + 1 :]
+
+    def prompt(self, document: Sequence[int], padding: Sequence[int], question: str, extra: int) -> Prompt:
+        """Padded to end a page and `extra` tokens after `document`, so that its last chunk begins where that ends."""
+        ending = (*self._codec.encode(f"\n\n{question}"), *self._close)
+        return Prompt((*document, *padding[: max(PAGE + extra - len(ending), 0)], *ending), self.system_tokens)
 
 
 class Haystack:
@@ -64,12 +87,10 @@ class Haystack:
         self._codec, self._chance = setup.codec, random.Random(seed)
         text = prose_tokens(setup, length + ROOM, seed)
         self._padding, self._filler = text[length : length + 2 * PAGE], text[length + 2 * PAGE :]
-        one, other = (self._codec.prompt([_user(text)], think=False) for text in ("1", "?"))
-        head = one.token_ids[: common_length(one.token_ids, other.token_ids)]
-        self._system_tokens, self._close = one.system_tokens, one.token_ids[len(head) + 1 :]
+        self._frame = Frame(setup.codec)
         self._in_page: list[Needle] = []
         self._straddling: list[Needle] = []
-        self.document = self._hide(list(head), text, length - PAGE)
+        self.document = self._hide(list(self._frame.head), text, length - PAGE)
         self.conversations = self._converse()
 
     def _converse(self) -> list[list[Turn]]:
@@ -105,10 +126,8 @@ class Haystack:
         self, kind: str, needles: Sequence[Needle], filler: Sequence[int] = (), extra: int | None = None
     ) -> Turn:
         text = "Go on with the text, then answer. " * bool(filler) + " ".join(needle.question for needle in needles)
-        question = (*self._codec.encode(f"\n\n{text}"), *self._close)
         extra = self._chance.randrange(PAGE) if extra is None else extra
-        padding = self._padding[: max(PAGE + extra - len(question), 0)]
-        return self._turn(kind, Prompt((*self.document, *padding, *question), self._system_tokens), needles, filler)
+        return self._turn(kind, self._frame.prompt(self.document, self._padding, text, extra), needles, filler)
 
     def _later_turn(self, first: Turn, needle: Needle) -> Turn:
         """The template's text between a reply and the next question is found by rendering a short conversation."""
@@ -118,13 +137,13 @@ class Haystack:
         both = self._codec.prompt([*start, answer, _user(needle.question)], think=False, after=before).token_ids
         shared = common_length(before, both)
         kept = first.script[: len(first.script) - len(before) + shared]
-        return self._turn("later turn", Prompt(kept + both[shared:], self._system_tokens), [needle], ())
+        return self._turn("later turn", Prompt(kept + both[shared:], self._frame.system_tokens), [needle], ())
 
     def _turn(self, kind: str, prompt: Prompt, needles: Sequence[Needle], filler: Sequence[int]) -> Turn:
         reply, asked = list(filler), []
         for needle in needles:
             sentence, digits = _sentence(self._codec, "\n\n" * bool(reply) + needle.lead, needle.code, "")
-            asked.append((needle, tuple(len(prompt.token_ids) + len(reply) + digit for digit in digits)))
+            asked.append(Asked(needle.position, tuple(len(prompt.token_ids) + len(reply) + digit for digit in digits)))
             reply += sentence
         return Turn(kind, prompt, tuple(reply), tuple(asked))
 

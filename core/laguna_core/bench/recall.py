@@ -1,8 +1,9 @@
-"""Which passcodes one engine recalls from a haystack, and the engines that are worth comparing."""
+"""What one engine recalls from a long document, and the engines that are worth comparing."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from laguna_core.bench.codebase import CODING_KINDS, Codebase
 from laguna_core.bench.haystack import KINDS, ROOM, Haystack, Turn
 from laguna_core.bench.proposers import Scripted
 from laguna_core.bench.steering import Steering
@@ -13,9 +14,22 @@ from laguna_core.settings import MAX_DRAFT_TOKENS, MIN_KV_POOL, Settings
 from laguna_core.speculate.ngram import NgramLookup, Proposer
 from laguna_kernels.layout import PAGE
 
-SHARES = (4, 8)  # the pool is the prompt's length over these
-LEAST_CONTEXT = MIN_KV_POOL * max(SHARES)
+STEP = 8 * PAGE  # an eighth of a prompt is whole pages
+LEAST_CONTEXT = 8 * MIN_KV_POOL
 OWN, EMPTY, NGRAM, TRUTH = "own", "empty", "n-gram", "true reply"  # the drafts in the lookahead probe
+PROBED = ("late in reply", *CODING_KINDS)
+
+
+@dataclass(frozen=True)
+class Suite:
+    """A document and what is asked about it."""
+
+    build: type[Haystack] | type[Codebase]
+    kinds: Sequence[str]
+    percents: Sequence[float]  # of the prompt that a paged row keeps resident, unless others are asked for
+
+
+SUITES = {"passcodes": Suite(Haystack, KINDS, (25, 12.5)), "coding": Suite(Codebase, CODING_KINDS, (12.5, 3.125))}
 
 
 @dataclass(frozen=True)
@@ -32,8 +46,10 @@ class Trial:
 class Answer:
     kind: str
     probe: str
-    position: int  # of the needle
-    recalled: bool
+    position: int  # where the document has it
+    recalled: bool  # every token is right
+    tokens: int
+    right_tokens: int
 
 
 @dataclass(frozen=True)
@@ -45,46 +61,56 @@ class Outcome:
 
 
 def prompt_length(setup: Setup, context: int) -> int:
-    """The context in whole pages of the smallest pool, and shorter where the questions would not fit after it."""
-    limit, step = setup.settings.max_context or setup.shape.max_positions, PAGE * max(SHARES)
+    """The context in whole steps, and shorter where the questions would not fit after it."""
+    limit = setup.settings.max_context or setup.shape.max_positions
     if not LEAST_CONTEXT <= context <= limit or limit - ROOM < LEAST_CONTEXT:
         raise UsageError(
             f"--recall needs a --context of {LEAST_CONTEXT:,} or more and room for {ROOM:,} tokens of questions; "
             f"got {context:,}, and the limit is {limit:,}."
         )
-    return min(context, limit - ROOM) // step * step
+    return min(context, limit - ROOM) // STEP * STEP
 
 
-def plan_trials(settings: Settings, length: int, groups: Collection[str]) -> list[Trial]:
-    """Full attention first. The others differ from it in one thing each."""
+def plan_trials(
+    settings: Settings,
+    length: int,
+    groups: Collection[str],
+    suite: Suite = SUITES["passcodes"],
+    percents: Sequence[float] | None = None,
+) -> list[Trial]:
+    """Full attention first. The others differ from it in one thing each.
+
+    A pool is whole pages and never under the least pool, so each row is named for the share that it really keeps.
+    """
     whole = length + ROOM
     full = prepare(replace(settings, max_context=whole, kv_pool=whole, kv_bits=settings.kv_bits or 16))
     base = replace(full.settings, weights=full.plan.weights)
-    trials = [Trial("full attention", full)]
+    trials = [Trial("full attention", full, suite.kinds)]
     probes = (*([EMPTY] if full.drafter == "dflash" else []), NGRAM, TRUTH) if "lookahead" in groups else ()
-    for policy, share, kinds, tried in (
-        ("scored", SHARES[0], KINDS, probes),
-        ("scored", SHARES[1], KINDS, ()),
-        ("recent", SHARES[0], KINDS, ()),
-        ("recent", SHARES[1], KINDS, ()),
-        ("exact", SHARES[1], KINDS[:1], ()),
+    pages = (round(length * percent / 100 / PAGE) for percent in percents or suite.percents)
+    pools = list(dict.fromkeys(max(count * PAGE, MIN_KV_POOL) for count in pages))
+    for policy, sizes, kinds in (
+        ("scored", pools, suite.kinds),
+        ("recent", pools, suite.kinds),
+        ("exact", pools[-1:], suite.kinds[:1]),
     ):
-        if policy in groups:
-            setup = prepare(replace(base, kv_policy=policy, kv_pool=length // share))
-            trials.append(Trial(f"{policy} {100 / share:g}%", setup, kinds, tried))
+        for pool in sizes if policy in groups else ():
+            setup = prepare(replace(base, kv_policy=policy, kv_pool=pool))
+            tried = probes if (policy, pool) == ("scored", pools[0]) else ()
+            trials.append(Trial(f"{policy} {100 * pool / length:.3g}%", setup, kinds, tried))
     if "precision" in groups and base.kv_bits == 16:
-        trials.append(Trial("8-bit KV", prepare(replace(base, kv_bits=8)), KINDS[:1]))
+        trials.append(Trial("8-bit KV", prepare(replace(base, kv_bits=8)), suite.kinds[:1]))
     if "precision" in groups and base.weights == "shipped":
-        trials.append(Trial("balanced weights", prepare(replace(base, weights="balanced")), KINDS[:1]))
+        trials.append(Trial("balanced weights", prepare(replace(base, weights="balanced")), suite.kinds[:1]))
     return trials
 
 
-def measure(engine: Engine, trial: Trial, haystack: Haystack) -> Outcome:
+def measure(engine: Engine, trial: Trial, tasks: Haystack | Codebase) -> Outcome:
     """The engine is of no use afterwards."""
-    steering, answers = Steering(engine, haystack.document), list[Answer]()
-    for talk in haystack.conversations:
+    steering, answers = Steering(engine, tasks.document), list[Answer]()
+    for talk in tasks.conversations:
         turns = [turn for turn in talk if turn.kind in trial.kinds]
-        for probe in (OWN, *(trial.probes if talk[0].kind == "late in reply" else ())):
+        for probe in (OWN, *(trial.probes if talk[0].kind in PROBED else ())):
             steering.restart()
             for turn in turns:
                 answers += _ask(steering, turn, probe)
@@ -101,5 +127,6 @@ def _ask(steering: Steering, turn: Turn, probe: str) -> Iterator[Answer]:
     }
     steering.engine.tune(lookahead=proposers[probe])
     choices = steering.follow(turn.prompt, turn.reply)
-    for needle, digits in turn.asked:
-        yield Answer(turn.kind, probe, needle.position, all(choices[digit] == script[digit] for digit in digits))
+    for asked in turn.asked:
+        right = sum(choices[position] == script[position] for position in asked.tokens)
+        yield Answer(turn.kind, probe, asked.position, right == len(asked.tokens), len(asked.tokens), right)

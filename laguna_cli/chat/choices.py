@@ -20,7 +20,7 @@ class Overrides:
     max_tokens: int | None = None  # a configured default, for a chat that has no limit of its own
 
     def sampling(self, transcript: Transcript, defaults: Sampling) -> Sampling:
-        values = {"max_tokens": transcript.choices.max_tokens or self.max_tokens} | self.typed
+        values: dict[str, Any] = {"max_tokens": transcript.choices.max_tokens or self.max_tokens} | self.typed
         stop_loops = values.pop("stop_loops", transcript.stop_loops)
         sampling = dataclasses.replace(transcript.choices, **values).apply(defaults)
         return dataclasses.replace(sampling, stop_loops=stop_loops)

@@ -118,7 +118,7 @@ class Terminal:
         self.send(keys + "\r")
 
     def next_prompt(self):
-        self.until(lambda: self._count_prompts() > self._prompts and self.text.endswith("\n>>>"))
+        self.until(lambda: self._count_prompts() > self._prompts and self.text.rpartition("\n")[2] == ">>>")
 
     def resize(self, rows, columns):
         self.screen.resize(rows, columns)

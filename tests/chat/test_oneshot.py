@@ -38,6 +38,7 @@ def test_continue_brings_back_turns_reasoning_and_settings(user):
 
 
 def test_no_save_writes_nothing(user):
+    user.env["LAGUNA_SAVE_KV"] = "true"  # a default gives way to the flag
     assert user.script(Say("Hi.")).run("chat", "--no-save", "hi").stdout == "Hi.\n"
     assert not (user.folder / "data").exists()
 

@@ -92,6 +92,6 @@ def context(session: Session, display: Display, argument: str) -> None:
         f"{used:,} of {plan.max_context:,} tokens ({used / plan.max_context:.0%}) in {counted(len(turns), 'turn')}."
     )
     if summarised := session.transcript.summarised:
-        display.say(f"The model sees a summary in place of the first {counted(summarised, 'turn')}.")
+        display.say(f"The model sees a summary in place of everything up to turn {summarised:,}.")
     if plan.kv_pool_tokens < plan.max_context:
         display.say(paging_notice(display.room, plan.kv_policy))

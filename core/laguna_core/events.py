@@ -31,6 +31,14 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class CallPiece:
+    """More of the JSON arguments of a reply's first call. Only `Finished.tool_calls` says whether it was a call."""
+
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
 class Stats:
     """One request's counters so far."""
 
@@ -83,6 +91,7 @@ class Generated:
     text: str
     reasoning: str
     stats: Stats
+    call: CallPiece | None = None
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,7 @@ class Output:
         self._pieces.clear()
         events: list[Event] = []
         if tokens or text or reasoning:
-            events.append(Generated(sequence.number, tokens, text, reasoning, stats))
+            events.append(Generated(sequence.number, tokens, text, reasoning, stats, parser.call_piece()))
         if self.reason is not None:
             reason: FinishReason = "tool_calls" if self.reason == "stop" and parser.tool_calls else self.reason
             reply, calls = tuple(sequence.tokens[sequence.prompt_length :]), parser.tool_calls

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from laguna_core.events import ToolCall
+from laguna_core.events import CallPiece, ToolCall
 from laguna_core.settings import Sampling
 from laguna_core.text.answer import TURN_END, Answer
 from laguna_core.text.codec import Codec, Prompt
 from laguna_core.text.messages import normalise_tools
+from laguna_core.text.preview import CallPreview
 from laguna_core.text.tool_calls import VALUE_END, CallReader
 
 
@@ -54,6 +55,7 @@ class ReplyParser:
         self._answer = Answer(tuple(sampling.stop), before)
         self._partial = b""  # the bytes so far of an unfinished character
         self._reader: CallReader | None = None
+        self._preview: CallPreview | None = None
         self._held: list[_Attempt | str] = []
         self._maybe_end = ""  # after a call in the reasoning, what may be the start of TURN_END
         self._text: list[str] = []
@@ -90,6 +92,10 @@ class ReplyParser:
             self._partial = data[used:]
             self._route(text)
         return self.flush() if self.stopped else self._news()
+
+    def call_piece(self) -> CallPiece | None:
+        """What has been added to the answer's first call. Later calls, and those in reasoning, have no preview."""
+        return self._preview.advance() if self._preview else None
 
     def flush(self) -> tuple[str, str]:
         """What was still held back when the reply ended."""
@@ -178,6 +184,8 @@ class ReplyParser:
         elif self._maybe_end:
             self._keep_as_reasoning()
         self._reader = None if self.stopped else CallReader()
+        if self._reader and not self._held and not self.in_reasoning:
+            self._preview = CallPreview(self._reader, self._tools)
 
     def _give_up_call(self) -> None:
         reader, self._reader = self._reader, None

@@ -13,13 +13,13 @@ from laguna_core.text.schema import Parameters
 from laguna_core.text.values import typed
 
 CALL_START, CALL_END, VALUE_END = "<tool_call>", "</tool_call>", "</arg_value>"
-_KEY_START = "<arg_key>"
+KEY_START = "<arg_key>"
 _LONGEST_HEAD = 1024  # characters before the first key
 
 _HEAD = re.compile(r"\s*+([^\s<>]*+)\s*+")
-_OPENING = r"<arg_key>([^<]*+)</arg_key>\s*+<arg_value>"
-_TAG = re.compile(rf"{_OPENING}|</arg_value>")
-_NEXT_OR_END = re.compile(rf"\s*+(?:{_OPENING}|\Z)")
+OPENING = r"<arg_key>([^<]*+)</arg_key>\s*+<arg_value>"
+_TAG = re.compile(rf"{OPENING}|</arg_value>")
+_NEXT_OR_END = re.compile(rf"\s*+(?:{OPENING}|\Z)")
 _DAMAGED_OPENING = re.compile(r"\s*+(?:<arg_key>|<tool_call>|[\w.-]*+\s*+(?:</arg_key>|<arg_value>))")
 _INNER_CALL = re.compile(r"<tool_call>\s*+[\w.-]++\s*+</?arg_(?:key|value)>")
 
@@ -41,6 +41,10 @@ class CallReader:
     def text(self) -> str:
         return "".join(self._written)
 
+    def pieces(self, start: int) -> list[str]:
+        """`text` in the pieces that it came in, from the one numbered `start`."""
+        return self._written[start:]
+
     def add(self, text: str) -> bool:
         """False once this cannot be a call, as when a sentence only mentions the tag."""
         self._written.append(text)
@@ -48,8 +52,8 @@ class CallReader:
             return True
         head = "".join(self._written[1:])
         name, rest = _split_head(head)
-        self.begun = bool(name) and rest.startswith(_KEY_START)
-        return self.begun or (_KEY_START.startswith(rest) and len(head) <= _LONGEST_HEAD)
+        self.begun = bool(name) and rest.startswith(KEY_START)
+        return self.begun or (KEY_START.startswith(rest) and len(head) <= _LONGEST_HEAD)
 
     def close(self) -> bool:
         """Takes a `</tool_call>` token. False if it is part of a value."""
@@ -90,10 +94,14 @@ class CallReader:
         """The closed call, or None if it is malformed or has two readings. `tools` are normalised."""
         if self._damaged or not self._name:
             return None
-        functions = (tool["function"] for tool in tools)
-        schema = next((each.get("parameters") or {} for each in functions if each["name"] == self._name), {})
-        arguments = _arguments([(key, "".join(pieces)) for key, pieces in self._pairs], Parameters(schema))
+        pairs = [(key, "".join(pieces)) for key, pieces in self._pairs]
+        arguments = _arguments(pairs, parameters_of(self._name, tools))
         return None if arguments is None else ToolCall(self._name, arguments)
+
+
+def parameters_of(name: str, tools: Sequence[Mapping[str, Any]]) -> Parameters:
+    functions = (tool["function"] for tool in tools)
+    return Parameters(next((each.get("parameters") or {} for each in functions if each["name"] == name), {}))
 
 
 def _split_head(text: str) -> tuple[str, str]:

@@ -134,6 +134,7 @@ _MODEL_FLAGS = (
         help="How far weights are requantised at load. auto is the most faithful level that leaves room.",
     ),
     click.option("--vram", type=SIZE, help="Plan for a card of this size, such as 24GiB. GB means GiB, as on the box."),
+    click.option("--ram", type=SIZE, help="Plan for a machine with this much host memory, such as 32GiB."),
     click.option("--max-context", type=_AUTO_COUNT, help="Most tokens in prompt and reply together, such as 32K."),
     click.option(
         "--kv-pool",

@@ -56,6 +56,12 @@ class Stats:
     resident_tokens: int = 0  # the part of the context that is in the pool
     host_tokens: int = 0  # the part that has a copy in host memory
     paged: bool = False
+    expert_lookups: int = 0  # in this request's passes, while some experts were off the GPU
+    expert_misses: int = 0
+
+    @property
+    def miss_rate(self) -> float:
+        return self.expert_misses / self.expert_lookups if self.expert_lookups else 0.0
 
     @property
     def prefill_tok_s(self) -> float:

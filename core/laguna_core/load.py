@@ -17,6 +17,7 @@ from laguna_core.engine import Engine
 from laguna_core.errors import LagunaError, MachineError
 from laguna_core.events import OnProgress, Progress, no_progress
 from laguna_core.kv.storage import Storage
+from laguna_core.model.experts.cache import ExpertCache
 from laguna_core.model.share import Share
 from laguna_core.model.weights import Builder
 from laguna_core.parallel.leader import lead
@@ -131,8 +132,14 @@ def _runner(
     on_layer()
     scale = Scale(LEVELS[plan.weights], ops.dtype.itemsize, plan.ranks)
     size = scale.target(shape) + (scale.drafter(drafter_shape) if drafter_shape else 0)
+    size -= plan.experts.count * plan.experts.row_bytes if plan.experts else 0
+    identity = f"{setup.identity} {group.rank if group else 0}/{plan.ranks}" if setup.location else None
     builder = Builder(ops, scale.level, size, on_layer, group)
-    model = builder.target(target, shape)
+    model = builder.target(target, shape, partial(ExpertCache, ops, plan.experts, identity) if plan.experts else None)
     dflash = DFlash.build(builder, drafter, drafter_shape) if drafter and drafter_shape else None
     devices.release_cache()
-    return kind(model, dflash, Storage(ops, layout, plan.slots, plan.pages, plan.host_pages), graphs)
+    experts = model.stack.experts
+    arena = (
+        experts.arena if experts else torch.empty(plan.pages * layout.page_bytes, dtype=torch.uint8, device=ops.device)
+    )
+    return kind(model, dflash, Storage(ops, layout, arena, plan.slots, plan.pages, plan.host_pages), graphs)

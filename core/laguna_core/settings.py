@@ -49,6 +49,7 @@ class Settings:
     concurrency: int = 1
     graphs: bool = True
     tp: int = 1  # ranks that share the model
+    ram: int | None = None  # bytes
 
     def __post_init__(self) -> None:
         _one_of("--dtype", self.dtype, ("auto", *DTYPES))
@@ -62,6 +63,8 @@ class Settings:
             _whole("--draft-tokens", self.draft_tokens, 0, MAX_DRAFT_TOKENS)
         if self.vram is not None:
             _whole("--vram", self.vram, 1)
+        if self.ram is not None:
+            _whole("--ram", self.ram, 1)
         if self.max_context is not None:
             _whole("--max-context", self.max_context, 2)
         if self.kv_pool is not None:

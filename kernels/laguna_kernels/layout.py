@@ -16,6 +16,7 @@ OUTPUT_MULTIPLE = 128  # the kernels pad a weight's outputs to their widest tile
 SLOT, START, COUNT, SHIFT, DRAFTING, TOP_K, SEED_LOW, SEED_HIGH, TEMPERATURE, TOP_P, MIN_P, CUTOFF, CHAINED = range(13)
 FIELDS = 16
 BLOCK = 16  # the most rows of one sequence in a cycle
+OFFSET_UNIT = 64  # bytes; see `ExpertTable`
 MESSAGE = FIELDS + 2 * BLOCK  # control, tokens and samples
 
 
@@ -90,6 +91,38 @@ class Routing:
 
 
 @dataclass(frozen=True)
+class ExpertMemory:
+    """Where cached experts can be. Kernels reach any of it by an offset from the first row."""
+
+    first_row: Tensor  # uint8: one expert of every layer. Row r lies r rows before it
+    buffers: list[Tensor]  # uint8: the arena, and each host row
+
+    def at(self, like: Tensor, offset: int) -> Tensor:
+        """The tensor that lies `offset` units after a contiguous one."""
+        address = like.data_ptr() + offset * OFFSET_UNIT
+        buffer = next(each for each in self.buffers if 0 <= address - each.data_ptr() < len(each))
+        return buffer[address - buffer.data_ptr() :][: like.nbytes].view(like.dtype).view(like.shape)
+
+
+@dataclass(frozen=True)
+class ExpertTable:
+    """One layer of the expert cache. Its weights are those of the first row, and an expert's lie its offset further.
+
+    Offsets and sizes count OFFSET_UNIT bytes.
+    """
+
+    offsets: Tensor  # int64 [experts]: into a row on the device, or to its home
+    places: Tensor  # int32 [experts]: its row, or -1
+    homes: Tensor  # int64 [experts]: the offset of its host copy; 0 if it has none, and so cannot leave
+    stamps: Tensor  # int32 [experts]: the clock at its last use
+    uses: Tensor  # int32 [experts]
+    state: Tensor  # int32: the clock, which counts fetches, and a word for the kernel
+    counts: Tensor  # int64: look-ups, misses and missed units, of all layers that have absent experts
+    span: Tensor  # int64: where the layer starts in a row, and its size
+    memory: ExpertMemory
+
+
+@dataclass(frozen=True)
 class Heads:
     """How a fused projection splits up: keys, values, queries, then one gate per query head."""
 
@@ -155,9 +188,10 @@ class Sketch(NamedTuple):
 
 @dataclass(frozen=True)
 class WindowCache:
-    """A windowed layer's cache. Page p of a slot is `records[slot, p % pages]`."""
+    """A windowed layer's cache, which is a ring: logical page p is `records[table[slot, p % ring]]`."""
 
-    records: Tensor  # [slots, pages, kv heads, record]
+    records: Tensor  # [physical pages, kv heads, record]
+    table: Tensor  # int32 [slots, ring]
     window: int
 
 

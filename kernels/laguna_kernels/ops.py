@@ -10,7 +10,20 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from laguna_kernels.layout import Cache, CycleBuffers, Heads, HostPages, Mlp, Queries, Routing, Rows, Sketch, Weight
+from laguna_kernels.layout import (
+    Cache,
+    CycleBuffers,
+    ExpertMemory,
+    ExpertTable,
+    Heads,
+    HostPages,
+    Mlp,
+    Queries,
+    Routing,
+    Rows,
+    Sketch,
+    Weight,
+)
 from laguna_kernels.matrix import Matrix
 
 
@@ -48,8 +61,19 @@ class Ops(Protocol):
         """The top experts by sigmoid plus bias, from the router's parts. Ties go to the lower index."""
         ...
 
-    def experts(self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, prefill: bool) -> Tensor:
-        """The weighted routed experts plus the shared one, as parts."""
+    def experts(
+        self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, prefill: bool, table: ExpertTable | None = None
+    ) -> Tensor:
+        """The weighted routed experts plus the shared one, as parts. Outside prefill it notes their use in `table`."""
+        ...
+
+    def fetch_experts(self, routing: Routing, table: ExpertTable) -> None:
+        """Gives each absent expert that is needed, lowest first, the row of the least recently used one that is not
+        needed and can leave. When there is none, it stays at home."""
+        ...
+
+    def move_experts(self, memory: ExpertMemory, spans: Tensor, sources: Tensor, targets: Tensor) -> None:
+        """Copies each expert whose two offsets [layers, experts] differ. `spans` is each layer's `ExpertTable.span`."""
         ...
 
     def angles(self, frequencies: Tensor, factor: float, rows: Rows) -> Tensor:

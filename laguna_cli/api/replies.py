@@ -24,6 +24,8 @@ def stats_fields(stats: Stats) -> dict[str, Any]:
         "tokens_per_pass": round(stats.tokens_per_pass, 2),
         "paged": stats.paged,
     }
+    if stats.expert_lookups:
+        figures["expert_miss_rate"] = round(stats.miss_rate, 4)
     if stats.paged:
         figures |= {"resident_tokens": stats.resident_tokens, "context_tokens": stats.context_tokens}
     return figures

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -14,10 +15,11 @@ from rich.table import Table
 from laguna_cli.startup import announce, start
 from laguna_cli.terminal import printable, stderr_console, stdout_console
 from laguna_core.bench.profile import Line, measure_ceilings
+from laguna_core.bench.routing import skewed
 from laguna_core.bench.speed import ContextResult, first_tokens_ms, measure_batch, measure_context, profile_context
 from laguna_core.errors import EngineError, UsageError
 from laguna_core.load import Setup, prepare, prepare_synthetic
-from laguna_core.platform.device import choose_device, device_name, release_cache
+from laguna_core.platform.device import choose_device, device_name, link_bandwidth, release_cache
 from laguna_core.settings import Sampling, Settings
 
 GPU_CONTEXTS = tuple(1024 * size for size in (1, 4, 8, 16, 32, 128, 256))
@@ -35,6 +37,7 @@ class Work:
     tokens: int | None
     sampling: Sampling
     profile: bool
+    routings: tuple[str, ...] = ("uniform",)
 
 
 def run_speed(settings: Settings, work: Work, as_json: bool) -> None:
@@ -44,17 +47,20 @@ def run_speed(settings: Settings, work: Work, as_json: bool) -> None:
         raise UsageError("--profile times the GPU kernels, so it needs a GPU and bfloat16. Run without it.")
     batches = work.batches if work.batches is not None else GPU_BATCHES if on_gpu else ()
     ceilings = measure_ceilings(device) if work.profile else None
+    link = link_bandwidth(device)[0] if on_gpu else None
     release_cache()
     setup = (prepare_synthetic if work.synthetic else prepare)(replace(settings, concurrency=max(batches, default=1)))
     tokens = work.tokens or (256 if on_gpu else 32)
     contexts = _contexts(setup, work.contexts, tokens)
     announce(setup)
     engine = start(setup)
-    report = describe(setup) | {"start_seconds": time.time() - psutil.Process().create_time()}
+    report = describe(setup) | {"start_seconds": time.time() - psutil.Process().create_time(), "link_bytes_s": link}
     results, throughput, profiles = [], [], dict[str, list[Line]]()
-    for context in contexts:
-        stderr_console().print(f"Timing a context of {context:,}", style="dim")
-        results.append(measure_context(engine, context, tokens, work.sampling))
+    for routing in work.routings:
+        with skewed(engine) if routing == "skewed" else nullcontext():
+            for context in contexts:
+                stderr_console().print(f"Timing a context of {context:,}", style="dim")
+                results.append(measure_context(engine, context, tokens, work.sampling, routing))
     if on_gpu:
         report["first_100_tokens_ms"] = first_tokens_ms(engine, work.sampling)
     for size in batches:
@@ -119,6 +125,11 @@ def _print(report: dict[str, Any], results: Sequence[ContextResult], profiles: d
         map(_speculation, results),
     )
     print_table(
+        f"Experts in host memory (the link carries {(report['link_bytes_s'] or 0) / 1e9:.1f} GB/s)",
+        ("prompt", "on GPU", "load Gini", "mean decode ms", "missed", "MB a step", "missed in cycles", "MB a cycle"),
+        (_misses(result) for result in results if result.experts_on_gpu < 1),
+    )
+    print_table(
         "Several sequences at 1K, plain decode",
         ("concurrency", "running", "step ms", "total tok/s"),
         map(_throughput, report["concurrency"]),
@@ -132,7 +143,7 @@ def _print(report: dict[str, Any], results: Sequence[ContextResult], profiles: d
 
 
 def _prompt(result: ContextResult) -> str:
-    return f"{result.prompt_tokens:,}{' paged' * result.paged}"
+    return f"{result.prompt_tokens:,}{' paged' * result.paged}{' skewed (simulated)' * (result.routing == 'skewed')}"
 
 
 def _times(result: ContextResult) -> Sequence[str]:
@@ -149,6 +160,19 @@ def _speculation(result: ContextResult) -> Sequence[str]:
         f"{result.acceptance:.0%}",
         "-" if result.experts_per_layer is None else f"{result.experts_per_layer:.1f}",
         "yes" if result.equals_plain else "NO",
+    )
+
+
+def _misses(result: ContextResult) -> Sequence[str]:
+    return (
+        _prompt(result),
+        f"{result.experts_on_gpu:.0%}",
+        f"{result.load_gini:.2f}",
+        f"{result.mean_decode_ms:.2f}",
+        f"{result.decode_miss_rate:.1%}",
+        f"{result.decode_missed_mb:,.0f}",
+        f"{result.cycle_miss_rate:.1%}",
+        f"{result.cycle_missed_mb:,.0f}",
     )
 
 

@@ -61,6 +61,8 @@ def _decode(stats: Stats) -> list[str]:
         fields.append(f"{stats.acceptance:.0%} accepted")
     if stats.passes:
         fields.append(f"{stats.tokens_per_pass:.1f} tok/pass")
+    if stats.expert_lookups:
+        fields.append(f"{stats.miss_rate:.0%} of experts from RAM")
     return fields
 
 

@@ -11,7 +11,7 @@ from laguna_core.settings import KV_POLICIES, Sampling, Settings
 
 GROUPS = (*KV_POLICIES, "lookahead", "precision")
 SUITES = ("passcodes", "coding")
-SPEED_ONLY = ("--synthetic", "--concurrency", "--tokens", "--temperature", "--profile", "--draft-tokens")
+SPEED_ONLY = ("--synthetic", "--concurrency", "--tokens", "--temperature", "--profile", "--draft-tokens", "--routing")
 
 
 def _counts(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, ...] | None:
@@ -89,12 +89,17 @@ def _refuse(names: tuple[str, ...], reason: str) -> None:
 @click.option(
     "--temperature", type=float, default=0.0, help="Time sampling from the top 20 instead of greedy decoding."
 )
+@click.option(
+    "--routing", type=click.Choice(("uniform", "skewed", "both")), default="uniform",
+    help="How --synthetic spreads tokens over the experts. uniform is the worst case for a card that lacks some; "
+    "skewed simulates the real model.",
+)  # fmt: skip
 @click.option("--profile", is_flag=True, help="Show where a step, a cycle and a prefill chunk spend their time (GPU).")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @model_options
 def command(
     settings: Settings, synthetic: bool, contexts: tuple[int, ...] | None, batches: tuple[int, ...] | None,
-    tokens: int | None, temperature: float, profile: bool, as_json: bool,
+    tokens: int | None, temperature: float, profile: bool, as_json: bool, routing: str,
     recall: bool, groups: tuple[str, ...], suites: tuple[str, ...], percents: tuple[float, ...] | None, seed: int,
 ) -> None:  # fmt: skip
     """Measure prefill, decode and speculation through the engine that chat uses, or recall under paging."""
@@ -108,7 +113,10 @@ def command(
         run_recall(settings, Comparison(contexts, groups, suites, percents, seed), as_json)
         return
     _refuse(("--compare", "--tasks", "--resident", "--seed"), "is for the recall benchmark. Drop it, or add --recall.")
+    if not synthetic or settings.tp > 1:
+        _refuse(("--routing",), "needs --synthetic and one GPU.")
     from laguna_cli.bench.speed import Work, run_speed
 
-    work = Work(synthetic, contexts, batches, tokens, Sampling(temperature, top_k=20), profile)
+    routings = ("uniform", "skewed") if routing == "both" else (routing,)
+    work = Work(synthetic, contexts, batches, tokens, Sampling(temperature, top_k=20), profile, routings)
     run_speed(settings, work, as_json)

@@ -20,7 +20,8 @@ def check_fit(settings: Settings) -> Check:
             plan = None
         if plan and plan.fits:
             fitting.append(name)
-            lines.append(f"{name} fits, with {plan.weights} weights and up to {plan.max_context:,} tokens")
+            exact = f", exact up to {plan.kv_pool_tokens:,}" * (plan.kv_pool_tokens < plan.max_context)
+            lines.append(f"{name} fits, with {plan.weights} weights and up to {plan.max_context:,} tokens{exact}")
         else:
             others.append(name)
     if others:

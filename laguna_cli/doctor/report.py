@@ -17,12 +17,13 @@ from laguna_core.settings import Settings
 JSON_VERSION = 1
 _STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
 _PARTS = {
+    "experts": "at the longest context; on the host, copies of those that may leave the GPU",
     "rings": "keys and values of the latest tokens, for sliding-window layers",
     "pool": "keys and values of the context, for full-attention layers",
     "paged KV": "keys and values of the context past --kv-pool",
     "sketch": "summaries by which the tokens past --kv-pool are chosen",
     "ring copies": "what /undo and /retry go back to",
-    "shared prefixes": "openings that several prompts have in common",
+    "shared prefixes": "openings and conversations that are kept for later prompts",
 }
 
 

@@ -55,6 +55,8 @@ class TorchChecks:
         model, plan = plan_only(self._settings)
         self._model, self._plan = model, plan
         self.planned = {"model": model} | {name: getattr(plan, name) for name in _PLAN_FIELDS}
+        ends = {"experts_on_gpu": 0, "experts_on_gpu_at_longest": plan.pages}
+        self.planned |= {name: plan.experts_on_gpu(pages) for name, pages in ends.items()}
         if plan.fits:
             return Check("plan", "ok", f"{model}: {plan.summary()}")
         return Check("plan", "fail", f"{model} does not fit", plan.problem)
@@ -131,12 +133,16 @@ class TorchChecks:
         return Check("gpu", "warn" if chosen else "fail", cause, f"{fix or 'Use --device cpu'}.")
 
     def check_pinning(self) -> Check:
-        import torch
+        from laguna_core.platform.pinned import registered_bytes
 
         if self._card is None:
             return Check("pinned memory", "skip", "no usable GPU")
-        torch.zeros(_PINNED_BYTES, dtype=torch.uint8, pin_memory=True)[:1024].to(self._card).cpu()
-        return Check("pinned memory", "ok", f"pinned {format_size(_PINNED_BYTES)} and copied from it")
+        # Only WSL2 is known to refuse memory that is free, so only there is it worth the seconds to try it all.
+        parts = self._plan.host_parts if self._plan and self._plan.fits and "microsoft" in os.uname().release else {}
+        count = 1 + (parts.get("experts", 0) + parts.get("paged KV", 0)) // _PINNED_BYTES
+        pinned = [registered_bytes(_PINNED_BYTES, self._card) for _ in range(count)]
+        pinned[-1][:1024].to(self._card).cpu()
+        return Check("pinned memory", "ok", f"pinned {format_size(count * _PINNED_BYTES)} and copied from it")
 
     def check_triton(self) -> Check:
         import torch
@@ -157,7 +163,8 @@ class TorchChecks:
         return Check("triton", "ok", f"{triton.__version__} compiled and ran a bfloat16 matrix product")
 
     def check_bandwidth(self) -> Check:
-        from laguna_cli.doctor.bandwidth import link_bandwidth, memory_bandwidth
+        from laguna_cli.doctor.bandwidth import memory_bandwidth
+        from laguna_core.platform.device import link_bandwidth
 
         if self._card is None:
             return Check("bandwidth", "skip", "no usable GPU")
@@ -184,10 +191,17 @@ class TorchChecks:
             return Check("speed estimate", "skip", "it needs a bfloat16 plan that fits")
         if self._plan.ranks > 1:
             return Check("speed estimate", "skip", "there is none for --tp, whose speed has not been measured")
-        estimate = estimate_speed(*shapes_of(self._model, self._settings), self._plan, self.speed["memory_bytes_s"])
+        estimate = estimate_speed(
+            *shapes_of(self._model, self._settings),
+            self._plan,
+            self.speed["memory_bytes_s"],
+            link_bytes_per_second=self.speed["to_card_bytes_s"],
+        )
         self.speed["estimate"] = asdict(estimate)
         detail = f"about {estimate.plain_tok_s:,.0f} tok/s in plain decode"
         if estimate.speculative_tok_s is not None:
             detail += f" and {estimate.speculative_tok_s:,.0f} with DFlash at its published acceptance"
+        if estimate.miss_rate:
+            detail += f", if {estimate.miss_rate:.0%} of the experts that it needs must cross PCIe"
         detail += f", at {estimate.context:,} tokens of context. Estimated from this card's bandwidth, not measured"
         return Check("speed estimate", "ok", f"{detail}: `laguna bench` measures it")

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from laguna_cli.main import main
 from laguna_core.checkpoint.pins import PINS
+from laguna_kernels.formats import PLAIN
 from laguna_kernels.reference import ReferenceOps
 
 
@@ -92,3 +93,15 @@ def test_equals_plain_notices_a_verify_pass_without_attention_though_the_tokens_
         result = bench("smol-135m", "--synthetic", "--context", "16", "--json")
         assert json.loads(result.stdout)["contexts"][0]["equals_plain"] != broken
         assert result.exit_code == 3 * broken
+
+
+def test_skewed_routing_loads_the_experts_unevenly_and_still_equals_plain(monkeypatch):
+    pin, small = PINS["xs"], {"width": 32, "shared_width": 32, "format": PLAIN}
+    layer = replace(pin.shape.layers[1], heads=1, window=None, experts=replace(pin.shape.layers[1].experts, **small))
+    shape = replace(pin.shape, vocab=4096, hidden=128, kv_heads=1, layers=(layer,))
+    monkeypatch.setitem(PINS, "xs", replace(pin, shape=shape))
+    flags = ("--drafter", "none", "--max-context", "2K", "--context", "1K", "--json")
+    uniform, skewed = json.loads(bench("xs", "--synthetic", "--routing", "both", *flags).stdout)["contexts"]
+    assert uniform["equals_plain"] and skewed["equals_plain"]
+    assert uniform["load_gini"] < 0.3 and 0.45 < skewed["load_gini"] < 0.65
+    assert uniform["experts_per_layer"] > 52 and 30 < skewed["experts_per_layer"] < 48

@@ -10,15 +10,24 @@ from laguna_core.checkpoint.pins import PINS
 from laguna_core.load import load, prepare_synthetic
 from laguna_core.plan.memory import GIB, Machine, plan_memory
 from laguna_core.settings import Settings
-from tests.support.engines import engine_for, prompt_logits, random_tokens, request, right_up_to, run_all
+from tests.support.engines import (
+    engine_for,
+    prompt_logits,
+    random_tokens,
+    request,
+    right_up_to,
+    run_all,
+    with_expert_cache,
+)
 
 pytestmark = pytest.mark.gpu
 VOCAB = PINS["xs"].shape.vocab
 SAMPLED = {"temperature": 1.0, "top_k": 20}
 
 
-def xs(layers=None, **flags):
-    """With `layers`, only that many, which is quicker where depth adds nothing."""
+def xs(layers=None, least=None, **flags):
+    """With `layers`, only that many, which is quicker where depth adds nothing. With `least`, only so many
+    experts of each layer stay on the card when the context is longest."""
     gc.collect()
     torch.cuda.empty_cache()
     settings = Settings(**{"model": "xs", "weights": "balanced", "max_context": 34_000} | flags)
@@ -32,7 +41,7 @@ def xs(layers=None, **flags):
             drafter_shape=drafter,
             plan=plan_memory(Machine(20 * GIB, 20 * GIB), shape, drafter, settings),
         )
-    return load(setup)
+    return load(with_expert_cache(setup, least) if least else setup)
 
 
 def reply_and_logits(engine, each):
@@ -81,6 +90,22 @@ def test_exact_paging_has_the_bits_of_a_full_cache(bits):
     whole = check_widths(xs(6, kv_bits=bits), 17000, 100, [], **SAMPLED)
     paged = check_widths(xs(6, kv_bits=bits, kv_pool=2048, kv_policy="exact"), 17000, 100, [(7, True)], **SAMPLED)
     assert paged[0].stats.paged and paged[0].token_ids == whole[0].token_ids and torch.equal(paged[1], whole[1])
+
+
+def test_any_experts_may_be_on_the_host_as_the_context_grows_and_shrinks():
+    def work(engine):
+        singles = [
+            check_widths(engine, length, 40, [(3, False), (15, True)], **SAMPLED) for length in (99, 30_000, 700)
+        ]
+        engine.runner.target.embedding.mul_(0.02)  # or else the last token alone would decide the next
+        rows = [request(random_tokens(5 + 90 * row, row, VOCAB), 20, seed=row, **SAMPLED) for row in range(12)]
+        replies = [*(reply for reply, _ in singles), *run_all(engine, rows)]
+        return [reply.token_ids for reply in replies], torch.stack([logits for _, logits in singles]), replies[1].stats
+
+    tokens, logits, _ = work(xs(6, kv_bits=8, concurrency=8))
+    for least in (16, 128, 245):
+        other_tokens, other_logits, stats = work(xs(6, least, kv_bits=8, concurrency=8))
+        assert other_tokens == tokens and torch.equal(other_logits, logits) and stats.expert_misses, least
 
 
 def test_rows_do_not_depend_on_their_neighbours_or_on_sharing():

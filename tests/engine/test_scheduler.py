@@ -16,12 +16,12 @@ from tests.support.stores import assert_owned
 XS = PINS["xs"]
 
 
-def scheduler_for(sequences, spare_pages=None, **flags):
+def scheduler_for(sequences, pages=None, **flags):
     flags = Settings(**{"max_context": 4096, "concurrency": len(sequences)} | flags)
     plan = replace(plan_memory(Machine(80 * GIB, 64 * GIB), XS.shape, XS.drafter_shape, flags), chunk=1024)
     layout = layout_of(plan, XS.shape, XS.drafter_shape)
-    if spare_pages is not None:
-        plan = replace(plan, pages=layout.slot_pages(plan.slots) + spare_pages)
+    if pages is not None:
+        plan = replace(plan, pages=pages)
         plan = replace(plan, host_parts=plan.host_parts | {"suspended rows": GIB})
     scheduler = Scheduler(layout, plan, Tuning(draft_tokens=7))
     scheduler.queues.waiting += sequences
@@ -58,7 +58,7 @@ def test_prompts_are_read_in_order_and_in_chunks_beside_the_running_replies():
 
 def test_the_newest_sequence_is_swapped_out_when_pages_run_out_and_comes_back():
     old, new = sequences = [sequence(0, 60, 900), sequence(1, 60, 900)]
-    scheduler, swaps = scheduler_for(sequences, spare_pages=20, max_context=1024), []
+    scheduler, swaps = scheduler_for(sequences, pages=80, max_context=1024), []
     while len(new.tokens) < new.final_length:
         swaps += [each for each in step(scheduler).commands if isinstance(each, do.SwapOut | do.SwapIn)]
         assert_owned(scheduler.kv, [old.context, new.context])
@@ -74,4 +74,8 @@ def test_no_block_crosses_a_page_turn_and_the_probe_comes_before_the_choice():
     assert [(each.decode.blocks[0].view.length, each.decode.blocks[0].count) for each in batches] == [
         (570, 6), (571, 5), (572, 4), (573, 3), (574, 2), (575, 1), (576, 8)
     ]  # fmt: skip
-    assert [type(each) for each in batches[-1].commands] == [Decode, do.Evict, do.ChooseForReply]
+    assert [type(each) for each in batches[-1].commands if not isinstance(each, do.TableCommand)] == [
+        Decode,
+        do.Evict,
+        do.ChooseForReply,
+    ]

@@ -42,8 +42,10 @@ def random_records(*shape, dim, dtype):
 def caches(kind, heads, pages=16):
     """Two equal caches of two slots."""
     if kind == "ring":
-        records = random_records(2, (WINDOW + 15) // PAGE + 1, KV, dim=heads.dim, dtype=DTYPE)
-        return [WindowCache(records.clone(), WINDOW) for _ in range(2)]
+        ring = (WINDOW + 15) // PAGE + 1
+        records = random_records(2 * ring, 2, KV, dim=heads.dim, dtype=DTYPE)
+        table = torch.randperm(2 * ring, device=DEVICE).view(2, ring).int()
+        return [WindowCache(records.clone()[:, 1], table, WINDOW) for _ in range(2)]
     records = random_records(2 * pages, 2, KV, dim=heads.dim, dtype=torch.int8 if kind == "int8" else DTYPE)
     table = torch.rand(KV, 2 * pages, device=DEVICE).argsort(1).view(KV, 2, pages).transpose(0, 1).int().contiguous()
     history = randn(2, QUERY_HISTORY, heads.queries, heads.dim)

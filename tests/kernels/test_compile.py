@@ -11,6 +11,7 @@ import pytest
 from tests.support.terminal import ROOT
 
 SHARED_MEMORY = 101_376
+MODELS = ("xs", "xs-cached", "xs-shipped", "s", "smol")
 
 
 @pytest.mark.parametrize("capability", [86, 89, 120])
@@ -18,7 +19,7 @@ def test_consumer_cards(capability):
     pytest.importorskip("triton")
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     env["PYTHONPATH"] = os.pathsep.join(str(ROOT / part) for part in (".", "core", "kernels"))
-    command = [sys.executable, "-m", "tests.support.compile_for", str(capability), "xs", "xs-shipped", "s", "smol"]
+    command = [sys.executable, "-m", "tests.support.compile_for", str(capability), *MODELS]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]

@@ -42,7 +42,7 @@ def test_a_restored_chat_gives_the_same_tokens_and_drafts(tiny, drafter, tmp_pat
     turn(reopened, restored, random_tokens(70, 9))  # what it held before is gone
     assert restore_context(reopened, restored, tmp_path / "kv").note is None
     stores = [(engine.runner.storage, each) for engine, each in ((unbroken, context), (reopened, restored))]
-    assert torch.equal(*(storage.windows(each.slot) for storage, each in stores))
+    assert torch.equal(*(storage.windows(each.slot, 9) for storage, each in stores))
     for prompt in prompts:
         wanted, got = turn(unbroken, context, prompt), turn(reopened, restored, prompt)
         assert (got.token_ids, got.stats.accepted) == (wanted.token_ids, wanted.stats.accepted)

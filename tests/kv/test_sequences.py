@@ -27,7 +27,7 @@ def build(model, concurrency, spare_pages=None, host_pages=None, sharing=True, s
     plan, layout = setup.plan, layout_of(setup.plan, setup.shape, setup.drafter_shape)
     assert plan.slots == concurrency
     if spare_pages is not None:
-        plan = replace(plan, pages=layout.slot_pages(1) + layout.table_length + spare_pages)
+        plan = replace(plan, pages=layout.sequence_pages + spare_pages)
     budgets = {"shared prefixes": sharing << 30, "suspended rows": suspend}
     plan = replace(plan, host_pages=host_pages or plan.host_pages, host_parts=plan.host_parts | budgets)
     engine = load(replace(setup, plan=plan))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from laguna_core.checkpoint.config import parse_model
-from laguna_core.kv.commands import PagingCommand
+from laguna_core.kv.commands import PagingCommand, Resize
 from laguna_core.kv.context import Context
 from laguna_core.kv.layout import Layout, pages_for
 from laguna_core.kv.manager import KVManager
@@ -35,9 +35,13 @@ class Operations(RuleBasedStateMachine):
     def __init__(self, policy, seen):
         super().__init__()
         layout = Layout(SHAPE, None, torch.float32, 16, policy, POOL, LIMIT)
-        physical = layout.slot_pages(2) + 2 * POOL + 5
-        sizes = layout, 3, physical, 2 * LIMIT
-        self.storage, self.kv = Storage(ReferenceOps(torch.device("cpu"), torch.float32), *sizes), KVManager(*sizes)
+        physical = 2 * layout.sequence_pages + 3
+        arena = torch.empty(physical * layout.page_bytes, dtype=torch.uint8)
+        sizes = 3, physical, 2 * LIMIT
+        self.storage, self.kv = (
+            Storage(ReferenceOps(torch.device("cpu"), torch.float32), layout, arena, *sizes),
+            KVManager(layout, *sizes),
+        )
         self.pager, self.prefixes = Pager(self.storage), PrefixCache(self.kv, 1 << 30)
         self.pool = split_records(self.storage.pool, 16)[0]
         self.ring = split_records(self.storage.caches[1].records, 16)[0]
@@ -46,6 +50,9 @@ class Operations(RuleBasedStateMachine):
 
     def flush(self):
         for command in self.kv.take_commands():
+            if isinstance(command, Resize):  # experts take what is past it
+                self.storage.pages[command.pages :] = 255
+                continue
             (self.pager if isinstance(command, PagingCommand) else self.storage).apply(command)
 
     def write(self, context, count, kept):
@@ -62,8 +69,9 @@ class Operations(RuleBasedStateMachine):
         tokens, positions = self.random.choices(range(1000), k=count), torch.arange(context.length, end)
         physical = self.storage.tables[context.slot][..., positions // PAGE - context.dropped]
         self.pool[physical, LAYERS, HEADS, :, positions % PAGE] = KEYS[tokens].permute(1, 2, 0, 3, 4)
-        last = positions[-PAGE * self.ring.shape[1] :]
-        self.ring[context.slot, last // PAGE % self.ring.shape[1], :, :, last % PAGE] = KEYS[tokens[-len(last) :], 0]
+        ring = self.storage.caches[1].table[context.slot]
+        last = positions[-PAGE * len(ring) :]
+        self.ring[ring[last // PAGE % len(ring)], :, :, last % PAGE] = KEYS[tokens[-len(last) :], 0]
         self.kv.commit(context, tokens[:kept], count)
 
     def allocate(self, context, end):
@@ -148,7 +156,8 @@ class Operations(RuleBasedStateMachine):
             stored = self.pool[physical, LAYERS, HEADS, :, positions % PAGE]
             assert torch.equal(stored, KEYS[tokens[positions], LAYERS, HEADS])
             window = torch.arange(max(context.length - CONFIG["sliding_window"] + 1, 0), context.length)
-            ring = self.ring[context.slot, window // PAGE % self.ring.shape[1], :, :, window % PAGE]
+            ring = self.storage.caches[1].table[context.slot]
+            ring = self.ring[ring[window // PAGE % len(ring)], :, :, window % PAGE]
             assert torch.equal(ring, KEYS[tokens[window], 0])
             assert len(context.pages) >= pages_for(context.length) - context.dropped
 

@@ -32,9 +32,9 @@ def test_the_store(bits, policy):
     flags = Settings(kv_pool=512, kv_bits=bits, kv_policy=policy, max_context=4096, concurrency=2)
     plan = plan_memory(Machine(80 * GIB, 64 * GIB), XS.shape, XS.drafter_shape, flags)
     layout = layout_of(plan, XS.shape, XS.drafter_shape)
-    storage = Storage(ReferenceOps(CPU, torch.bfloat16), layout, plan.slots, plan.pages, plan.host_pages)
-    assert size(storage.pool) == plan.parts["rings"] + plan.parts["pool"]
-    assert storage.slots.data_ptr() == storage.pool.data_ptr()
+    arena = torch.empty(plan.parts["rings"] + plan.parts["pool"], dtype=torch.uint8)
+    storage = Storage(ReferenceOps(CPU, torch.bfloat16), layout, arena, plan.slots, plan.pages, plan.host_pages)
+    assert storage.pages.nbytes == len(arena) and size(storage.slots) == plan.parts["page tables"]
     assert size(storage.host.sketch) == plan.parts["sketch"]
     assert not storage.host.pages.records
     storage.host.allocate(list(range(plan.host_pages)))

@@ -11,7 +11,7 @@ from laguna_core.checkpoint.pins import PINS
 from laguna_core.errors import MachineError
 from laguna_core.plan import setup
 from laguna_core.plan.memory import GIB, MIB, Machine, layout_of, plan_memory
-from laguna_core.platform.device import usable_vram
+from laguna_core.platform.device import usable_ram, usable_vram
 from laguna_core.settings import KV_POLICIES, WEIGHT_LEVELS, Settings
 
 SEEDED = settings(max_examples=60, derandomize=True, deadline=None)
@@ -60,8 +60,11 @@ def test_a_plan_stays_in_budget_and_obeys_the_flags_or_names_some_that_fit(machi
     assert flags.max_context in (None, plan.max_context) and plan.kv_pool_tokens <= plan.max_context
     assert not flags.kv_pool or 0 <= plan.kv_pool_tokens - min(flags.kv_pool, plan.max_context) < 64
     layout = layout_of(plan, pin.shape, pin.drafter_shape)
-    assert plan.pages >= layout.slot_pages(1) + layout.table_length
-    assert plan.pages >= layout.slot_pages(plan.slots) and 1 <= plan.slots <= flags.concurrency
+    if experts := plan.experts:
+        absent = experts.count - experts.capacity(plan.pages)
+        assert experts.floor <= experts.count - absent and experts.host_rows_for(absent) <= experts.on_host
+        assert experts.arena_bytes == sum(plan.parts[name] for name in ("experts", "rings", "pool"))
+    assert plan.pages >= layout.sequence_pages and 1 <= plan.slots <= flags.concurrency
     assert plan.host_pages >= layout.max_pages * layout.pages_out
 
 
@@ -69,17 +72,32 @@ def test_a_plan_stays_in_budget_and_obeys_the_flags_or_names_some_that_fit(machi
 @given(MACHINES, FLAGS)
 def test_concurrency_changes_only_the_room_and_takes_a_third_of_the_free_ram_at_most(machine, flags):
     one, many = plan_for(machine, replace(flags, concurrency=1)), plan_for(machine, flags)
-    room = {name: getattr(one, name) for name in ("slots", "pages", "host_pages", "parts", "host_parts")}
+    room = {name: getattr(one, name) for name in ("slots", "pages", "host_pages", "experts", "parts", "host_parts")}
     assert replace(many, **room) == one
     if one.fits:
         least = one.host_bytes - one.host_parts["shared prefixes"] - one.host_parts["suspended rows"]
-        assert many.host_bytes - least <= (machine.host - least) / 3
+        assert many.host_bytes - many.host_parts["shared prefixes"] - least <= (machine.host - least) / 3
 
 
-def test_xs_on_a_24_gib_card():
-    plan = plan_for(RTX_3090, Settings(model="xs"))
-    assert (plan.fits, plan.weights, plan.kv_bits, plan.max_context) == (True, "balanced", 8, 262_144)
-    assert plan.kv_pool_tokens >= 16_384 and plan.vram_bytes < 23 * GIB and plan.host_parts["paged KV"] < 6 * GIB
+@pytest.mark.parametrize(
+    ("model", "card", "ram", "exact"),
+    [("xs", 8, 32, 32), ("xs", 12, 32, 64), ("xs", 16, 32, 128), ("xs", 24, 32, 256), ("xs", 24, 16, 256),
+     ("s", 24, 96, 32)],
+)  # fmt: skip
+def test_what_each_card_gets(model, card, ram, exact):
+    plan = plan_for(Machine(usable_vram(card * GIB), usable_ram(ram * GIB)), Settings(model=model))
+    assert (plan.fits, plan.weights, plan.max_context) == (True, "balanced", 262_144)
+    assert plan.kv_pool_tokens >= exact * 1024
+
+
+def test_a_short_context_keeps_every_expert_on_24_gib_and_a_desktop_costs_a_few():
+    free, desktop = (plan_for(replace(RTX_3090, vram=RTX_3090.vram - lost), Settings(model="xs")) for lost in (0, GIB))
+    assert free.experts.capacity(16_384 // 64 + 63) == 256
+    assert (desktop.weights, desktop.kv_pool_tokens) == ("balanced", 262_144) and desktop.experts.capacity(100) > 246
+
+
+def test_a_batch_takes_only_what_it_can_use_of_a_large_card():
+    assert plan_for(Machine(139 * GIB, 128 * GIB), Settings(model="xs", concurrency=32)).vram_bytes < 50 * GIB
 
 
 @pytest.mark.parametrize(("level", "size"), [("shipped", 23_660), ("balanced", 21_150), ("compact", 17_700)])
@@ -94,11 +112,13 @@ def test_the_size_of_each_level(level, size):
 )
 def test_many_sequences_leave_the_host_room(model, vram, most):
     plan = plan_for(Machine(vram, 128 * GIB), Settings(model=model, concurrency=32))
-    assert plan.slots > 1 and plan.host_parts["suspended rows"] > 0 and plan.host_bytes < most * GIB
+    assert plan.slots > 1 and plan.host_bytes - plan.host_parts["shared prefixes"] < most * GIB
 
 
 def test_what_cannot_fit_is_refused_before_any_download(monkeypatch):
-    monkeypatch.setattr(setup, "measure", lambda device, vram: RTX_3090)
+    monkeypatch.setattr(setup, "measure", lambda device, vram: replace(RTX_3090, host=4 * GIB))
     monkeypatch.setattr(setup, "fetch_metadata", lambda location: pytest.fail("a download began"))
-    with pytest.raises(MachineError, match=r"xs does not fit.* 23\.0 GiB is available.*--weights balanced"):
+    with pytest.raises(
+        MachineError, match=r"xs does not fit.* of RAM and 4\.0 GiB is available.*would fit with --weights"
+    ):
         setup.prepare(Settings(model="xs", device="cpu", weights="shipped"))

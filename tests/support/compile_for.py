@@ -19,7 +19,9 @@ from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.shards import DTYPES
 from laguna_core.checkpoint.synthetic import RandomSource
 from laguna_core.kv.storage import Storage
+from laguna_core.model.experts.cache import ExpertCache
 from laguna_core.model.weights import Builder
+from laguna_core.plan.experts import ExpertPlan
 from laguna_core.plan.levels import LEVELS
 from laguna_core.plan.memory import GIB, Machine, layout_of, plan_memory
 from laguna_core.runner import warmup
@@ -35,6 +37,7 @@ CPU = torch.device("cpu")
 MODELS = {
     "xs": ("xs", (0, 1, 31), Settings(weights="balanced", kv_bits=8, kv_pool=512)),
     "xs-shipped": ("xs", (0, 1), Settings(weights="shipped", kv_bits=16, kv_pool=512, kv_policy="exact")),
+    "xs-cached": ("xs", (0, 1, 31), Settings(weights="balanced", kv_bits=8, kv_pool=512)),
     "s": ("s", (0, 1), Settings(weights="balanced", kv_bits=16)),
     "smol": ("smol", (0,), Settings(kv_pool=512)),
 }
@@ -89,9 +92,14 @@ def record(ops, name):
     target = builder.target(Shapes(shape, CPU), shape)
     dflash = drafter and DFlash.build(builder, Shapes(drafter, CPU), drafter)
     ops.device = CPU
-    runner = Runner(
-        target, dflash, Storage(ops, layout_of(plan, shape, drafter), plan.slots, plan.pages, plan.host_pages), None
-    )
+    layout = layout_of(plan, shape, drafter)
+    if name.endswith("cached"):
+        count, sizes = shape.layers[1].experts.count, (256,) * (len(layers) - 1)
+        cache = ExpertCache(ops, ExpertPlan(count, 8, sizes, 256, count * sum(sizes)), None)
+        ops.prefill, target.stack.experts = False, cache
+        cache.resize(count)
+    arena = torch.empty(plan.pages * layout.page_bytes, dtype=torch.uint8)
+    runner = Runner(target, dflash, Storage(ops, layout, arena, plan.slots, plan.pages, plan.host_pages), None)
     for index, work in enumerate(warmup.passes(runner, plan)):
         ops.prefill = index >= len(warmup.ROW_TILES)
         work()

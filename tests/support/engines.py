@@ -1,6 +1,7 @@
 """Engines on tiny checkpoints, and short ways to drive them."""
 
 import random
+from dataclasses import replace
 
 import torch
 
@@ -8,6 +9,9 @@ from laguna_core.bench.proposers import Scripted
 from laguna_core.engine import Request
 from laguna_core.events import Finished
 from laguna_core.load import load, prepare
+from laguna_core.plan.experts import ExpertPlan
+from laguna_core.plan.levels import LEVELS, Scale
+from laguna_core.plan.plan import layout_of
 from laguna_core.runner.batch import Block
 from laguna_core.runner.buffers import Buffers
 from laguna_core.settings import Sampling, Settings
@@ -71,3 +75,12 @@ def recording_batches(engine):
     batches, launch = [], engine.runner.launch
     engine.runner.launch = lambda batch: (batches.append(batch), launch(batch))[1]
     return batches
+
+
+def with_expert_cache(setup, least, on_host=None):
+    """`least` experts of each layer stay on the device when the context is longest."""
+    layout, moe = layout_of(setup.plan, setup.shape, setup.drafter_shape), setup.shape.layers[-1].experts
+    sizes, pages = Scale(LEVELS[setup.plan.weights], layout.dtype.itemsize).experts(setup.shape), layout.sequence_pages
+    arena = least * sum(sizes) + pages * layout.page_bytes
+    experts = ExpertPlan(moe.count, moe.per_token, sizes, layout.page_bytes, arena, on_host or moe.count)
+    return replace(setup, plan=replace(setup.plan, pages=pages, experts=experts))

@@ -29,6 +29,7 @@ OPS: tuple[str, ...] = (
     "propose",
 )
 OPS += ("begin_cycle", "end_cycle", "page_mass", "top_shares", "move_pages", "sketch_pages")
+OPS += ("fetch_experts", "move_experts")
 HOST_GAP = 20  # microseconds; a longer pause between kernels is the host's, and the profiler inflates it
 
 
@@ -149,7 +150,7 @@ def _cost(name: str, arguments: tuple[Any, ...]) -> tuple[str, int, int]:
     if name == "mlp":
         return "dense MLP", *_mlp_cost(arguments[1], 1, len(first))
     if name == "experts":
-        _, routing, routed, shared, _ = arguments
+        _, routing, routed, shared, *_ = arguments
         costs = _mlp_cost(routed, experts_in(routing), routing.experts.numel()), _mlp_cost(shared, 1, len(first))
         return f"experts, {routed.down.format}", costs[0][0] + costs[1][0], costs[0][1] + costs[1][1]
     if name == "attend":

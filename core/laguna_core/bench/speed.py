@@ -12,6 +12,7 @@ from statistics import mean, median
 from laguna_core.bench.corpus import code_tokens
 from laguna_core.bench.profile import Ceilings, Line, profile_pass
 from laguna_core.bench.proposers import Scattered, Scripted, published_acceptance
+from laguna_core.bench.routing import load_gini
 from laguna_core.bench.trace import distinct_experts, reply_logits
 from laguna_core.engine import Engine, Request
 from laguna_core.engine.sequence import Sequence
@@ -20,10 +21,10 @@ from laguna_core.events import Finished, Generated
 from laguna_core.runner.batch import Batch, Block, Decode, Prefill
 from laguna_core.settings import MAX_DRAFT_TOKENS, Sampling
 from laguna_core.text.codec import Prompt
-from laguna_kernels.layout import PAGE
+from laguna_kernels.layout import OFFSET_UNIT, PAGE
 
 CYCLE_DRAFTS = 7
-COMPARED_TOKENS = 12
+COMPARED_TOKENS, GINI_TOKENS = 12, 2048
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
 
 
@@ -45,6 +46,14 @@ class ContextResult:
     simulated_acceptance: bool
     equals_plain: bool
     experts_per_layer: float | None  # distinct ones, for 8 rows
+    routing: str  # uniform or skewed, with random weights; the model's own otherwise
+    load_gini: float | None
+    experts_on_gpu: float  # their share
+    mean_decode_ms: float
+    decode_miss_rate: float
+    decode_missed_mb: float  # in the mean step
+    cycle_miss_rate: float
+    cycle_missed_mb: float  # in the mean cycle
 
 
 @dataclass(frozen=True)
@@ -66,9 +75,12 @@ def drafting(engine: Engine, drafts: int | None, always: bool = False) -> Iterat
         engine.tune(**vars(before))
 
 
-def timed(engine: Engine, request: Request, drafts: int | None, always: bool = False) -> tuple[Finished, list[float]]:
-    """The reply, and the milliseconds of each decode step but those that captured a graph or ended the reply."""
-    steps: list[float] = []
+def timed(
+    engine: Engine, request: Request, drafts: int | None, always: bool = False
+) -> tuple[Finished, list[float], float]:
+    """The reply, the milliseconds of each decode step but those that captured a graph or ended the reply, and the
+    megabytes of experts that the mean step read from the host."""
+    steps, before = list[float](), engine.runner.counts
     with drafting(engine, drafts, always):
         engine.submit(request)
         graphs = [len(engine.runner.graphs or ())] * 3
@@ -79,37 +91,50 @@ def timed(engine: Engine, request: Request, drafts: int | None, always: bool = F
             if isinstance(event, Finished) and event.error:
                 raise EngineError(event.error)
             if isinstance(event, Finished):
-                return event, steps
+                return event, steps, engine.runner.counts.since(before).units * OFFSET_UNIT / 1e6 / event.stats.passes
             graphs.append(len(engine.runner.graphs or ()))
             if event.stats.passes and graphs[-4] == graphs[-1]:  # a capture also does the next two steps' work
                 steps.append(1000 * elapsed)
 
 
-def measure_context(engine: Engine, context: int, tokens: int, sampling: Sampling) -> ContextResult:
+def measure_context(
+    engine: Engine, context: int, tokens: int, sampling: Sampling, routing: str = "uniform"
+) -> ContextResult:
     """One prefill, then the same reply by plain decode and with each kind of draft."""
     setup, synthetic = engine.setup, engine.setup.location is None
     prompt = code_tokens(setup, min(context, setup.plan.max_context - tokens), context)
     request = Request(Prompt(prompt), replace(sampling, max_tokens=tokens, ignore_eos=True, seed=0))
     # Untimed: the allocator's first chunk of this size, and the capture of the graph.
     warm = Prompt(code_tokens(setup, min(len(prompt), setup.plan.chunk if setup.device != "cpu" else 8), context + 1))
-    timed(engine, Request(warm, replace(request.sampling, max_tokens=3)), 0)
     kept = engine.open_context()
+    timed(engine, Request(warm, replace(request.sampling, max_tokens=3), context=kept), 0)
+    engine.close_context(kept)
     request = replace(request, context=kept)
-    plain, decode = timed(engine, request, 0)
+    plain, decode, decode_mb = timed(engine, request, 0)
+    cache, sparse = engine.runner.experts, any(layer.experts for layer in setup.shape.layers)
+    on_gpu = cache.capacity / cache.plan.count if cache else 1.0
     truth, vocab = prompt + plain.token_ids, setup.shape.vocab
     wrong = replace(request, proposer=Scripted(truth, vocab, lambda: 0))
-    wrong = replace(wrong, sampling=replace(wrong.sampling, max_tokens=min(tokens, 64)))
-    (eight, verify_8), (sixteen, verify_16) = (timed(engine, wrong, drafts) for drafts in (7, 15))
-    cycled, cycle = timed(engine, wrong, CYCLE_DRAFTS, always=True)
+    wrong = replace(wrong, sampling=replace(wrong.sampling, max_tokens=max(tokens // 4, 16)))
+    (eight, verify_8, _), (sixteen, verify_16, _) = (timed(engine, wrong, drafts) for drafts in (7, 15))
+    cycled, cycle, _ = timed(engine, wrong, CYCLE_DRAFTS, always=True)
     with drafting(engine, CYCLE_DRAFTS):
         experts = distinct_experts(
-            engine, replace(wrong, sampling=replace(wrong.sampling, max_tokens=20)), 1 + CYCLE_DRAFTS
+            engine, replace(wrong, sampling=replace(wrong.sampling, max_tokens=16)), 1 + CYCLE_DRAFTS
         )
     same_logits = _same_logits(engine, request, truth)
     if synthetic:
         request = replace(request, proposer=Scripted(truth, vocab, published_acceptance()))
     drafts = setup.settings.draft_tokens
-    fast, steps = timed(engine, request, CYCLE_DRAFTS if synthetic and drafts is None else drafts, always=synthetic)
+    fast, steps, cycle_mb = timed(
+        engine, request, CYCLE_DRAFTS if synthetic and drafts is None else drafts, always=synthetic
+    )
+    engine.close_context(kept)
+    gini = (
+        load_gini(engine, Request(Prompt(prompt[-GINI_TOKENS:]), Sampling(max_tokens=1), context=kept))
+        if sparse
+        else None
+    )
     engine.close_context(kept)
     replies = (eight, sixteen, cycled, fast)
     return ContextResult(
@@ -117,6 +142,8 @@ def measure_context(engine: Engine, context: int, tokens: int, sampling: Samplin
         median(decode), median(verify_8), median(verify_16), median(cycle), mean(steps),
         1000 * fast.stats.tokens_per_pass / mean(steps), fast.stats.tokens_per_pass, fast.stats.acceptance, synthetic,
         same_logits and all(reply.token_ids == plain.token_ids[: len(reply.token_ids)] for reply in replies), experts,
+        routing if synthetic else "own", gini, on_gpu, mean(decode), plain.stats.miss_rate, decode_mb,
+        fast.stats.miss_rate, cycle_mb,
     )  # fmt: skip
 
 

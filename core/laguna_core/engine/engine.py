@@ -20,7 +20,7 @@ from laguna_core.events import Event, Finished, Prefilled
 from laguna_core.kv.context import Context
 from laguna_core.plan.setup import Setup
 from laguna_core.platform.device import current
-from laguna_core.runner.batch import Batch, Block, Prefill, Result, Verified
+from laguna_core.runner.batch import Batch, Block, Misses, Prefill, Result, Verified
 from laguna_core.runner.runner import Runner
 from laguna_core.speculate.ngram import ALONE, COPYING, NgramLookup
 
@@ -157,7 +157,7 @@ class Engine:
             for output, block, verified in zip(touched, cycle.blocks, result.verified, strict=True):
                 if output.sequence in strayed:
                     self.scheduler.commit_wasted(output.sequence)
-                elif not self._accept(output, block, verified):
+                elif not self._accept(output, block, verified, result.experts):
                     straying.add(output.sequence)
         if scheduled.prefilling and scheduled.batch.prefill:
             touched.append(self._take_chunk(scheduled.prefilling, scheduled.batch.prefill, result))
@@ -165,7 +165,7 @@ class Engine:
             self._update(frozenset(straying))
         return touched
 
-    def _accept(self, output: Output, block: Block, verified: Verified) -> bool:
+    def _accept(self, output: Output, block: Block, verified: Verified, experts: Misses) -> bool:
         """A draft is accepted when it is the token that the target drew, so drafts cannot change the output.
 
         Gives whether the sequence goes on as the device expects.
@@ -177,7 +177,7 @@ class Engine:
                 break
         self.scheduler.kv.commit(context, verified.tokens[: accepted + 1], len(verified.tokens))
         self.scheduler.drafts.record_block(block, accepted)
-        output.count_pass(len(drafts), accepted)
+        output.count_pass(len(drafts), accepted, experts)
         return output.reason is None and token == sample
 
     def _take_chunk(self, admitted: Admitted, chunk: Prefill, result: Result) -> Output:

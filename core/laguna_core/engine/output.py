@@ -7,6 +7,7 @@ from laguna_core.engine.loops import LoopWatch
 from laguna_core.engine.request import Request
 from laguna_core.engine.sequence import Sequence
 from laguna_core.events import Event, Finished, FinishReason, Generated, Stats
+from laguna_core.runner.batch import Misses
 from laguna_core.text.codec import Codec
 from laguna_core.text.reply import ReplyParser
 from laguna_kernels.layout import PAGE
@@ -35,7 +36,7 @@ class Output:
         self._reported = sequence.prompt_length
         self._pieces: list[tuple[str, str]] = []
         self._prefill = Stats(prompt_tokens=sequence.prompt_length)
-        self._passes = self._drafted = self._accepted = 0
+        self._passes = self._drafted = self._accepted = self._lookups = self._misses = 0
         self._paged = False
         self._submitted_at, self._first_token_at, self._last_token_at = time.perf_counter(), 0.0, 0.0
 
@@ -80,7 +81,9 @@ class Output:
             prefill_seconds=so_far.prefill_seconds + seconds,
         )
 
-    def count_pass(self, drafted: int, accepted: int) -> None:
+    def count_pass(self, drafted: int, accepted: int, experts: Misses) -> None:
+        self._lookups += experts.lookups
+        self._misses += experts.misses
         self._passes += 1
         self._drafted += drafted
         self._accepted += accepted
@@ -103,6 +106,8 @@ class Output:
             resident_tokens=context.length - context.dropped * PAGE,
             host_tokens=context.on_host * PAGE,
             paged=self._paged,
+            expert_lookups=self._lookups,
+            expert_misses=self._misses,
         )
 
     def report(self) -> list[Event]:

@@ -12,6 +12,7 @@ from laguna_core.kv.layout import pages_for
 from laguna_core.kv.manager import KVManager
 from laguna_core.kv.paging.chunks import Chunks
 from laguna_core.kv.prefix_cache import PrefixCache, common_length
+from laguna_core.plan.memory import Plan
 from laguna_kernels.layout import BLOCK
 
 HEADROOM = 256  # positions of reply that a sequence must have room for to start
@@ -37,15 +38,16 @@ def _first_room(sequence: Sequence) -> int:
 class Queues:
     """Sequences start in the order they came. One prefills at a time, between the decode steps of the others."""
 
-    def __init__(self, kv: KVManager, chunks: Chunks, prefix_budget: int, swap_budget: int) -> None:
+    def __init__(self, kv: KVManager, chunks: Chunks, plan: Plan) -> None:
         self.waiting: deque[Sequence] = deque()
         self.prefilling: Admitted | None = None
         self.decoding: list[Sequence] = []
         self.swapped: list[Sequence] = []
-        self.prefixes = PrefixCache(kv, prefix_budget)
+        self.prefixes = PrefixCache(kv, plan.host_parts["shared prefixes"])
         self._kv = kv
         self._chunks = chunks
-        self._swap_budget = swap_budget  # bytes of host memory
+        self._swap_budget = plan.host_parts["suspended rows"]  # bytes
+        self._cheap_pages = plan.experts.cheap_pages if plan.experts else plan.pages
         self._idle: list[Context] = []  # chats' contexts between their turns
         self._last_prompt: list[int] = []
         self._blocked = False  # nothing was freed since the next sequence last failed to fit
@@ -95,7 +97,6 @@ class Queues:
         while not self._kv.allocate(context, positions, positions):
             freed = self._drop_idle() or self.prefixes.evict(paged_only=True)
             assert freed, "the plan has room for any one context"
-            self._kv.free(context)  # only the first slot is sure to leave a whole pool
         self._idle.append(context)
 
     def forget(self, context: Context) -> None:
@@ -158,13 +159,18 @@ class Queues:
     def _allocate(self, sequence: Sequence, final: int) -> bool:
         """Host pages are taken for `final` positions now, and for the rest as the reply grows."""
         context, alone = sequence.context, not self.decoding and self.prefilling is None
+        if not self._affordable(sequence):
+            return False
         while not self._kv.allocate(context, _first_room(sequence), final):
-            if self._drop_idle() or (alone and self.prefixes.evict(paged_only=True)):
-                continue
-            if not (alone and context.slot):
+            if not (self._drop_idle() or (alone and self.prefixes.evict(paged_only=True))):
                 return False
-            self._kv.swap_out(context)  # only the first slot is sure to leave a whole pool
         return True
+
+    def _affordable(self, sequence: Sequence) -> bool:
+        """Beside others, it may take only pages that cost few experts, or a quarter of what the longest has."""
+        sizes = [len(each.context.pages) + len(each.context.window_pages) for each in self.decoding]
+        wanted = sum(sizes) + self._kv.lacking(sequence.context, _first_room(sequence))
+        return wanted <= max(self._cheap_pages, 5 * max(sizes, default=wanted) // 4)
 
     def _drop_idle(self) -> bool:
         """An idle chat gives way to a request that needs its room; its next turn prefills again."""

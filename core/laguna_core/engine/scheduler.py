@@ -30,9 +30,7 @@ class Scheduler:
     def __init__(self, layout: Layout, plan: Plan, tuning: Tuning) -> None:
         self.kv = KVManager(layout, plan.slots, plan.pages, plan.host_pages)
         self.chunks = Chunks(plan.kv_pool_tokens, plan.chunk)
-        self.queues = Queues(
-            self.kv, self.chunks, plan.host_parts["shared prefixes"], plan.host_parts["suspended rows"]
-        )
+        self.queues = Queues(self.kv, self.chunks, plan)
         self.drafts = Drafts(layout, plan.step_rows, tuning)
 
     def schedule(self) -> Scheduled:

@@ -11,8 +11,27 @@ class ClearSlot:
 
 
 @dataclass(frozen=True)
+class Resize:
+    """From here on, only the arena's first `pages` hold keys and values. Experts may have the rest."""
+
+    pages: int
+
+
+@dataclass(frozen=True)
+class ClearPages:
+    pages: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class MapWindowPages:
+    slot: int
+    first: int
+    pages: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class MapPages:
-    """Appends empty pages to a page table that has `first`."""
+    """Appends to a page table that has `first` pages."""
 
     slot: int
     first: int
@@ -30,6 +49,7 @@ class MapHostPages:
 class SwapOut:
     slot: int
     pages: tuple[int, ...]
+    window_pages: tuple[int, ...]
     copy: int
 
 
@@ -37,18 +57,21 @@ class SwapOut:
 class SwapIn:
     slot: int
     pages: tuple[int, ...]
+    window_pages: tuple[int, ...]
     copy: int
 
 
 @dataclass(frozen=True)
 class SaveWindows:
     slot: int
+    ring: int  # pages of each window that are in use
     copy: int
 
 
 @dataclass(frozen=True)
 class LoadWindows:
     slot: int
+    ring: int  # pages of each window that are in use
     copy: int
 
 
@@ -84,6 +107,7 @@ class ChooseForReply:
     view: View
 
 
-StorageCommand = ClearSlot | MapPages | MapHostPages | SwapOut | SwapIn | SaveWindows | LoadWindows | DropCopy
+TableCommand = ClearSlot | ClearPages | MapPages | MapWindowPages | MapHostPages
+StorageCommand = TableCommand | SwapOut | SwapIn | SaveWindows | LoadWindows | DropCopy
 PagingCommand = Evict | Retreat | KeepQuestion | ChooseForReply
-Command = StorageCommand | PagingCommand
+Command = StorageCommand | PagingCommand | Resize

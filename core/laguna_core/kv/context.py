@@ -21,6 +21,7 @@ class Swapped:
 
     copy: int
     pages: int
+    window_pages: int
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Context:
     tokens: list[int] = field(default_factory=list)
     slot: int | None = None
     pages: list[int] = field(default_factory=list)
+    window_pages: list[int] = field(default_factory=list)
     swapped: Swapped | None = None
     written: int = 0  # the window layers were written up to here, rejected drafts included
     checkpoints: list[Checkpoint] = field(default_factory=list)

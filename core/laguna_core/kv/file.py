@@ -27,7 +27,8 @@ VERSION = "1"  # raise it when the layout of a page or of a checkpoint changes
 def write_file(path: Path, storage: Storage, context: Context, state: dict[str, Any], ids: Sequence[int]) -> None:
     """The device must be idle. The first checkpoint in the file is the context as it is now."""
     pages, now = pages_for(context.length), Checkpoint(context.length, context.written, context.queries, -1)
-    windows = [storage.windows(context.view().slot), *(storage.copies[each.copy][0] for each in context.checkpoints)]
+    current = storage.windows(context.view().slot, pages)
+    windows = [current, *(storage.copies[each.copy][0] for each in context.checkpoints)]
     blocks = {"tokens": torch.tensor(context.tokens, dtype=torch.int32), "ids": torch.tensor(ids, dtype=torch.int32)}
     blocks |= {f"rings.{number}": block for number, block in enumerate(windows)}
     runs = [range(first, min(first + COPY_PAGES, pages)) for first in range(0, pages, COPY_PAGES)]

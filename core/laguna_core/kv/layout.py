@@ -10,7 +10,7 @@ from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
 from laguna_core.settings import MAX_DRAFT_TOKENS
 from laguna_kernels.layout import PAGE, QUERY_HISTORY, record_length
 
-SLAB_BYTES = 64 << 20  # torch rounds pinned allocations up to a power of two
+SLAB_BYTES = 64 << 20  # of host pages, pinned at a time
 QUESTION_QUERIES = 16  # of the prompt's last positions; each adds to the cost of every page turn
 
 
@@ -25,8 +25,6 @@ def ring_pages(window: int) -> int:
 
 @dataclass(frozen=True)
 class Part:
-    """A tensor that every slot has."""
-
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -36,8 +34,19 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Window:
+    """A sliding-window layer. Its page p is entry p % ring of its group, and a group's layers share each page."""
+
+    size: int
+    ring: int
+    page: Part
+    group: int
+    offset: int  # bytes into the page
+
+
+@dataclass(frozen=True)
 class Layout:
-    """A slot is one running sequence's windows and page table. A page is 64 positions of every full-attention layer."""
+    """A page is 64 positions of every full-attention layer, or of a group of window layers."""
 
     shape: ModelShape
     drafter: DrafterShape | None
@@ -71,17 +80,51 @@ class Layout:
         return [index for index, layer in enumerate(self.shape.layers) if layer.window is None]
 
     @cached_property
-    def windows(self) -> list[tuple[int, ModelShape]]:
-        """Every ring's window and model: the target's, then the drafter's."""
+    def _window_pages(self) -> list[tuple[int, Part]]:
         models = [self.shape, *([self.drafter.body] if self.drafter else [])]
-        return [(layer.window, model) for model in models for layer in model.layers if layer.window]
+        return [
+            (layer.window, Part((model.kv_heads, record_length(model.head_dim, self.dtype)), self.dtype))
+            for model in models
+            for layer in model.layers
+            if layer.window
+        ]
+
+    @cached_property
+    def windows(self) -> list[Window]:
+        """The target's, then the drafter's."""
+        windows: list[Window] = []
+        for size, page in self._window_pages:
+            ring, group, offset = ring_pages(size), 0, 0
+            if windows:
+                group, offset = windows[-1].group, windows[-1].offset + windows[-1].page.size
+                if windows[-1].ring != ring or offset + page.size > self.page_bytes:
+                    group, offset = group + 1, 0
+            windows.append(Window(size, ring, page, group, offset))
+        return windows
+
+    @cached_property
+    def groups(self) -> list[int]:
+        """The pages in each group's ring."""
+        return list({window.group: window.ring for window in self.windows}.values())
+
+    @cached_property
+    def window_order(self) -> list[int]:
+        """The entries of the window table, in the order in which a growing context needs them."""
+        longest = max(self.groups, default=0)
+        return [at * longest + page for page in range(longest) for at, ring in enumerate(self.groups) if page < ring]
+
+    def window_pages(self, positions: int) -> int:
+        pages = pages_for(positions)
+        return sum(min(pages, ring) for ring in self.groups)
+
+    @property
+    def sequence_pages(self) -> int:
+        """The most that one context has on the device."""
+        return self.table_length + self.window_pages(self.max_pages * PAGE)
 
     @property
     def rings(self) -> list[Part]:
-        return [
-            Part((ring_pages(window), model.kv_heads, record_length(model.head_dim, self.dtype)), self.dtype)
-            for window, model in self.windows
-        ]
+        return [Part((window.ring, *window.page.shape), self.dtype) for window in self.windows]
 
     @property
     def histories(self) -> list[Part]:
@@ -95,7 +138,8 @@ class Layout:
 
     @property
     def table(self) -> Part:
-        return Part((len(self.full_layers), self.shape.kv_heads, self.table_length), torch.int32)
+        """Paging gives each layer and head pages of its own."""
+        return Part((*(self.page.shape[:2] if self.pages_out else (1, 1)), self.table_length), torch.int32)
 
     @cached_property
     def page(self) -> Part:
@@ -103,17 +147,27 @@ class Layout:
         return Part((len(self.full_layers), self.shape.kv_heads, record_length(self.shape.head_dim, dtype)), dtype)
 
     @cached_property
-    def checkpoint_bytes(self) -> int:
-        """The front of a slot: what a rewind must restore."""
-        return sum(part.size for part in (*self.rings, *self.histories, *self.questions))
+    def slot_parts(self) -> list[Part]:
+        """Queries, the window table, the page table, and the logical page that each of its entries holds."""
+        windows = Part((len(self.groups), max(self.groups, default=0)), torch.int32)
+        return [*self.histories, *self.questions, windows, self.table, self.table]
 
     @cached_property
     def slot_bytes(self) -> int:
-        return self.checkpoint_bytes + 2 * self.table.size
+        return sum(part.size for part in self.slot_parts)
+
+    @cached_property
+    def query_bytes(self) -> int:
+        return sum(part.size for part in (*self.histories, *self.questions))
+
+    @cached_property
+    def checkpoint_bytes(self) -> int:
+        """What a rewind must restore."""
+        return sum(part.size for part in self.rings) + self.query_bytes
 
     @cached_property
     def page_bytes(self) -> int:
-        return self.page.size
+        return max([self.page.size, *(page.size for _, page in self._window_pages)])
 
     @property
     def sketch_bytes(self) -> int:
@@ -123,11 +177,7 @@ class Layout:
 
     @property
     def slab_pages(self) -> int:
-        return max(SLAB_BYTES // self.page_bytes, 1)
-
-    def slot_pages(self, slots: int) -> int:
-        """The pages that the first slots lie over."""
-        return -(-slots * self.slot_bytes // self.page_bytes)
+        return max(SLAB_BYTES // self.page.size, 1)
 
     def host_bytes(self, pages: int) -> int:
-        return -(-pages // self.slab_pages) * max(SLAB_BYTES, self.page_bytes)
+        return -(-pages // self.slab_pages) * max(SLAB_BYTES, self.page.size)

@@ -8,7 +8,7 @@ from itertools import count
 from laguna_core.kv import commands as do
 from laguna_core.kv.allocator import Allocator
 from laguna_core.kv.context import Checkpoint, Context, Swapped
-from laguna_core.kv.layout import Layout, pages_for, ring_pages
+from laguna_core.kv.layout import Layout, pages_for
 from laguna_core.settings import MAX_DRAFT_TOKENS
 from laguna_kernels.layout import PAGE, QUERY_HISTORY
 
@@ -19,54 +19,83 @@ NEWEST_CHECKPOINTS = 4  # two turns' worth are never thinned out
 class KVManager:
     def __init__(self, layout: Layout, slots: int, pages: int, host_pages: int) -> None:
         self.layout = layout
-        self.allocator = Allocator(layout, slots, pages, host_pages)
+        self.slots, self.pages, self.host_pages = Allocator(slots), Allocator(pages), Allocator(host_pages)
         self.copies: Counter[int] = Counter()  # how many refer to each
         self._copy_numbers = count()
         self._commands: list[do.Command] = []
+        self._granted = self._peak = 0  # the extent of the pages: as the device knows it, and the most since
 
     def take_commands(self) -> list[do.Command]:
         """All that was decided since the last call. It must reach the device before any later pass."""
         commands, self._commands = self._commands, []
+        if self._peak > self._granted:
+            commands.insert(0, do.Resize(self._peak))
+        if self.pages.extent < self._peak:
+            commands.append(do.Resize(self.pages.extent))
+        self._granted = self._peak = self.pages.extent
         return commands
+
+    def take_pages(self, count: int) -> list[int]:
+        pages = self.pages.take(count)
+        self._peak = max(self._peak, self.pages.extent)
+        return pages
+
+    def lacking(self, context: Context, positions: int) -> int:
+        """The pages that a context must be given to be on the device with room for `positions`."""
+        swapped = context.swapped or Swapped(0, 0, 0)
+        full = max(self._pages_for(positions), swapped.pages) - len(context.pages)
+        windows = max(self.layout.window_pages(positions), swapped.window_pages) - len(context.window_pages)
+        return max(full, 0) + max(windows, 0)
 
     def allocate(self, context: Context, positions: int, final: int) -> bool:
         """Gives a context a slot, pages for `positions`, and host pages for `final`; or changes nothing."""
-        if self._lacking_host_pages(context, final) > len(self.allocator.host.free):
+        if (
+            (context.slot is None and not self.slots.free)
+            or self.lacking(context, positions) > self.pages.free
+            or self._lacking_host_pages(context, final) > self.host_pages.free
+        ):
             return False
         if context.slot is None:
-            swapped = context.swapped
-            slot = context.slot = self.allocator.take_slot(
-                max(self._pages_for(positions), swapped.pages if swapped else 0)
-            )
-            if slot is None:
-                return False
+            (context.slot,), swapped, context.swapped = self.slots.take(1), context.swapped, None
             if swapped is None:
-                self._commands.append(do.ClearSlot(slot))
+                self._commands.append(do.ClearSlot(context.slot))
             else:
-                context.pages, context.swapped = self.allocator.take_pages(swapped.pages), None
-                self._commands.append(do.SwapIn(slot, tuple(context.pages), swapped.copy))
+                context.pages, context.window_pages = map(self.take_pages, (swapped.pages, swapped.window_pages))
+                pages = tuple(context.pages), tuple(context.window_pages)
+                self._commands.append(do.SwapIn(context.slot, *pages, swapped.copy))
                 self._release(swapped.copy)
             if context.host_pages:
-                self._commands.append(do.MapHostPages(slot, 0, tuple(context.host_pages)))
+                self._commands.append(do.MapHostPages(context.slot, 0, tuple(context.host_pages)))
         return self.reserve(context, positions) and self.reserve_host(context, final)
 
     def reserve(self, context: Context, positions: int) -> bool:
         """Makes room to write up to `positions`, if there are pages for it."""
-        first, lacking = len(context.pages), self._pages_for(positions) - len(context.pages)
-        if lacking > len(self.allocator.free_pages):
-            return False
-        if lacking > 0:
-            context.pages += self.allocator.take_pages(lacking)
-            self._commands.append(do.MapPages(context.view().slot, first, tuple(context.pages[first:])))
+        lacking = self.lacking(context, positions)
+        if not 0 < lacking <= self.pages.free:
+            return not lacking
+        slot, new = context.view().slot, tuple(self.take_pages(lacking))
+        split = max(self.layout.window_pages(positions) - len(context.window_pages), 0)
+        self._commands.append(do.ClearPages(new))
+        if new[:split]:
+            self._commands.append(do.MapWindowPages(slot, len(context.window_pages), new[:split]))
+        if new[split:]:
+            self._commands.append(do.MapPages(slot, len(context.pages), new[split:]))
+        context.window_pages += new[:split]
+        context.pages += new[split:]
         return True
+
+    def ring(self, context: Context) -> int:
+        """The pages of each window that the context has. A shorter ring may be full with fewer."""
+        longest, has = max(self.layout.groups, default=0), len(context.window_pages)
+        return next(ring for ring in range(longest + 1) if self.layout.window_pages(ring * PAGE) >= has)
 
     def reserve_host(self, context: Context, positions: int) -> bool:
         """Makes room to page a context up to `positions`, if there are host pages for it."""
         first, lacking = len(context.host_pages), self._lacking_host_pages(context, positions)
-        if lacking > len(self.allocator.host.free):
+        if lacking > self.host_pages.free:
             return False
         if lacking:
-            context.host_pages += self.allocator.host.take(lacking)
+            context.host_pages += self.host_pages.take(lacking)
             self._commands.append(do.MapHostPages(context.view().slot, first, tuple(context.host_pages[first:])))
         return True
 
@@ -79,7 +108,7 @@ class KVManager:
     def free(self, context: Context) -> None:
         """Leaves the context empty, and fit to be used again."""
         self._leave_device(context)
-        self.allocator.host.release(context.host_pages)
+        self.host_pages.release(context.host_pages)
         self.set_checkpoints(context, [])
         if context.swapped is not None:
             self._release(context.swapped.copy)
@@ -88,7 +117,9 @@ class KVManager:
     # Swapping and sharing
 
     def swap_bytes(self, context: Context) -> int:
-        return self.layout.slot_bytes + self._used_pages(context) * self.layout.page_bytes
+        return (
+            self.layout.slot_bytes + (self._used_pages(context) + self._window_pages(context)) * self.layout.page_bytes
+        )
 
     def swap_out(self, context: Context) -> None:
         """Moves a context to the host, until `allocate` brings it back bit for bit."""
@@ -100,9 +131,9 @@ class KVManager:
         if source.swapped is not None:
             self.copies[source.swapped.copy] += 1
         copy = replace(
-            source, tokens=list(source.tokens), slot=None, pages=[], checkpoints=[],
+            source, tokens=list(source.tokens), slot=None, pages=[], window_pages=[], checkpoints=[],
             swapped=source.swapped or self._copy_to_host(source),
-            host_pages=self.allocator.host.share(source.host_pages[: source.on_host]),
+            host_pages=self.host_pages.share(source.host_pages[: source.on_host]),
         )  # fmt: skip
         vars(into).update(vars(copy))
 
@@ -117,7 +148,7 @@ class KVManager:
             del kept[min(range(len(kept) - NEWEST_CHECKPOINTS + 1), key=lambda at: kept[at].position - before[at])]
         self.set_checkpoints(context, kept)
         copy = self.add_checkpoint(context, context.length, context.written, context.queries)
-        self._commands.append(do.SaveWindows(context.view().slot, copy))
+        self._commands.append(do.SaveWindows(context.view().slot, self.ring(context), copy))
 
     def add_checkpoint(self, context: Context, position: int, written: int, queries: range) -> int:
         """Gives the copy that must be filled."""
@@ -155,7 +186,7 @@ class KVManager:
         self.retreat(context)
 
     def load_windows(self, context: Context, checkpoint: Checkpoint) -> None:
-        self._commands.append(do.LoadWindows(context.view().slot, checkpoint.copy))
+        self._commands.append(do.LoadWindows(context.view().slot, self.ring(context), checkpoint.copy))
         context.written, context.queries = checkpoint.written, checkpoint.queries
 
     # Paging
@@ -203,25 +234,28 @@ class KVManager:
     def _used_pages(self, context: Context) -> int:
         return self.layout.table_length if context.shuffled else self._pages_for(context.length)
 
+    def _window_pages(self, context: Context) -> int:
+        return self.layout.window_pages(context.length)
+
     def _lacking_host_pages(self, context: Context, positions: int) -> int:
         return max(pages_for(positions) - len(context.host_pages), 0) if self.layout.overflows(positions) else 0
 
     def _remembers(self, written: int, position: int) -> bool:
         """Whether window layers that were written up to `written` still hold the window before `position`."""
-        windows = {window for window, _ in self.layout.windows}
-        return all(written - ring_pages(window) * PAGE <= max(position - window + 1, 0) for window in windows)
+        return all(written - each.ring * PAGE <= max(position - each.size + 1, 0) for each in self.layout.windows)
 
     def _copy_to_host(self, context: Context) -> Swapped:
-        swapped = Swapped(next(self._copy_numbers), self._used_pages(context))
+        swapped = Swapped(next(self._copy_numbers), self._used_pages(context), self._window_pages(context))
         self.copies[swapped.copy] = 1
-        self._commands.append(do.SwapOut(context.view().slot, tuple(context.pages[: swapped.pages]), swapped.copy))
+        pages = tuple(context.pages[: swapped.pages]), tuple(context.window_pages[: swapped.window_pages])
+        self._commands.append(do.SwapOut(context.view().slot, *pages, swapped.copy))
         return swapped
 
     def _leave_device(self, context: Context) -> None:
         if context.slot is not None:
-            self.allocator.free_slot(context.slot)
-        self.allocator.free_pages.update(context.pages)
-        context.slot, context.pages = None, []
+            self.slots.release([context.slot])
+        self.pages.release([*context.pages, *context.window_pages])
+        context.slot, context.pages, context.window_pages = None, [], []
 
     def set_checkpoints(self, context: Context, checkpoints: list[Checkpoint]) -> None:
         self.copies.update(new.copy for new in checkpoints)

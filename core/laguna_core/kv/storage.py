@@ -15,93 +15,120 @@ from laguna_kernels.ops import Ops
 COPY_PAGES = 16  # at a time, which bounds the temporary of a gather
 
 
+def _views(memory: Tensor, parts: Sequence[Part], start: int = 0) -> list[Tensor]:
+    """[rows, bytes] as one [rows, ...] for each part, from byte `start` of every row."""
+    views = []
+    for part in parts:
+        piece, start = memory[:, start : start + part.size].view(part.dtype), start + part.size
+        views.append(piece[:, : torch.Size(part.shape).numel()].unflatten(1, part.shape))
+    return views
+
+
 class Storage:
-    """No tensor here ever moves, so captured graphs stay valid; paging rewrites `tables`.
+    """No tensor here ever moves, so captured graphs stay valid; only tables change.
 
     `tables[slot, layer, head]` lists a sequence's physical pages, and `held` the logical page that each holds or is
-    about to.
+    about to. Where nothing is paged out, all layers and heads share one list.
     """
 
-    def __init__(self, ops: Ops, layout: Layout, slots: int, pages: int, host_pages: int) -> None:
+    def __init__(self, ops: Ops, layout: Layout, arena: Tensor, slots: int, pages: int, host_pages: int) -> None:
         self.ops = ops
         self.layout = layout
         self.host = HostStorage(ops, layout, slots, host_pages)
         self.checkpoint_buffers = PinnedBuffers(layout.checkpoint_bytes, ops.device)
         self.copies: dict[int, tuple[Tensor, ...]] = {}  # a checkpoint, or a swapped slot and its pages
-        memory = torch.empty(pages * layout.page_bytes, dtype=torch.uint8, device=ops.device)
-        self.pool = memory.view(layout.page.dtype).view(pages, *layout.page.shape)
-        self.slots = memory[: slots * layout.slot_bytes].view(slots, -1)
-
-        views = self._split(self.slots)
-        windows = [WindowCache(view, window) for view, (window, _) in zip(views, layout.windows, strict=False)]
-        queries, (self.tables, self.held) = views[len(windows) : -2], views[-2:]
+        self.pages = arena[: pages * layout.page_bytes].view(pages, -1)
+        (self.pool,) = _views(self.pages, [layout.page])
+        self.slots = torch.zeros(slots, layout.slot_bytes, dtype=torch.uint8, device=ops.device)
+        *queries, self._window_table, self._tables, self._held = _views(self.slots, layout.slot_parts)
         self.histories, self.questions = queries[: len(queries) // 2], queries[len(queries) // 2 :]
+        self.tables, self.held = (each.expand(-1, *layout.page.shape[:2], -1) for each in (self._tables, self._held))
+        self._window_order = torch.tensor(layout.window_order, dtype=torch.int64, device=ops.device)
+        self._windows = []
+        for each in layout.windows:
+            (records,) = _views(self.pages, [each.page], each.offset)
+            self._windows.append(WindowCache(records, self._window_table[:, each.group, : each.ring], each.size))
+
+        windows = iter(self._windows)
         streamed = self.host.pages if layout.pages_out and layout.policy == "exact" else None
         self.caches: list[Cache] = []
         for index, layer in enumerate(layout.shape.layers):
             if layer.window:
-                self.caches.append(windows.pop(0))
+                self.caches.append(next(windows))
             else:
                 full = layout.full_layers.index(index)
                 history = self.histories[full] if self.histories else None
                 self.caches.append(PagedCache(self.pool[:, full], self.tables[:, full], full, history, streamed))
-        self.drafter_caches = windows
+        self.drafter_caches = list(windows)
 
     def apply(self, command: do.StorageCommand) -> None:
         device = self.ops.device
         match command:
             case do.ClearSlot(slot):
                 self.slots[slot].zero_()
+            case do.ClearPages(pages):  # attention multiplies what it cannot see by zero, so it must be finite
+                self.pages.view(torch.int64).index_fill_(0, integers(pages, device).long(), 0)
             case do.MapPages(slot, first, pages):
-                physical, end = integers(pages, device), first + len(pages)
-                self.pool.index_fill_(0, physical.long(), 0)  # attention multiplies what it cannot see by zero
-                self.tables[slot, ..., first:end] = physical
-                self.held[slot, ..., first:end] = integers(range(first, end), device)
+                end = first + len(pages)
+                self._tables[slot, ..., first:end] = integers(pages, device)
+                if self.layout.pages_out:
+                    self._held[slot, ..., first:end] = integers(range(first, end), device)
+            case do.MapWindowPages(slot, first, pages):
+                entries = self._window_order[first : first + len(pages)]
+                self._window_table[slot].view(-1).index_copy_(0, entries, integers(pages, device))
             case do.MapHostPages(slot, first, pages):
                 self.host.pages.table[slot, first : first + len(pages)] = integers(pages, device)
-            case do.SwapOut(slot, pages, copy):
-                self.copies[copy] = self._swap_out(slot, pages)
-            case do.SwapIn(slot, pages, copy):
-                self._swap_in(slot, pages, *self.copies[copy])
-            case do.SaveWindows(slot, copy):
-                self.copies[copy] = (self.checkpoint_buffers.take().copy_(self.windows(slot), non_blocking=True),)
-            case do.LoadWindows(slot, copy):
-                self.windows(slot).copy_(self.copies[copy][0])
+            case do.SwapOut(slot, pages, window_pages, copy):
+                self.copies[copy] = self._swap_out(slot, pages, window_pages)
+            case do.SwapIn(slot, pages, window_pages, copy):
+                self._swap_in(slot, pages, window_pages, *self.copies[copy])
+            case do.SaveWindows(slot, ring, copy):
+                self.copies[copy] = (self.checkpoint_buffers.take().copy_(self.windows(slot, ring), non_blocking=True),)
+            case do.LoadWindows(slot, ring, copy):
+                self._load_windows(slot, ring, self.copies[copy][0].to(device))
             case do.DropCopy(copy):
                 self.copies.pop(copy, None)  # a KV file may have been refused before it filled this one
 
-    def windows(self, slot: int) -> Tensor:
-        """The bytes of a checkpoint: the window layers, then the latest queries and the question's."""
-        return self.slots[slot, : self.layout.checkpoint_bytes]
+    def windows(self, slot: int, ring: int) -> Tensor:
+        """The bytes of a checkpoint: every window, of which `ring` pages are in use, and then the slot's queries."""
+        state = torch.zeros(self.layout.checkpoint_bytes, dtype=torch.uint8, device=self.ops.device)
+        for window, stored in self._rings(state, ring):
+            torch.index_select(window.records, 0, window.table[slot, :ring], out=stored)
+        queries = self.layout.query_bytes
+        state[len(state) - queries :] = self.slots[slot, :queries]
+        return state
 
-    def _split(self, slots: Tensor) -> list[Tensor]:
-        """Views of [slots, bytes] as each window, each query history, each question, the tables and the held pages."""
-        layout = self.layout
-        parts: list[Part] = [*layout.rings, *layout.histories, *layout.questions, layout.table, layout.table]
-        pieces = slots.split([part.size for part in parts], 1)
-        return [
-            piece.view(part.dtype)[:, : torch.Size(part.shape).numel()].unflatten(1, part.shape)
-            for piece, part in zip(pieces, parts, strict=True)
-        ]
+    def _load_windows(self, slot: int, ring: int, state: Tensor) -> None:
+        for window, stored in self._rings(state, ring):
+            window.records[window.table[slot, :ring]] = stored
+        queries = self.layout.query_bytes
+        self.slots[slot, :queries] = state[len(state) - queries :]
+
+    def _rings(self, state: Tensor, ring: int) -> Iterator[tuple[WindowCache, Tensor]]:
+        return zip(self._windows, (view[0, :ring] for view in _views(state[None], self.layout.rings)), strict=True)
 
     def _runs(self, pages: Sequence[int], copies: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         return zip(integers(pages, self.ops.device).long().split(COPY_PAGES), copies.split(COPY_PAGES), strict=True)
 
-    def _swap_out(self, slot: int, pages: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def _swap_out(self, slot: int, pages: Sequence[int], window_pages: Sequence[int]) -> tuple[Tensor, Tensor]:
         """In the copy, the page table counts `pages` from 0."""
-        copies = torch.empty(len(pages), *self.pool.shape[1:], dtype=self.pool.dtype)
-        for physical, copy in self._runs(pages, copies):
-            copy.copy_(self.pool[physical])
+        words = self.pages.view(torch.int64)
+        copies = torch.empty(len(pages) + len(window_pages), words.shape[1], dtype=torch.int64)
+        for physical, copy in self._runs([*pages, *window_pages], copies):
+            copy.copy_(words[physical])
         state = self.slots[slot].to("cpu", copy=True)
-        table = self._split(state[None])[-2][..., : len(pages)]
-        ranks = torch.zeros(len(self.pool), dtype=torch.int32)
+        table = _views(state[None], self.layout.slot_parts)[-2][..., : len(pages)]
+        ranks = torch.zeros(len(words), dtype=torch.int32)
         ranks[list(pages)] = torch.arange(len(pages), dtype=torch.int32)
         table.copy_(ranks[table])
         return state, copies
 
-    def _swap_in(self, slot: int, pages: Sequence[int], state: Tensor, copies: Tensor) -> None:
-        for physical, copy in self._runs(pages, copies):
-            self.pool[physical] = copy.to(self.ops.device)
+    def _swap_in(
+        self, slot: int, pages: Sequence[int], window_pages: Sequence[int], state: Tensor, copies: Tensor
+    ) -> None:
+        for physical, copy in self._runs([*pages, *window_pages], copies):
+            self.pages.view(torch.int64)[physical] = copy.to(self.ops.device)
         self.slots[slot] = state
-        table = self.tables[slot, ..., : len(pages)]
+        table = self._tables[slot, ..., : len(pages)]
         table.copy_(integers(pages, self.ops.device)[table])
+        self.apply(do.MapWindowPages(slot, 0, tuple(window_pages)))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from laguna_core.checkpoint.shapes import Experts, ModelShape, Rope
+from laguna_core.model.experts.cache import ExpertCache
 from laguna_core.model.rope import attention_factor, frequencies
 from laguna_core.platform.group import Group
 from laguna_kernels.layout import Cache, Heads, Mlp, Routing, Rows, Weight
@@ -21,6 +22,7 @@ class Moe:
     router: Weight
     bias: Tensor
     routed: Mlp
+    number: int  # among the layers that have experts
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,16 @@ class Layer:
 class Stack:
     """Decoder layers and their final norm. In a `group`, the shape and the layers are this rank's share."""
 
-    def __init__(self, ops: Ops, shape: ModelShape, layers: Sequence[Layer], norm: Tensor, group: Group | None) -> None:
+    def __init__(
+        self,
+        ops: Ops,
+        shape: ModelShape,
+        layers: Sequence[Layer],
+        norm: Tensor,
+        group: Group | None,
+        experts: ExpertCache | None,
+    ) -> None:
+        self.experts = experts
         self.group = group
         self.ops = ops
         self.shape = shape
@@ -90,6 +101,8 @@ class Stack:
         if self.group is not None:
             local = routing.experts - self.group.rank * moe.shape.count
             routing = Routing(local.masked_fill_(local >= moe.shape.count, -1).clamp_(min=-1), routing.weights, True)
+        if self.experts is not None:
+            return self.experts.multiply(moe.number, x, routing, moe.routed, layer.mlp, rows.prefill)
         return ops.experts(x, routing, moe.routed, layer.mlp, rows.prefill)
 
     def _across_ranks(self, parts: Tensor) -> Tensor:

@@ -3,17 +3,21 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import count, islice
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 
 from laguna_core.checkpoint.shapes import Experts, LayerShape, ModelShape
 from laguna_core.checkpoint.source import TensorSource
+from laguna_core.model.experts.cache import ExpertCache
 from laguna_core.model.forward import Layer, Moe, Stack, Target
 from laguna_core.plan.levels import Level
 from laguna_core.platform.ahead import ahead
+from laguna_core.platform.device import release_cache
 from laguna_core.platform.group import Group
+from laguna_core.platform.pinned import registered_bytes
 from laguna_kernels.formats import WeightFormat
 from laguna_kernels.layout import Heads, Mlp, Weight
 from laguna_kernels.matrix import Matrix
@@ -21,6 +25,7 @@ from laguna_kernels.ops import Ops
 
 ROW_SLICE = 4096
 EXPERT_SLICE = 32
+CACHED_VALUES = 1 << 24  # of one projection that are repacked at a time, where the cache leaves little room
 READERS = 8
 ALIGNMENT = 256
 
@@ -38,20 +43,30 @@ class Builder:
         on_layer: Callable[[], object] = lambda: None,
         group: Group | None = None,
     ) -> None:
+        self._cache: ExpertCache | None = None
+        self._moe_numbers = count()
         self._group = group
         self._ops = ops
         self._level = level
         self._on_layer = on_layer
         self._free = torch.empty(0 if ops.device.type == "cpu" else size, dtype=torch.uint8, device=ops.device)
 
-    def target(self, source: TensorSource, shape: ModelShape) -> Target:
+    def target(self, source: TensorSource, shape: ModelShape, cache: Callable[[], ExpertCache] | None = None) -> Target:
+        """The cache takes all the room that is left, so it is made after the largest tensors have passed through."""
         embedding = source.tensor("model.embed_tokens.weight")
         head = self.dense(embedding if shape.tied else source.tensor("lm_head.weight"))
         if self._level.host_embedding and self._ops.device.type != "cpu":
-            embedding = embedding.cpu().pin_memory()
+            pinned = registered_bytes(embedding.nbytes, self._ops.device)
+            embedding = pinned.view(embedding.dtype).view(embedding.shape).copy_(embedding)
         else:
             embedding = self._keep([embedding])
-        return Target(embedding, self.stack(source, shape, "model."), head)
+        if cache is not None:
+            release_cache()
+            self._cache = cache()
+        stack = self.stack(source, shape, "model.")
+        if self._cache is not None:
+            self._cache.resize(self._cache.capacity)
+        return Target(embedding, stack, head)
 
     def stack(self, source: TensorSource, shape: ModelShape, prefix: str) -> Stack:
         """The target's names start with "model."; the drafter's have no prefix, and its q, k and v are fused."""
@@ -59,7 +74,8 @@ class Builder:
         for index, layer in enumerate(shape.layers):
             layers.append(self._layer(source, shape, layer, f"{prefix}layers.{index}.", not prefix, experts))
             self._on_layer()
-        return Stack(self._ops, shape, layers, self.vector(source.tensor(f"{prefix}norm.weight")), self._group)
+        norm = self.vector(source.tensor(f"{prefix}norm.weight"))
+        return Stack(self._ops, shape, layers, norm, self._group, self._cache if prefix else None)
 
     def vector(self, tensor: Tensor) -> Tensor:
         return self._keep([tensor.float()])
@@ -97,16 +113,21 @@ class Builder:
         )
 
     def _moe(self, source: TensorSource, shape: Experts, prefix: str, slices: ExpertSlices) -> Moe:
-        gate_ups, downs = [], []
-        for _ in range(0, shape.count, EXPERT_SLICE):
-            gate, up, down = (
-                self._narrow(part, self._level.expert(part.format, part.inputs)) for part in islice(slices, 3)
-            )
-            gate_ups.append(self._ops.pack_gated(gate, up))
-            downs.append(self._ops.pack(down))
+        number, pieces = next(self._moe_numbers), []
+        for first in range(0, shape.count, EXPERT_SLICE):
+            read = list(islice(slices, 3))
+            step = max(CACHED_VALUES // (read[0].inputs * read[0].outputs), 1) if self._cache else EXPERT_SLICE
+            for start in range(0, len(read[0].data), step):
+                some = (part.map(itemgetter(slice(start, start + step))) for part in read)
+                gate, up, down = (self._narrow(part, self._level.expert(part.format, part.inputs)) for part in some)
+                packed = Mlp(self._ops.pack_gated(gate, up), self._ops.pack(down))
+                pieces.append(self._cache.load(number, first + start, packed) if self._cache else packed)
+        routed = pieces[0]
+        if self._cache is None:
+            routed = Mlp(self._join([each.gate_up for each in pieces]), self._join([each.down for each in pieces]))
         router = self._join([self._ops.pack(Matrix(source.tensor(f"{prefix}mlp.gate.weight")))])
         bias = self.vector(source.tensor(f"{prefix}mlp.experts.e_score_correction_bias"))
-        return Moe(shape, router, bias, Mlp(self._join(gate_ups), self._join(downs)))
+        return Moe(shape, router, bias, routed, number)
 
     def _dense_matrix(self, tensor: Tensor) -> Matrix:
         return self._narrow(Matrix(tensor), self._level.dense(tensor.shape[1]))
@@ -137,9 +158,9 @@ def _read_experts(source: TensorSource, shape: ModelShape) -> ExpertSlices:
     """Gate, up and down of each slice of each layer, read ahead on several threads."""
     counts = [layer.experts.count if layer.experts else 0 for layer in shape.layers]
     reads = (
-        partial(source.experts, index, name, range(first, min(first + EXPERT_SLICE, count)))
-        for index, count in enumerate(counts)
-        for first in range(0, count, EXPERT_SLICE)
+        partial(source.experts, index, name, range(first, min(first + EXPERT_SLICE, total)))
+        for index, total in enumerate(counts)
+        for first in range(0, total, EXPERT_SLICE)
         for name in ("gate_proj", "up_proj", "down_proj")
     )
     return ahead(reads, READERS)

@@ -97,6 +97,11 @@ class Scale:
         embedding = 0 if self.level.host_embedding else self.embedding(shape)
         return embedding + self._stack(shape) + self.matrix(shape.vocab, shape.hidden)
 
+    def experts(self, shape: ModelShape) -> tuple[int, ...]:
+        """One routed expert of each layer that has some."""
+        parts = [self.matrix(*m[1:4]) for m in _matrices(shape, self.level) if ".experts." in m.name]
+        return tuple(gate_up + down for gate_up, down in zip(parts[::2], parts[1::2], strict=True))
+
     def drafter(self, shape: DrafterShape) -> int:
         hidden, taps = shape.body.hidden, len(shape.taps)
         return self._stack(shape.body) + self.matrix(hidden, taps * hidden) + (taps + 1) * hidden * 4

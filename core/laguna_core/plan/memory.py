@@ -1,21 +1,21 @@
 """The memory plan: a pure function from machine, model and flags to what is loaded and how much context fits."""
 
+from bisect import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from math import prod
-
-import torch
 
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
-from laguna_core.kv.layout import Layout, pages_for
+from laguna_core.kv.layout import pages_for
 from laguna_core.kv.manager import MAX_CHECKPOINTS
-from laguna_core.kv.prefix_cache import MAX_PREFIXES
+from laguna_core.plan.experts import ExpertPlan
 from laguna_core.plan.levels import LEVELS, Scale
-from laguna_core.plan.split import drafter_share, model_share, sizes_for
+from laguna_core.plan.plan import Plan, layout_of
+from laguna_core.plan.split import sizes_for
 from laguna_core.platform.device import CUDA_CONTEXT, GIB, MIB, Machine
+from laguna_core.platform.pinned import HUGE_PAGE
 from laguna_core.settings import MIN_KV_POOL, WEIGHT_LEVELS, Settings
-from laguna_kernels.layout import PAGE, power_of_two
+from laguna_kernels.layout import PAGE
 
 MARGIN = 96 * MIB
 COLLECTIVES = 384 * MIB  # an allowance for NCCL's code and buffers
@@ -25,51 +25,10 @@ LEAST_AUTO_POOL = 4096
 GPU_CHUNKS, CPU_CHUNK = (8192, 4096, 2048, 1024), 512
 FEW_STEP_ROWS, MANY_STEP_ROWS = 64, 256
 MOST_HOST_CONTEXTS = 4  # sequences take host pages as they grow, so these serve many more
-CPU_ROW = 2048  # positions that each further sequence adds to the pool on the CPU, where the pool is the host's RAM
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Only `slots`, `pages`, `host_pages` and the byte counts depend on the concurrency. They change no token."""
-
-    weights: str
-    dtype: str
-    kv_bits: int
-    kv_policy: str
-    kv_pool_tokens: int
-    max_context: int
-    chunk: int  # positions in a prefill pass
-    step_rows: int  # the most rows in a decode pass
-    slots: int
-    pages: int
-    host_pages: int
-    parts: dict[str, int]  # bytes on the GPU, for each rank
-    host_parts: dict[str, int]  # for each rank
-    problem: str | None = None
-    ranks: int = 1
-
-    @property
-    def fits(self) -> bool:
-        return self.problem is None
-
-    @property
-    def vram_bytes(self) -> int:
-        return sum(self.parts.values())
-
-    @property
-    def host_bytes(self) -> int:
-        """For all ranks together, since they share the host."""
-        return self.ranks * sum(self.host_parts.values())
-
-    def summary(self) -> str:
-        kv = "8-bit" if self.kv_bits == 8 else self.dtype
-        paging = f"paged past {self.kv_pool_tokens:,} ({self.kv_policy})"
-        context = (
-            f"context {self.max_context:,}, {paging if self.kv_pool_tokens < self.max_context else 'all resident'}"
-        )
-        memory = f"{self.ranks} ranks, " if self.ranks > 1 else ""
-        memory += f"{self.vram_bytes / GIB:.1f} GiB VRAM{' each' * (self.ranks > 1)}, " if self.parts else ""
-        return f"{self.weights} weights, {kv} KV, {context}; {memory}up to {self.host_bytes / GIB:.1f} GiB RAM"
+GPU_ROW, CPU_ROW = 8192, 2048  # positions that each further sequence adds to the arena
+STREAMING_CHUNK = 4096  # every chunk reads all absent experts once; a longer one would put more of them off the card
+SLOT_ROOM = 64 * MIB  # kept from the experts, so that the number of sequences cannot change the pool
+MOST_PREFIX_BYTES = 8 * GIB
 
 
 def plan_memory(machine: Machine, shape: ModelShape, drafter: DrafterShape | None, settings: Settings) -> Plan:
@@ -78,7 +37,7 @@ def plan_memory(machine: Machine, shape: ModelShape, drafter: DrafterShape | Non
     plans = list(planner.candidates())
     if fitting := next((plan for plan in plans if planner.holds(plan)), None):
         return planner.share(planner.widen(fitting))
-    smallest = min(plans, key=lambda plan: (plan.vram_bytes, plan.host_bytes))
+    smallest = min(plans, key=lambda plan: (max(plan.vram_bytes, machine.vram or 0), plan.host_bytes))
     if machine.vram is not None and smallest.vram_bytes > machine.vram:
         each = f" for each of {settings.tp} ranks" if settings.tp > 1 else ""
         cause = f"needs {smallest.vram_bytes / GIB:.1f} GiB of VRAM{each} and {machine.vram / GIB:.1f} GiB is available"
@@ -87,18 +46,13 @@ def plan_memory(machine: Machine, shape: ModelShape, drafter: DrafterShape | Non
     return replace(smallest, problem=f"With these settings the model {cause}. {_more_cards(planner)}{_fix(planner)}")
 
 
-def layout_of(plan: Plan, shape: ModelShape, drafter: DrafterShape | None) -> Layout:
-    """One rank's, from the whole model's shapes."""
-    pool, context = pages_for(plan.kv_pool_tokens), pages_for(plan.max_context)
-    if plan.ranks > 1:
-        shape, drafter = model_share(shape, plan.ranks), drafter_share(drafter, plan.ranks)
-    return Layout(shape, drafter, getattr(torch, plan.dtype), plan.kv_bits, plan.kv_policy, pool, context)
-
-
 @lru_cache
-def _target_bytes(scale: Scale, shape: ModelShape) -> int:
-    """A search for flags that fit asks for this hundreds of times."""
-    return scale.target(shape)
+def _weight_bytes(scale: Scale, shape: ModelShape) -> tuple[int, tuple[int, ...]]:
+    """The whole target, and one expert of each layer. A search for flags that fit asks hundreds of times."""
+    return scale.target(shape), scale.experts(shape)
+
+
+_drafter_bytes = lru_cache(Scale.drafter)
 
 
 def _more_cards(planner: "_Planner") -> str:
@@ -145,67 +99,78 @@ class _Planner:
         return self._spare(plan) >= 0 and plan.host_bytes <= self.machine.host
 
     def candidates(self) -> Iterator[Plan]:
-        """One-sequence plans, best first: context counts most, then a good pool, then weights, then KV width."""
+        """One-sequence plans, best first: context counts most, then weights, then exact attention, then KV width.
+
+        Left to itself, it quantises dense weights before it sends experts to the host or pages the context.
+        """
         settings = self.settings
         auto_levels = WEIGHT_LEVELS if self.on_gpu else WEIGHT_LEVELS[:1]
         levels = auto_levels if settings.weights == "auto" else (settings.weights,)
+        sparse = self.on_gpu and any(layer.experts for layer in self.shape.layers)
         context = settings.max_context or self.shape.max_positions
         while True:
-            for level in levels:
-                whole = self._plan(level, settings.kv_bits or 16, context, context)
-                bits = settings.kv_bits or (8 if self.on_gpu and self._spare(whole) < 0 else 16)
-                if not settings.kv_pool:
-                    yield self._plan(level, bits, context, context)
-                yield self._plan(level, bits, settings.kv_pool or GOOD_POOL, context)
-            if not settings.kv_pool:
+            for pools in [(settings.kv_pool,)] if settings.kv_pool else [(context, GOOD_POOL), (LEAST_AUTO_POOL,)]:
                 for level in levels:
-                    yield self._plan(level, settings.kv_bits or (8 if self.on_gpu else 16), LEAST_AUTO_POOL, context)
+                    whole = self._plan(level, settings.kv_bits or 16, context, context)
+                    bits = settings.kv_bits or (8 if self.on_gpu and self._spare(whole) < 0 else 16)
+                    resident_only = sparse and len(levels) > 1 and level == WEIGHT_LEVELS[0]
+                    for pool in pools[:1] if resident_only else pools:
+                        if not resident_only or pool == (settings.kv_pool or context):
+                            yield (plan := self._plan(level, bits, pool, context))
+                        if sparse and not resident_only:
+                            yield self._sized(plan, cached=True)
             if settings.max_context or context <= LEAST_AUTO_POOL:
                 return
             context //= 2
 
     def widen(self, plan: Plan) -> Plan:
-        """Spends what is left: a little on larger passes, and the rest on the pool."""
-        if self.on_gpu:
-            for chunk in GPU_CHUNKS:
-                rows = MANY_STEP_ROWS if chunk > 2048 else FEW_STEP_ROWS
-                larger = self._sized(replace(plan, chunk=chunk, step_rows=rows))
-                if larger.vram_bytes - plan.vram_bytes <= self._spare(plan) // 4:
-                    plan = larger
-                    break
-        layout = layout_of(plan, self.shape, self.drafter)
-        if layout.pages_out and not self.settings.kv_pool:
+        """Spends what is left: a little on larger passes, the rest on the pool, and some RAM on more host experts."""
+        for chunk in GPU_CHUNKS if self.on_gpu else ():
+            rows = MANY_STEP_ROWS if chunk > 2048 and not plan.experts else FEW_STEP_ROWS
+            larger = self._sized(replace(plan, chunk=chunk, step_rows=rows))
+            cheap = larger.vram_bytes - plan.vram_bytes <= self._spare(plan) // 4
+            if chunk <= STREAMING_CHUNK and self.holds(larger) if plan.experts else cheap:
+                plan = larger
+                break
+        if plan.kv_pool_tokens < plan.max_context and not self.settings.kv_pool:
             # Whole steps of 1,024 keep the pool the same when the free memory differs a little between runs.
-            more = self._spare(plan) // (layout.page_bytes + 8 * prod(layout.page.shape[:2])) - 1
-            pool = min(plan.kv_pool_tokens + max(more, 0) * PAGE // 1024 * 1024, plan.max_context)
-            plan = self._plan(plan.weights, plan.kv_bits, pool, plan.max_context, plan.chunk, plan.step_rows)
+            pools, least = range(plan.kv_pool_tokens, plan.max_context, 1024), plan
+            fitting = bisect(pools, False, key=lambda pool: not self.holds(self._with_pool(least, pool)))
+            plan = self._with_pool(plan, pools[fitting - 1])
+        if experts := plan.experts:
+            wanted = experts.host_rows_for(3 * (experts.count - experts.capacity(plan.pages)))
+            affordable = experts.on_host + (self.machine.host - plan.host_bytes) // (3 * plan.ranks * experts.row_bytes)
+            plan = self._sized(replace(plan, experts=replace(experts, on_host=min(wanted, affordable))))
         return plan
 
     def share(self, plan: Plan) -> Plan:
-        """Adds room for more sequences: what the GPU has left, and at most a third of what the host has left."""
+        """Adds room for more sequences: what they can use of the GPU, and at most a third of what the host has left.
+
+        Another third may hold prefixes.
+        """
         layout = layout_of(plan, self.shape, self.drafter)
         limit = plan.host_bytes + (self.machine.host - plan.host_bytes) // 3
-        wanted = min(self.settings.concurrency, plan.step_rows)
-        each = layout.table_length if self.on_gpu else min(layout.table_length, pages_for(CPU_ROW))
-        pages = layout.slot_pages(wanted) + layout.table_length + (wanted - 1) * each
         spare = self._spare(plan) if self.on_gpu else (limit - plan.host_bytes) // (2 * plan.ranks)
-        pages = min(pages, plan.pages + spare // layout.page_bytes)
-        slots = max(slots for slots in range(1, wanted + 1) if layout.slot_pages(slots) + slots <= pages)
-        plan = self._sized(replace(plan, slots=slots, pages=pages))
+        room = plan.parts["page tables"] if plan.experts else layout.slot_bytes + spare // 2
+        slots = min(self.settings.concurrency, plan.step_rows, room // layout.slot_bytes)
+        positions = GPU_ROW if self.on_gpu else CPU_ROW
+        each = min(layout.sequence_pages, pages_for(positions) + layout.window_pages(positions))
+        more = (spare - (slots - 1) * layout.slot_bytes) // layout.page_bytes
+        if plan.experts:
+            more = max(plan.experts.cheap_pages - plan.pages, 0)
+        plan = self._sized(replace(plan, slots=slots))
+        larger = self._sized(replace(plan, pages=plan.pages + min(more, (slots - 1) * each)))
+        plan = larger if self.holds(larger) and larger.host_bytes <= limit else plan
 
-        sequence = layout.slot_bytes + layout.table_length * layout.page_bytes
-        contended = pages < layout.slot_pages(slots) + slots * layout.table_length
-        third = (limit - plan.host_bytes) // (3 * plan.ranks)
-        copies = {
-            "shared prefixes": min(third, max(sequence, MAX_PREFIXES * layout.slot_bytes * 2)),
-            "suspended rows": min(third, pages * layout.page_bytes // 2) if contended else 0,
-        }
-        for sequences in range(min(slots, MOST_HOST_CONTEXTS), 1, -1):
+        left, contended = (limit - plan.host_bytes) // plan.ranks, plan.pages < slots * layout.sequence_pages
+        swapped = min(left // 2, plan.pages * layout.page_bytes // 2) if contended else 0
+        for sequences in range(min(slots, MOST_HOST_CONTEXTS), 1, -1) if not plan.experts else ():
             larger = self._sized(replace(plan, host_pages=plan.host_pages * sequences))
-            if self.holds(larger) and larger.host_bytes + plan.ranks * sum(copies.values()) <= limit:
+            if self.holds(larger) and larger.host_bytes + plan.ranks * swapped <= limit:
                 plan = larger
                 break
-        return replace(plan, host_parts=plan.host_parts | copies)
+        prefixes = min((self.machine.host - limit) // (2 * plan.ranks), MOST_PREFIX_BYTES if self.on_gpu else GIB)
+        return replace(plan, host_parts=plan.host_parts | {"shared prefixes": prefixes, "suspended rows": swapped})
 
     def _spare(self, plan: Plan) -> int:
         """Left on the device. On the CPU the engine takes at most half of what the machine has left."""
@@ -213,31 +178,36 @@ class _Planner:
             return (self.machine.host - plan.host_bytes) // (2 * plan.ranks)
         return self.machine.vram - plan.vram_bytes
 
-    def _plan(self, level: str, bits: int, pool: int, context: int, chunk: int = 0, rows: int = FEW_STEP_ROWS) -> Plan:
+    def _plan(self, level: str, bits: int, pool: int, context: int) -> Plan:
         dtype = self.settings.dtype if self.settings.dtype != "auto" else "bfloat16" if self.on_gpu else "float32"
-        pool = min(pages_for(max(pool, MIN_KV_POOL)) * PAGE, context)
-        chunk = chunk or (GPU_CHUNKS[-1] if self.on_gpu else CPU_CHUNK)
-        policy, ranks = self.settings.kv_policy, self.settings.tp
-        plan = Plan(level, dtype, bits, policy, pool, context, chunk, rows, 1, 0, 0, {}, {}, ranks=ranks)
-        layout = layout_of(plan, self.shape, self.drafter)
-        pages = layout.slot_pages(1) + layout.table_length
-        return self._sized(replace(plan, pages=pages, host_pages=layout.max_pages * layout.pages_out))
+        chunk, policy = GPU_CHUNKS[-1] if self.on_gpu else CPU_CHUNK, self.settings.kv_policy
+        plan = Plan(
+            level, dtype, bits, policy, 0, context, chunk, FEW_STEP_ROWS, 1, 0, 0, {}, {}, ranks=self.settings.tp
+        )
+        return self._with_pool(plan, pool)
 
-    def _sized(self, plan: Plan) -> Plan:
+    def _with_pool(self, plan: Plan, pool: int) -> Plan:
+        plan = replace(plan, kv_pool_tokens=min(pages_for(max(pool, MIN_KV_POOL)) * PAGE, plan.max_context))
+        layout = layout_of(plan, self.shape, self.drafter)
+        return self._sized(replace(plan, pages=layout.sequence_pages, host_pages=layout.max_pages * layout.pages_out))
+
+    def _sized(self, plan: Plan, cached: bool = False) -> Plan:
+        """Counts the bytes. With `cached`, or if it has them already, its experts share the arena with its pages."""
         shape, layout = self.shape, layout_of(plan, self.shape, self.drafter)
         element = layout.dtype.itemsize
         scale = Scale(LEVELS[plan.weights], element, plan.ranks)
-        rings = layout.slot_pages(1) * layout.page_bytes
+        (weights, sizes), windows = _weight_bytes(scale, layout.shape), layout.sequence_pages - layout.table_length
         queries = max(layer.heads for layer in shape.layers) * shape.head_dim
         # Attention holds a row's queries, output and carried state; staged keys and page scores do not grow with it.
         workspace = plan.chunk * (4 * queries + 10 * shape.hidden) * element + 64 * MIB * element
         if plan.ranks > 1:  # a rank's own float32 sum, and those of all ranks
             workspace += plan.chunk * (plan.ranks + 1) * shape.hidden * 4
         parts = {
-            "weights": _target_bytes(scale, layout.shape),
-            "drafter": scale.drafter(layout.drafter) if layout.drafter else 0,
-            "rings": rings,
-            "pool": plan.pages * layout.page_bytes - rings,
+            "weights": weights,
+            "drafter": _drafter_bytes(scale, layout.drafter) if layout.drafter else 0,
+            "rings": windows * layout.page_bytes,
+            "pool": (plan.pages - windows) * layout.page_bytes,
+            "page tables": plan.slots * layout.slot_bytes,
             "sketch": plan.host_pages * layout.sketch_bytes,
             "workspace": workspace,
         }
@@ -245,13 +215,25 @@ class _Planner:
             "runtime": HOST_RUNTIME,
             "embedding": scale.embedding(shape) if scale.level.host_embedding else 0,
             "paged KV": layout.host_bytes(plan.host_pages),
-            "ring copies": (MAX_CHECKPOINTS + 2) * power_of_two(layout.checkpoint_bytes),  # as pinning rounds
+            "ring copies": (MAX_CHECKPOINTS + 2) * (layout.checkpoint_bytes + HUGE_PAGE),
         }
-        if not self.on_gpu:
+        if self.machine.vram is None:
             return replace(plan, parts={}, host_parts=parts | host)
         if plan.ranks > 1:
             parts["collectives"] = COLLECTIVES
         graphs = 64 * MIB + plan.step_rows * (12 * shape.vocab + 64 * queries)
-        return replace(
-            plan, parts=parts | {"graphs": graphs, "CUDA context": CUDA_CONTEXT, "margin": MARGIN}, host_parts=host
-        )
+        parts |= {"graphs": graphs, "CUDA context": CUDA_CONTEXT, "margin": MARGIN}
+        if not (cached or plan.experts):
+            return replace(plan, parts=parts, host_parts=host)
+
+        moe = next(layer.experts for layer in layout.shape.layers if layer.experts)
+        experts = plan.experts or ExpertPlan(moe.count, moe.per_token, sizes, layout.page_bytes)
+        parts["weights"] -= moe.count * experts.row_bytes
+        parts["page tables"] = max(min(SLOT_ROOM, FEW_STEP_ROWS * layout.slot_bytes), layout.slot_bytes)
+        room = self.machine.vram - sum(parts.values())
+        parts["experts"] = min(max(room // 256 * 256, experts.floor * experts.row_bytes), moe.count * experts.row_bytes)
+        experts = replace(experts, arena_bytes=parts["experts"] + plan.pages * layout.page_bytes)
+        needed = experts.host_rows_for(moe.count - experts.capacity(plan.pages))
+        experts = replace(experts, on_host=max(needed, experts.on_host))
+        host["experts"] = experts.on_host * (experts.row_bytes + HUGE_PAGE)
+        return replace(plan, parts=parts, host_parts=host, experts=experts)

@@ -1,7 +1,7 @@
 """From settings to a model, a device and a memory plan, before any weights are fetched."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -23,6 +23,7 @@ from laguna_core.platform.device import (
     device_name,
     measure,
     shares_card,
+    usable_ram,
     usable_vram,
 )
 from laguna_core.settings import Settings
@@ -141,12 +142,14 @@ def prepare_synthetic(settings: Settings) -> Setup:
 
 
 def plan_only(settings: Settings) -> tuple[str, Plan]:
-    """The model's name and its plan, which may not fit. With `settings.vram` it is for that card, present or not."""
+    """The model's name and its plan, which may not fit. `vram` and `ram` describe a machine, present or not."""
     if settings.vram is not None and settings.device != "cpu":
         machine, why_cpu = _shared_out(Machine(usable_vram(settings.vram), available_ram()), settings), None
     else:
         device, why_cpu = choose_device(settings.device)
         machine = _measure(device, settings)
+    if settings.ram is not None:
+        machine = replace(machine, host=usable_ram(settings.ram))
     name, _ = _choose_model(settings, machine, why_cpu)
     return name, _plan(machine, *shapes_of(name, settings), settings)
 
@@ -160,6 +163,8 @@ def _measure(device: torch.device, settings: Settings) -> Machine:
 
 
 def _shared_out(machine: Machine, settings: Settings) -> Machine:
+    if settings.ram is not None:
+        machine = replace(machine, host=min(machine.host, usable_ram(settings.ram)))
     if machine.vram is None or not shares_card(settings.device, settings.tp):
         return machine
     return Machine(machine.vram // settings.tp, machine.host)

@@ -15,6 +15,7 @@ import torch
 
 from laguna_core.errors import MachineError, UsageError
 from laguna_core.platform.nvml import LEAST_CAPABILITY, why_unusable
+from laguna_core.platform.pinned import release_idle
 
 MIB, GIB = 1 << 20, 1 << 30
 CUDA_CONTEXT = 640 * MIB  # with the kernels' code
@@ -37,6 +38,24 @@ class Timeline:
     def mark(self) -> Callable[[], object]:
         """Gives a function that waits for all that has been launched so far."""
         return (lambda: None) if self._stream is None else self._stream.record_event().synchronize
+
+
+class SideStream:
+    """Work that runs beside the current stream's. On the CPU it runs at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = None if device.type == "cpu" else torch.cuda.Stream(device, priority=-1)
+
+    def run(self, work: Callable[[], object]) -> Callable[[], object]:
+        """Starts it after all that was launched so far. Gives a function that holds later launches until it is done."""
+        if self._stream is None:
+            work()
+            return lambda: None
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._stream):
+            work()
+        return self._stream.record_event().wait
 
 
 def choose_device(name: str) -> tuple[torch.device, str | None]:
@@ -103,6 +122,11 @@ def usable_vram(card: int) -> int:
     return card - min(GIB, card // 8)
 
 
+def usable_ram(installed: int) -> int:
+    """What a machine with this much leaves a program, after the system and a desktop."""
+    return installed - min(3 * GIB, installed // 4)
+
+
 def measure(device: torch.device, vram: int | None, cards: int = 1) -> Machine:
     """With several cards, which are the first ones, the one with the least free memory."""
     if device.type != "cuda":
@@ -141,6 +165,7 @@ def synchronize(device: torch.device) -> None:
 def release_cache() -> None:
     """Gives torch's idle blocks back to the driver, those of pinned host memory too."""
     torch.cuda.empty_cache()
+    release_idle()
     if torch.cuda.is_initialized():
         # torch 2.11 has only the private name.
         (getattr(torch.accelerator, "empty_host_cache", None) or vars(torch._C)["_host_emptyCache"])()
@@ -157,6 +182,17 @@ def best_seconds(work: Callable[[], object], device: torch.device, calls: int, r
         synchronize(device)
         times.append(time.perf_counter() - began)
     return min(times) / calls
+
+
+def link_bandwidth(card: torch.device) -> tuple[float, float]:
+    """Bytes per second from pinned memory to the card, and back."""
+    host = torch.ones(16 * MIB, dtype=torch.uint8, pin_memory=True)
+    device = torch.empty_like(host, device=card)
+    return copy_rate(device, host, card), copy_rate(host, device, card)
+
+
+def copy_rate(target: torch.Tensor, source: torch.Tensor, card: torch.device) -> float:
+    return source.nbytes / best_seconds(lambda: target.copy_(source, non_blocking=True), card, calls=20, rounds=8)
 
 
 def available_ram() -> int:

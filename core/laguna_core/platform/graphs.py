@@ -18,6 +18,7 @@ class Graphs:
 
     def clear(self) -> None:
         self._graphs.clear()
+        self._pool = torch.cuda.graph_pool_handle()  # the old one ends with its last graph
 
     def run(self, key: Hashable, work: Callable[[], object]) -> None:
         """`work` must make no host sync, and must launch the same kernels whenever it has this key."""

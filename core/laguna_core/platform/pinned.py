@@ -2,24 +2,28 @@
 
 import ctypes
 import mmap
-import sys
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from laguna_core.errors import MachineError
-from laguna_kernels.layout import power_of_two
 
-_REFUSED = "The host would not give or pin more memory. Close other programs, or lower --max-context."
+_REFUSED = (
+    "The host would not give or pin more memory. Close other programs, or lower --max-context, or plan for less with "
+    "--ram. Under WSL2, which pins only part of its memory, raise `memory` in .wslconfig and run `wsl --shutdown`."
+)
 _CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM = 91  # a CUdevice_attribute
-_PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister
-_idle: defaultdict[int, list[mmap.mmap]] = defaultdict(list)  # by size; unregistering could break a graph capture
+_PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister, and of cuMemHostAlloc
+HUGE_PAGE = 2 << 20
+_Pinned = tuple[Any, Callable[[], object]]  # a buffer, and what unpins it
+_idle: defaultdict[int, list[_Pinned]] = defaultdict(list)  # by size; unpinning could break a graph capture
 
 
 def host_bytes(size: int, device: torch.device) -> Tensor:
@@ -36,29 +40,35 @@ def integers(values: Sequence[int], device: torch.device) -> Tensor:
 
 
 def registered_bytes(size: int, device: torch.device) -> Tensor:
-    """As `host_bytes`, for memory that is kept for long and taken while kernels are being launched.
-
-    Pinning holds up other threads' launches, mostly while it faults the pages in. Here that part is done beforehand.
-    """
-    if not _reaches_registered(device):
+    """As `host_bytes`, for much memory that is kept for long: torch would round each piece up to a power of two."""
+    if device.type == "cpu":
         return host_bytes(size, device)
-    whole = power_of_two(size)
-    memory = _idle[whole].pop() if _idle[whole] else _register(whole, device)
-    view = memoryview(memory)
-    weakref.finalize(view, _idle[whole].append, memory)
+    whole = -(-size // HUGE_PAGE) * HUGE_PAGE
+    try:
+        pinned = _idle[whole].pop()
+    except IndexError:
+        pinned = (_register if _reaches_registered(device) else _allocate)(whole, device)
+    view = memoryview(pinned[0])
+    weakref.finalize(view, _idle[whole].append, pinned)
     return torch.frombuffer(view, dtype=torch.uint8, count=size)
+
+
+def release_idle() -> None:
+    for idle in _idle.values():
+        while idle:
+            idle.pop()[1]()
 
 
 def _reaches_registered(device: torch.device) -> bool:
     """Whether kernels can use the host's own address for such memory. Not every driver lets them."""
     answer = ctypes.c_int(0)
-    if device.type == "cuda" and sys.platform == "linux":
-        ask = ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute
-        ask(ctypes.byref(answer), _CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, device.index or 0)
+    ask = ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute
+    ask(ctypes.byref(answer), _CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, device.index or 0)
     return bool(answer.value)
 
 
-def _register(size: int, device: torch.device) -> mmap.mmap:
+def _register(size: int, device: torch.device) -> _Pinned:
+    """Pinning holds up other threads' launches, mostly while it faults the pages in. Here that is done beforehand."""
     try:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError as error:
@@ -71,28 +81,35 @@ def _register(size: int, device: torch.device) -> mmap.mmap:
     with torch.cuda.device(device):
         if int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE_AND_MAPPED)):
             raise MachineError(_REFUSED)
-    return memory
+    return memory, partial(torch.cuda.cudart().cudaHostUnregister, address)
+
+
+def _allocate(size: int, device: torch.device) -> _Pinned:
+    """The driver's own pinned memory, which kernels can always reach by the host's address."""
+    driver, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    with torch.cuda.device(device):
+        torch.cuda.mem_get_info(device)  # gives this thread the card's context
+        if driver.cuMemHostAlloc(ctypes.byref(address), ctypes.c_size_t(size), _PORTABLE_AND_MAPPED):
+            raise MachineError(_REFUSED)
+    return (ctypes.c_ubyte * size).from_address(address.value or 0), partial(driver.cuMemFreeHost, address)
 
 
 class PinnedBuffers:
-    """Pinned one ahead of need, on another thread: it takes about 0.7 s a GiB, and the GPU works meanwhile."""
+    """Pinned ahead of need, on another thread: it takes about 0.7 s a GiB, and the GPU works meanwhile."""
 
-    def __init__(
-        self, size: int, device: torch.device, allocate: Callable[[int, torch.device], Tensor] = host_bytes
-    ) -> None:
-        self._pins = device.type == "cuda"
-        self._allocate = partial(allocate, size, device)
+    def __init__(self, size: int, device: torch.device, ahead: int = 1) -> None:
+        self._ahead = ahead if device.type == "cuda" and size else 0
+        self._allocate = partial(registered_bytes if size else host_bytes, size, device)
         self._worker = ThreadPoolExecutor(1, "laguna-pin")
-        self._next: Future[Tensor] | None = None
+        self._next: deque[Future[Tensor]] = deque()
 
     def expect(self) -> None:
-        """Starts on the next buffer, unless one is ready."""
-        if self._pins and self._next is None:
-            self._next = self._worker.submit(self._allocate)
+        """Starts on the next buffers, unless they are ready."""
+        while len(self._next) < self._ahead:
+            self._next.append(self._worker.submit(self._allocate))
 
     def take(self) -> Tensor:
         """uint8 [size]."""
-        ready, self._next = self._next, None
-        buffer = self._allocate() if ready is None else ready.result()
+        buffer = self._next.popleft().result() if self._next else self._allocate()
         self.expect()
         return buffer

@@ -61,8 +61,21 @@ class Verified:
 
 
 @dataclass(frozen=True)
+class Misses:
+    """Of the experts that cycles needed, counted only while some are off the device."""
+
+    lookups: int = 0
+    misses: int = 0
+    units: int = 0  # of OFFSET_UNIT bytes, read from the host
+
+    def since(self, earlier: "Misses") -> "Misses":
+        return Misses(self.lookups - earlier.lookups, self.misses - earlier.misses, self.units - earlier.units)
+
+
+@dataclass(frozen=True)
 class Result:
     verified: tuple[Verified, ...] = ()  # for each block of the cycle
     first_token: int | None = None  # after a prompt's last chunk
     seconds: float = field(default=0.0, compare=False)
     typical: bool = field(default=False, compare=False)  # the time is that of a cycle, with no other work
+    experts: Misses = field(default=Misses(), compare=False)

@@ -3,20 +3,21 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from laguna_core.kv.commands import PagingCommand
+from laguna_core.kv.commands import PagingCommand, Resize, TableCommand
 from laguna_core.kv.paging.policy import Pager
 from laguna_core.kv.storage import Storage
 from laguna_core.model.forward import LayerHook, Target
 from laguna_core.platform.device import Timeline
 from laguna_core.platform.graphs import Graphs
 from laguna_core.platform.pinned import integers
-from laguna_core.runner.batch import Batch, Decode, Prefill, Result, Verified
+from laguna_core.runner.batch import Batch, Decode, Misses, Prefill, Result, Verified
 from laguna_core.runner.buffers import Buffers, control_of
 from laguna_core.settings import MAX_CONCURRENCY
 from laguna_core.speculate.dflash import DFlash
@@ -38,6 +39,8 @@ class Runner:
         self.storage = storage
         self.graphs = graphs
         self.ops = storage.ops
+        self.experts = target.stack.experts
+        self.counts = Misses()  # since the start
         self.pager = Pager(storage, target.stack.group)
         self._timeline = Timeline(self.ops.device)
         self._buffers: dict[tuple[int, int], Buffers] = {}
@@ -52,6 +55,9 @@ class Runner:
         for command in batch.commands:
             if isinstance(command, Decode):
                 self.decode(command)
+            elif isinstance(command, Resize):
+                if self.experts is not None:
+                    self.experts.make_room(command.pages)
             elif isinstance(command, PagingCommand):
                 self.pager.apply(command)
             else:
@@ -59,17 +65,25 @@ class Runner:
         if batch.decode or batch.prefill:
             verified = self.decode(batch.decode) if batch.decode else tuple
             token = self.prefill(batch.prefill)[1] if batch.prefill else None
-            typical = not batch.commands and token is None and graphs == len(self.graphs or ())
+            typical = (
+                all(isinstance(each, TableCommand) for each in batch.commands)
+                and token is None
+                and graphs == len(self.graphs or ())
+            )
             self._launched.append(
                 _Launched(verified, token if batch.prefill and batch.prefill.last else None, began, typical)
             )
+        elif self.experts is not None:
+            self.experts.hot_set.save(self.experts.uses)
 
     def result(self) -> Result:
         """The one host sync of a step. It does not wait for a chunk that more of its prompt follows."""
         launched = self._launched.popleft()
         verified, token = launched.verified(), None if launched.first_token is None else int(launched.first_token)
         before, self._ended = self._ended, time.perf_counter()
-        return Result(verified, token, self._ended - max(launched.began, before), launched.typical)
+        earlier, self.counts = self.counts, Misses(*self.experts.counts.tolist()) if self.experts else self.counts
+        misses = self.counts.since(earlier)
+        return Result(verified, token, self._ended - max(launched.began, before), launched.typical, misses)
 
     def wait(self) -> None:
         self._timeline.mark()()
@@ -112,8 +126,10 @@ class Runner:
             caches = storage.caches[: storage.layout.full_layers[-1] + 1]
             self.target.stack.forward(self.target.embed(buffers.tokens), rows, caches)
         else:
-            ops.sample(self.target.logits(self._forward(buffers.tokens, rows, cycle.feeding)), rows, buffers.samples)
+            ops.sample(self.target.logits(self.forward(buffers.tokens, rows, cycle.feeding)), rows, buffers.samples)
         ops.end_cycle(buffers, self._carry)
+        if self.experts is not None:
+            self.experts.publish_counts()
 
     def prefill(self, chunk: Prefill) -> tuple[Tensor, Tensor]:
         """Launches a chunk. Gives its hidden states and the token after it, on the device.
@@ -124,18 +140,19 @@ class Runner:
         control, sample = integers(control_of(block).tolist(), device)[None], integers([0], device)
         rows = Rows(control, block.count, Chunk(view.slot, view.length, view.shift))
         on_queries = partial(self.pager.choose_for_chunk, view, chunk.last) if chunk.choosing else None
-        hidden = self._forward(integers(block.tokens, device), rows, True, on_queries)
-        self.ops.sample(self.target.logits(hidden[-1:]), _last(rows, 1), sample)
+        with self.experts.prefilling(block.count, chunk.last) if self.experts else nullcontext():
+            hidden = self.forward(integers(block.tokens, device), rows, True, on_queries)
+            self.ops.sample(self.target.logits(hidden[-1:]), _last(rows, 1), sample)
         before, self._last_chunk = self._last_chunk, self._timeline.mark()
         before()
         return hidden, sample
 
-    def _forward(self, tokens: Tensor, rows: Rows, feeding: bool, on_queries: LayerHook | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, rows: Rows, feeding: bool, on_queries: LayerHook | None = None) -> Tensor:
         residual, stack, windows = self.target.embed(tokens), self.target.stack, self.storage.drafter_caches
         if self.dflash is None or not feeding:
             return stack.forward(residual, rows, self.storage.caches, on_queries)
         # The drafter's windows keep only the end of a chunk.
-        tapped = _last(rows, max(window.records.shape[1] for window in windows) * PAGE) if rows.prefill else rows
+        tapped = _last(rows, max(window.table.shape[1] for window in windows) * PAGE) if rows.prefill else rows
         taps, on_output = self.dflash.tap(tapped.total)
         hidden = stack.forward(residual, rows, self.storage.caches, on_queries, on_output)
         self.dflash.extend(taps, tapped, windows)

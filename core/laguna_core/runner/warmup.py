@@ -75,6 +75,9 @@ def warm_up(
     # torch keeps this block and cuts prefill's temporaries from it, instead of asking the driver for each new size.
     torch.empty(plan.parts["workspace"], dtype=torch.uint8, device=runner.ops.device)
     runner.storage.checkpoint_buffers.expect()
+    if runner.experts is not None:
+        runner.experts.uses.zero_()
+        runner.experts.pin_ahead()
 
 
 def _page(runner: Runner) -> None:

@@ -1,5 +1,6 @@
 """Chooses how many tokens to draft, from measured acceptance and measured cost."""
 
+from bisect import bisect
 from collections.abc import Sequence
 
 from laguna_core.settings import MAX_DRAFT_TOKENS
@@ -7,6 +8,8 @@ from laguna_core.settings import MAX_DRAFT_TOKENS
 CHOICES = (0, 1, 3, 7, 15)  # with the anchor, the widths that have graphs
 CONFIDENCE_CUTOFF = 0.2  # a DFlash block is cut where the product of its confidences falls under this
 MEMORY = 0.96  # of the acceptance averages, per block
+MISS_RATES = (0.01, 0.05, 0.2)
+FIXED_ROWS = 7  # with no misses, a pass costs this many rows and one more for each draft
 EXPLORE_EVERY = 64  # cycles
 EXPLORING = (30, 31)  # two in a row, since a chained cycle is chosen one early
 
@@ -15,7 +18,8 @@ class WidthControl:
     def __init__(self) -> None:
         # The chance that a block long enough to hold draft i has it accepted. It starts at the published rates.
         self._survival = [0.75 ** (depth + 1) for depth in range(MAX_DRAFT_TOKENS)]
-        self._seconds: dict[tuple[int, int], float] = {}
+        self._seconds: dict[tuple[int, int, int], float] = {}
+        self._missed = 0.0  # the recent share of experts that had to be fetched
         self._tried = [0] * MAX_DRAFT_TOKENS
         self._cycles = self._blocks = 0
 
@@ -45,9 +49,14 @@ class WidthControl:
         for depth in range(max(offered, 1), MAX_DRAFT_TOKENS):
             self._survival[depth] = min(self._survival[depth], self._survival[depth - 1])
 
-    def record_cost(self, sequences: int, drafts: int, seconds: float | None) -> None:
-        """`seconds` is None for a cycle that ran beside other work."""
-        key = (sequences.bit_length(), next(choice for choice in CHOICES if choice >= drafts))
+    def record_cost(self, sequences: int, drafts: int, seconds: float | None, missed: float = 0.0) -> None:
+        """`seconds` is None for a cycle that ran beside other work. Costs are kept apart by the miss rate."""
+        self._missed = 0.9 * self._missed + 0.1 * missed
+        key = (
+            bisect(MISS_RATES, self._missed),
+            sequences.bit_length(),
+            next(choice for choice in CHOICES if choice >= drafts),
+        )
         self._cycles += 1
         if seconds is None:
             return
@@ -55,8 +64,9 @@ class WidthControl:
         self._seconds[key] = 0.7 * known + 0.3 * min(seconds, 2 * known)  # one stall must not rule a width out
 
     def _cost(self, batch: int, drafts: int) -> float:
-        """Measured, or else scaled from the nearest width that was."""
+        """Measured, or else scaled from the nearest width that was. Misses make it grow faster with the rows."""
+        regime, fixed = bisect(MISS_RATES, self._missed), 2 + (FIXED_ROWS - 2) / (1 + 30 * self._missed)
         for near in sorted(CHOICES, key=lambda choice: abs(choice - drafts)):
-            if (batch, near) in self._seconds:
-                return self._seconds[batch, near] * (7 + drafts) / (7 + near)
-        return 7 + drafts
+            if (regime, batch, near) in self._seconds:
+                return self._seconds[regime, batch, near] * (fixed + drafts) / (fixed + near)
+        return fixed + drafts

@@ -5,11 +5,12 @@ import torch
 from laguna_kernels.reference.attention import AttentionOps
 from laguna_kernels.reference.chain import ChainOps
 from laguna_kernels.reference.dense import DenseOps
+from laguna_kernels.reference.expert_cache import ExpertCacheOps
 from laguna_kernels.reference.paging import PagingOps
 from laguna_kernels.reference.sampling import SamplingOps
 
 
-class ReferenceOps(DenseOps, AttentionOps, SamplingOps, PagingOps, ChainOps):
+class ReferenceOps(DenseOps, AttentionOps, SamplingOps, PagingOps, ChainOps, ExpertCacheOps):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype

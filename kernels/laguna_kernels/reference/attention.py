@@ -39,8 +39,8 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
 def _read_window(cache: WindowCache, slot: int, first: int, end: int, dim: int) -> Tensor:
     """[kv heads, 2, end - first, dim]."""
     positions = torch.arange(first, max(end, first), device=cache.records.device)
-    values, _ = split_records(cache.records[slot], dim)
-    return values[positions // PAGE % len(values), :, :, positions % PAGE].permute(1, 2, 0, 3)
+    (values, _), ring = split_records(cache.records, dim), cache.table[slot]
+    return values[ring[positions // PAGE % len(ring)], :, :, positions % PAGE].permute(1, 2, 0, 3)
 
 
 def _read_paged(cache: PagedCache, slot: int, shift: int, end: int, dim: int) -> Tensor:
@@ -59,9 +59,9 @@ def _write(cache: Cache, slot: int, positions: Tensor, shift: int, kv: Tensor) -
     """Writes kv [positions, 2, kv heads, dim]."""
     kv = kv.transpose(1, 2)
     if isinstance(cache, WindowCache):
-        values, _ = split_records(cache.records[slot], kv.shape[-1])
-        kept = slice(-len(values) * PAGE, None)
-        values[positions[kept] // PAGE % len(values), :, :, positions[kept] % PAGE] = kv[kept].to(values.dtype)
+        (values, _), ring = split_records(cache.records, kv.shape[-1]), cache.table[slot]
+        kept = slice(-len(ring) * PAGE, None)
+        values[ring[positions[kept] // PAGE % len(ring)], :, :, positions[kept] % PAGE] = kv[kept].to(values.dtype)
         return
     values, scales = split_records(cache.records, kv.shape[-1])
     physical = cache.table[slot][:, (positions - shift) // PAGE].T

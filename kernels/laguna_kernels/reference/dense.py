@@ -1,10 +1,12 @@
 """Norms, matrix products and experts in plain torch."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from laguna_kernels.layout import COUNT, Mlp, Routing, Rows, Weight
+from laguna_kernels.layout import COUNT, ExpertTable, Mlp, Routing, Rows, Weight
 from laguna_kernels.matrix import Matrix, concatenate
 
 
@@ -55,13 +57,28 @@ class DenseOps:
         experts = torch.where(real.view(-1, 1), experts, -1)
         return Routing(experts.T.int().contiguous(), (weights / weights.sum(1, keepdim=True) * scale).T.contiguous())
 
-    def experts(self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, prefill: bool) -> Tensor:
+    def experts(
+        self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, prefill: bool, table: ExpertTable | None = None
+    ) -> Tensor:
         out = self._swiglu(x, shared).float()
         for expert in routing.experts.unique().tolist():
             if expert >= 0:
                 choice, row = torch.where(routing.experts == expert)
-                out[row] += self._swiglu(x[row], routed, expert) * routing.weights[choice, row, None]
+                weights = (routed, expert) if table is None else (self._cached(routed, table, expert), 0)
+                out[row] += self._swiglu(x[row], *weights) * routing.weights[choice, row, None]
+                if table is not None and not prefill:
+                    table.stamps[expert] = table.state[0]
+                    table.uses[expert] += len(row)
         return out[None]
+
+    def _cached(self, routed: Mlp, table: ExpertTable, expert: int) -> Mlp:
+        def moved(tensor: Tensor) -> Tensor:
+            return table.memory.at(tensor, int(table.offsets[expert])).to(self.device)
+
+        weights = routed.gate_up, routed.down
+        return Mlp(
+            *(replace(w, data=moved(w.data), scales=None if w.scales is None else moved(w.scales)) for w in weights)
+        )
 
     def _swiglu(self, x: Tensor, mlp: Mlp, expert: int | None = None) -> Tensor:
         gate, up = functional.linear(x, self._dense(mlp.gate_up, expert)).chunk(2, -1)

@@ -5,6 +5,7 @@ from torch import Tensor
 from laguna_kernels.layout import Cache, Queries, Rows
 from laguna_kernels.triton_ops.chain import ChainOps
 from laguna_kernels.triton_ops.chunk_attention import attend_chunk
+from laguna_kernels.triton_ops.expert_cache import ExpertCacheOps
 from laguna_kernels.triton_ops.experts import ExpertOps
 from laguna_kernels.triton_ops.linear import LinearOps
 from laguna_kernels.triton_ops.norm import NormOps
@@ -15,7 +16,7 @@ from laguna_kernels.triton_ops.scoring import ScoringOps
 from laguna_kernels.triton_ops.step_attention import attend_step
 
 
-class TritonOps(LinearOps, ExpertOps, NormOps, RopeOps, SamplingOps, PagingOps, ScoringOps, ChainOps):
+class TritonOps(LinearOps, ExpertOps, NormOps, RopeOps, SamplingOps, PagingOps, ScoringOps, ChainOps, ExpertCacheOps):
     def attend(self, queries: Queries, cache: Cache, rows: Rows) -> Tensor:
         if rows.chunk is None:
             return attend_step(self, queries, cache, rows)

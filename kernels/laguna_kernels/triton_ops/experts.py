@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from laguna_kernels.layout import Mlp, Routing, Rows, Weight, power_of_two
+from laguna_kernels.layout import OFFSET_UNIT, ExpertTable, Mlp, Routing, Rows, Weight, power_of_two
 from laguna_kernels.triton_ops import tiles
 from laguna_kernels.triton_ops.launch import COUNT, FIELDS, Launcher, await_inputs, cdiv
 from laguna_kernels.triton_ops.norm import load_parts
@@ -27,10 +27,19 @@ class ExpertWeights(NamedTuple):
     shared_scales: tl.tensor
 
 
+class Cached(NamedTuple):
+    """Of an `ExpertTable`."""
+
+    offsets: tl.tensor
+    stamps: tl.tensor
+    uses: tl.tensor
+    clock: tl.tensor
+
+
 class Sizes(NamedTuple):
     outputs: int
     units: int
-    data_stride: int  # from one expert to the next
+    data_stride: int  # from one expert to the next, or for one unit of a cached expert's offset
     scale_stride: int
 
 
@@ -113,7 +122,7 @@ def _members(
 @triton.jit(do_not_specialize=["rows"])
 def _experts(
     x: tl.tensor, out: tl.tensor, experts: tl.tensor, shares: tl.tensor, groups: tl.tensor, weights: ExpertWeights,
-    rows: int, SIZES: tl.constexpr, FORM: tl.constexpr, SHARED: tl.constexpr, SHARED_FORM: tl.constexpr,
+    cached: Cached, rows: int, SIZES: tl.constexpr, FORM: tl.constexpr, SHARED: tl.constexpr, SHARED_FORM: tl.constexpr,
     ALIKE: tl.constexpr, PAIRS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, job = tl.program_id(0), tl.program_id(1) - tl.cdiv(rows, TILE.rows)
@@ -127,8 +136,8 @@ def _experts(
         pair, expert = _members(experts, groups, job, rows, PAIRS, TILE.rows)
     real = pair >= 0
     x += (pair % rows if TILE.gated else pair) * PAIRS.x_stride
-    data = weights.data + tl.cast(expert, tl.int64) * SIZES.data_stride
-    scales = weights.scales + expert * SIZES.scale_stride
+    place = tl.cast(expert, tl.int64) if cached is None else tl.load(cached.offsets + tl.maximum(expert, 0))
+    data, scales = weights.data + place * SIZES.data_stride, weights.scales + place * SIZES.scale_stride
     if not TILE.gated:
         share = tl.load(shares + pair, real & (pair < PAIRS.choices * rows), 1.0)
         await_inputs(OVERLAP)
@@ -147,10 +156,15 @@ def _experts(
     if not TILE.gated:
         total *= share[None, :]
     finish(total, out + pair * PAIRS.out_stride, real, tile, PAIRS.out_stride, TILE.gated)
+    if cached is not None and not TILE.gated and not TILE.prefill:  # noqa: SIM102 (resolved at compile time)
+        if (tile == 0) & (job >= 0):
+            tl.store(cached.stamps + expert, tl.load(cached.clock))
+            tl.atomic_add(cached.uses + expert, tl.sum(real.to(tl.int32)), sem="relaxed")
 
 
-def _sizes(weight: Weight) -> Sizes:
-    return Sizes(weight.outputs, weight.data.shape[-3], weight.data.stride(0), _scales(weight).stride(0))
+def _sizes(weight: Weight, cached: bool = False) -> Sizes:
+    strides = (OFFSET_UNIT // each.itemsize if cached else each.stride(0) for each in (weight.data, _scales(weight)))
+    return Sizes(weight.outputs, weight.data.shape[-3], *strides)
 
 
 def _scales(weight: Weight) -> Tensor:
@@ -171,12 +185,15 @@ class ExpertOps(Launcher):
         )  # fmt: skip
         return routing
 
-    def experts(self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, prefill: bool) -> Tensor:
+    def experts(
+        self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, prefill: bool, table: ExpertTable | None = None
+    ) -> Tensor:
+        cached = Cached(table.offsets, table.stamps, table.uses, table.state) if table else None
         choices, rows = routing.experts.shape
         jobs, groups, scan = choices * rows, None, max(power_of_two(rows), 8)
         size = tiles.expert_tile(self.card, prefill, gated=True).rows
         if prefill or rows > UNGROUPED_ROWS:
-            count = routed.down.data.shape[0]
+            count = len(table.offsets if table else routed.down.data)
             jobs = min(jobs, jobs // size + count)
             groups = torch.full(((jobs + 1) * size,), -1, dtype=torch.int32, device=self.device)
             scan = 4096 if prefill else 512
@@ -195,8 +212,8 @@ class ExpertOps(Launcher):
             alike = routed_form == shared_form and weights.scales.dtype == weights.shared_scales.dtype
             self.launch(
                 _experts, (cdiv(max(weight.outputs, shared_weight.outputs), tile.outputs), cdiv(rows, size) + jobs),
-                source, target, routing.experts, routing.weights, groups, weights, rows,
-                _sizes(weight), routed_form, _sizes(shared_weight), shared_form, alike,
+                source, target, routing.experts, routing.weights, groups, weights, cached, rows,
+                _sizes(weight, bool(table)), routed_form, _sizes(shared_weight), shared_form, alike,
                 Pairs(choices, power_of_two(choices), scan, source.shape[-1], target.shape[-1]),
                 Tiling(tile.outputs, size, tile.stages, gated, prefill, self.card.native),
                 num_warps=tile.warps, maxnreg=tile.registers, overlap=not prefill,

@@ -12,10 +12,10 @@ from laguna_kernels.triton_ops.launch import PAGE, Launcher, await_inputs
 
 
 class Resident(NamedTuple):
-    """A cache's pages on the device. Strides are of the table, or of a ring's records, which have none."""
+    """A cache's pages on the device. Strides are of the table."""
 
     records: tl.tensor
-    table: tl.tensor | None
+    table: tl.tensor
     slot_stride: int
     head_stride: int
 
@@ -48,7 +48,9 @@ def resident(cache: Cache) -> tuple[Resident, Place]:
     records = cache.records
     shape, strides = records.shape, records.stride()
     if isinstance(cache, WindowCache):
-        return Resident(records, None, strides[0], 0), Place(cache.window, shape[1], strides[1], shape[3])
+        return Resident(records, cache.table, cache.table.stride(0), 0), Place(
+            cache.window, cache.table.shape[1], strides[0], shape[2]
+        )
     return Resident(records, cache.table, *cache.table.stride()[:2]), Place(0, 0, strides[0], shape[2])
 
 
@@ -62,13 +64,9 @@ def streamed(cache: Cache) -> Streamed | None:
 def resident_record(
     cache: Resident, PLACE: tl.constexpr, slot: tl.tensor, head: tl.tensor, page: tl.tensor, dropped: tl.tensor
 ) -> tl.tensor:
-    # A pool can pass 2**31 elements.
-    if cache.table is None:
-        offset = slot.to(tl.int64) * cache.slot_stride + page % PLACE.ring_pages * PLACE.page_stride
-    else:
-        listed = cache.table + slot.to(tl.int64) * cache.slot_stride + head * cache.head_stride + page - dropped
-        offset = tl.load(listed).to(tl.int64) * PLACE.page_stride
-    return cache.records + offset + head * PLACE.record
+    entry = page % PLACE.ring_pages if PLACE.window > 0 else head * cache.head_stride + page - dropped
+    physical = tl.load(cache.table + slot * cache.slot_stride + entry)
+    return cache.records + physical.to(tl.int64) * PLACE.page_stride + head * PLACE.record  # it can pass 2**31
 
 
 @triton.jit

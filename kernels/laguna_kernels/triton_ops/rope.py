@@ -114,7 +114,7 @@ def _store(
             tl.store(out.window + index * DIM + dim, rounded, vector < 2)
 
     index, kept = vector * PAGE + position % PAGE, vector < 2
-    if cache.table is None:
+    if PLACE.window > 0:
         kept &= from_end <= PLACE.ring_pages * PAGE  # a chunk longer than the ring leaves only its end
     if record.dtype.element_ty == tl.int8:
         step = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-20) / 127

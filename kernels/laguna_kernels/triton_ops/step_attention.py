@@ -115,6 +115,10 @@ def _attend_split(
     count, shift = tl.load(control + COUNT), tl.load(control + SHIFT)
     first = _next_page(_first_page(start, shift, PLACE.window, host is not None), split, TILE.splits)
     end = tl.cdiv(start + count, PAGE)
+    # A split usually has one page of a window, and can find it while the kernel ahead still runs.
+    SINGLE: tl.constexpr = PLACE.window > 0 and PLACE.ring_pages < TILE.splits
+    if SINGLE:
+        only = resident_record(cache, PLACE, slot, head, first, 0)
     await_inputs(OVERLAP)
     if (tile * ROWS >= count * GROUP) | (first >= end):
         return
@@ -138,7 +142,7 @@ def _attend_split(
             state = _take_page(q, on_host, positions - page * PAGE, state, scale, PLACE.window, NATIVE)
         first = _next_page(dropped, split, TILE.splits)
     for page in tl.range(first, end, TILE.splits, num_stages=TILE.stages):
-        record = resident_record(cache, PLACE, slot, head, page, dropped)
+        record = only if SINGLE else resident_record(cache, PLACE, slot, head, page, dropped)
         state = _take_page(q, record, positions - page * PAGE, state, scale, PLACE.window, NATIVE)
     part, mass = vector * TILE.splits + split, tl.maximum(state[1], 1e-30)
     dtype: tl.constexpr = partial.dtype.element_ty

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from laguna_core.kv.context import View
 from laguna_core.kv.layout import Layout
-from laguna_core.platform.pinned import PinnedBuffers, registered_bytes
+from laguna_core.platform.pinned import PinnedBuffers
 from laguna_kernels.layout import PAGE, HostPages, Sketch
 from laguna_kernels.ops import Ops
 
@@ -18,7 +18,7 @@ class HostStorage:
         self._layout = layout
         table = torch.zeros(slots, layout.max_pages if pages else 0, dtype=torch.int32, device=ops.device)
         self.pages = HostPages(table, torch.zeros(pages, dtype=torch.int64, device=ops.device))
-        self._slabs = PinnedBuffers(min(layout.slab_pages, pages) * layout.page_bytes, ops.device, registered_bytes)
+        self._slabs = PinnedBuffers(min(layout.slab_pages, pages) * layout.page.size, ops.device)
         self.sketch: Sketch | None = None
         if layout.scored:
             layers, heads, _ = layout.page.shape
@@ -45,5 +45,5 @@ class HostStorage:
             count = min(size, len(self.pages.addresses) - first)
             slab = self._slabs.take().view(page.dtype).view(-1, *page.shape)[:count]
             self.pages.records.update(enumerate(slab, first))
-            offsets = torch.arange(count, device=self._ops.device) * self._layout.page_bytes
+            offsets = torch.arange(count, device=self._ops.device) * self._layout.page.size
             self.pages.addresses[first : first + count] = offsets + slab.data_ptr()

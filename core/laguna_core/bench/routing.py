@@ -1,0 +1,71 @@
+"""Skewed routing for random weights, which a cache needs: left alone they use every expert alike.
+
+It is fitted to two figures that were reported for the real XS: eight rows touch about 39 experts in a layer, and the
+experts' load has a Gini coefficient near 0.53.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from laguna_core.bench.trace import watching
+from laguna_core.engine import Engine, Request
+from laguna_kernels.layout import START, Routing, Rows
+
+ZIPF_EXPONENT = 1.43
+TOPIC = 64  # positions that have the same favourite tokens
+BIAS_SPREAD = 0.06
+
+
+@contextmanager
+def skewed(engine: Engine) -> Iterator[None]:
+    """Biases the routers, and has the target read each token as one drawn by a Zipf law from it and its position."""
+    runner, vocab = engine.runner, engine.setup.shape.vocab
+    device, generator, forward = runner.ops.device, torch.Generator().manual_seed(0), runner.forward
+    law = torch.arange(1.0, vocab + 1) ** -ZIPF_EXPONENT
+    ranks = torch.multinomial(law, vocab, replacement=True, generator=generator).to(device)
+    biases = [layer.moe.bias for layer in runner.target.stack.layers if layer.moe]
+    originals = [bias.clone() for bias in biases]
+
+    def repeating(tokens: Tensor, rows: Rows, *rest: Any) -> Tensor:
+        positions = (rows.control[:, START, None] + torch.arange(rows.width, device=device)).flatten()
+        drawn = ranks[torch.add(tokens, positions, alpha=7919) % vocab]
+        return forward(torch.add(drawn, positions // TOPIC, alpha=104_729).remainder_(vocab).int(), rows, *rest)
+
+    def change(method: Callable[..., Tensor]) -> None:
+        runner.wait()
+        vars(runner)["forward"] = method
+        if runner.graphs is not None:
+            runner.graphs.clear()
+
+    for bias in biases:
+        bias += BIAS_SPREAD * torch.randn(len(bias), generator=generator).to(device)
+    change(repeating)
+    try:
+        yield
+    finally:
+        change(forward)
+        for bias, original in zip(biases, originals, strict=True):
+            bias.copy_(original)
+
+
+def load_gini(engine: Engine, request: Request) -> float | None:
+    """How unevenly a request loads the experts, in the mean over layers: 0 is alike, and 1 is all on one."""
+    loads: dict[int, Tensor] = {}
+
+    def route(method: Callable[..., Routing], logits: Tensor, bias: Tensor, *rest: Any) -> Routing:
+        routing = method(logits, bias, *rest)
+        load = torch.bincount(routing.experts[routing.experts >= 0], minlength=len(bias))
+        loads[id(bias)] = load + loads.get(id(bias), 0)
+        return routing
+
+    with watching(engine, {"route": route}):
+        engine.generate(request)
+    if not loads:
+        return None
+    ranked = torch.stack([*loads.values()]).sort().values.cpu().double()
+    count = ranked.shape[1]
+    return float((ranked @ torch.arange(1.0 - count, count, 2).double() / (count * ranked.sum(1))).mean())

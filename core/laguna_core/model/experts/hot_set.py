@@ -1,0 +1,38 @@
+"""Remembers between runs how often each expert was used, so that the next one starts with the hot ones."""
+
+import hashlib
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+KEY = "uses.v1"  # the format's version
+SAVE_EVERY = 30.0  # seconds
+
+
+class HotSet:
+    """It only ever saves time, so a file that cannot be read or written is passed over."""
+
+    def __init__(self, identity: str | None, layers: int, experts: int) -> None:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "laguna" / "experts"
+        self._path = identity and folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.safetensors"
+        self._saved_at = -SAVE_EVERY
+        self.earlier = torch.zeros(layers, experts)
+        with suppress(OSError, SafetensorError, KeyError):
+            if self._path and (stored := load_file(self._path)[KEY]).shape == self.earlier.shape:
+                self.earlier = stored
+
+    def save(self, uses: Tensor) -> None:
+        """Earlier runs count half. It waits for the device, so call it when that is idle."""
+        if not self._path or time.monotonic() < self._saved_at + SAVE_EVERY or not uses.any():
+            return
+        self._saved_at, temporary = time.monotonic(), self._path.with_suffix(f".{os.getpid()}.tmp")
+        with suppress(OSError, SafetensorError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            save_file({KEY: self.earlier / 2 + uses.cpu()}, temporary)
+            temporary.replace(self._path)

@@ -1,0 +1,99 @@
+"""Where the experts are changes no bit."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from laguna_core.bench.trace import reply_logits
+from laguna_core.errors import MachineError
+from laguna_core.load import load, prepare
+from laguna_core.model.experts import cache
+from laguna_core.settings import Settings
+from tests.support.engines import engine_for, random_tokens, request, right_up_to, run_all, with_expert_cache
+from tests.support.tiny import tiny_laguna
+
+COUNT, FLAGS = 16, {"max_context": 640, "concurrency": 3}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    tiny_laguna(folder := tmp_path_factory.mktemp("experts"), num_experts=COUNT, bits={1: 4, 2: 8, 3: 4, 4: 4})
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def small_chunks_stream(monkeypatch, tmp_path):
+    monkeypatch.setattr(cache, "STREAM_FROM", 40)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
+def cached_engine(model, least, on_host=COUNT):
+    setup = prepare(Settings(str(model), "none", device="cpu", **FLAGS))
+    engine = load(with_expert_cache(replace(setup, plan=replace(setup.plan, chunk=192)), least, on_host))
+    engine.tune(overlap=True, draft_tokens=3)
+    return engine
+
+
+@pytest.mark.parametrize(("least", "on_host"), [(4, COUNT), (9, 11), (13, 7)])
+def test_logits_keep_their_bits_as_the_context_grows_and_shrinks(model, least, on_host):
+    engine, whole = cached_engine(model, least, on_host), engine_for(model, draft_tokens=3, **FLAGS)
+    whole.scheduler.chunks, experts, capacities = engine.scheduler.chunks, engine.runner.experts, set()
+    resize = experts.resize
+    experts.resize = lambda capacity: (capacities.add(capacity), resize(capacity))
+    for length in (10, 600, 60):
+        prompt = random_tokens(length)
+        each = request(prompt, 12, whole.open_context())
+        each, logits = replace(each, proposer=right_up_to(2, prompt, whole.generate(each).token_ids)), []
+        for one in (whole, engine):
+            whole.close_context(each.context)
+            logits.append(reply_logits(one, each))
+        engine.close_context(each.context)
+        assert torch.equal(*logits)
+        assert experts.capacity == experts.plan.capacity(0), "they return when the context ends"
+    assert min(capacities) <= least < experts.capacity and len(experts.memory.buffers) - 1 <= on_host
+    assert ((experts.places >= 0).sum(1) == experts.capacity).all()
+
+
+def test_a_batch_gives_the_same_tokens_and_counts_its_misses(model):
+    rows = [request(random_tokens(5 + 20 * row, row), 10, seed=row, temperature=1.0) for row in range(4)]
+    replies, expected = run_all(cached_engine(model, 4), rows), run_all(engine_for(model, **FLAGS), rows)
+    assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in expected]
+    assert all(0 < reply.stats.miss_rate < 1 for reply in replies) and not expected[0].stats.expert_lookups
+
+
+def test_a_prefill_keeps_the_hot_set_and_the_next_run_starts_with_it(model):
+    engine = cached_engine(model, 4)
+    experts = engine.runner.experts
+    engine.generate(request(random_tokens(5), 30))
+    hot, hottest = experts.places >= 0, experts.uses.argmax(1, keepdim=True)
+    engine.generate(request(random_tokens(400, 1), 1))
+    assert torch.equal(experts.places >= 0, hot)
+    assert hottest.any() and (cached_engine(model, 4).runner.experts.places.gather(1, hottest) == 0).all()
+
+
+def test_any_order_of_sizes_keeps_every_row_full_and_every_expert_whole(model):
+    experts, chance = cached_engine(model, 4).runner.experts, random.Random(0)
+    size, first_row = experts.plan.sizes[0], experts.memory.first_row
+
+    def contents():
+        return torch.stack([experts.memory.at(first_row[:size], offset) for offset in experts.offsets[0].tolist()])
+
+    before = contents()
+    for _ in range(40):
+        experts.stamps.copy_(torch.tensor([chance.choices(range(9), k=COUNT) for _ in experts.stamps]))
+        present, capacity = experts.places >= 0, chance.randint(1, experts.plan.capacity(0))
+        experts.resize(capacity)
+        experts.arena[: len(experts.arena) - capacity * len(first_row)] = 255
+        kept = experts.places >= 0
+        assert all(sorted(row[row >= 0].tolist()) == list(range(capacity)) for row in experts.places)
+        assert torch.equal(contents(), before)
+        for stamps, stays, left, homes in zip(experts.stamps, kept, present & ~kept, experts.homes, strict=True):
+            assert not left.any() or not (stays & (homes != 0) & (stamps < stamps[left].max())).any()
+
+
+def test_a_host_that_will_not_pin_is_an_error_with_the_fix(model, monkeypatch):
+    monkeypatch.setattr(cache, "registered_bytes", lambda size, device: cache.host_bytes(1 << 60, device))
+    with pytest.raises(MachineError, match="WSL2"):
+        cached_engine(model, 4).generate(request(random_tokens(600)))

@@ -2,11 +2,14 @@
 
 import gc
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
 
+from laguna_core.bench.trace import reply_logits
 from laguna_core.checkpoint.pins import PINS
+from laguna_core.kv.prefix_cache import Match
 from laguna_core.load import load, prepare_synthetic
 from laguna_core.plan.memory import GIB, Machine, plan_memory
 from laguna_core.settings import Settings
@@ -106,6 +109,20 @@ def test_any_experts_may_be_on_the_host_as_the_context_grows_and_shrinks():
     for least in (16, 128, 245):
         other_tokens, other_logits, stats = work(xs(6, least, kv_bits=8, concurrency=8))
         assert other_tokens == tokens and torch.equal(other_logits, logits) and stats.expert_misses, least
+
+
+def test_a_prompt_that_resumes_from_the_prefix_cache_has_the_bits_of_a_cold_start():
+    engine, system = xs(6, kv_bits=8), random_tokens(1500, 9, VOCAB)
+    kept, histories = engine.scheduler.queues.prefixes.kept, [system] * 2
+    for number in range(6):
+        kept.cheap *= number < 3  # from here on, every prefix goes through the host
+        prompt = histories[number % 2] = histories[number % 2] + random_tokens(333, number, VOCAB)
+        each = replace(request(prompt, 9, system_tokens=1500), cache="prompts")
+        warm = reply_logits(engine, each)
+        with patch.object(engine.scheduler.queues.prefixes, "find", return_value=Match()):
+            assert torch.equal(warm, reply_logits(engine, replace(each, cache="shared")))
+        assert engine.generate(each).stats.prefilled_tokens == 1
+    assert kept.host.owners
 
 
 def test_rows_do_not_depend_on_their_neighbours_or_on_sharing():

@@ -28,10 +28,12 @@ def build(model, concurrency, spare_pages=None, host_pages=None, sharing=True, s
     assert plan.slots == concurrency
     if spare_pages is not None:
         plan = replace(plan, pages=layout.sequence_pages + spare_pages)
-    budgets = {"shared prefixes": sharing << 30, "suspended rows": suspend}
+    budgets = {"shared prefixes": 1 << 30, "suspended rows": suspend}
     plan = replace(plan, host_pages=host_pages or plan.host_pages, host_parts=plan.host_parts | budgets)
     engine = load(replace(setup, plan=plan))
     engine.tune(overlap=concurrency > 1)
+    if not sharing:
+        engine.scheduler.queues.prefixes.offer = lambda *arguments: None
     return engine
 
 
@@ -48,7 +50,7 @@ def drive(engine, requests, between=lambda: None):
                 finished[event.request] = event
         admitted = [queues.prefilling.sequence] if queues.prefilling else []
         sequences = [*queues.waiting, *queues.decoding, *queues.swapped, *admitted]
-        assert_owned(kv, {*(each.context for each in sequences), *chats, *queues.prefixes.kept})
+        assert_owned(kv, {*(each.context for each in sequences), *chats}, queues.prefixes)
         restarted = sum(len(each.tokens) > each.prompt_length for each in queues.waiting)
         most |= Counter(decoding=len(queues.decoding), swapped=len(queues.swapped), restarted=restarted)
         between()
@@ -56,7 +58,7 @@ def drive(engine, requests, between=lambda: None):
             break
     assert not engine.busy, "the engine makes no progress"
     assert all(streamed.get(number, ()) == finished[number].token_ids for number in numbers)
-    while queues.prefixes.evict():
+    while queues.prefixes.drop():
         pass
     for context in chats:
         engine.close_context(context)

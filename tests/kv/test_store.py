@@ -2,7 +2,9 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -42,7 +44,7 @@ class Operations(RuleBasedStateMachine):
             Storage(ReferenceOps(torch.device("cpu"), torch.float32), layout, arena, *sizes),
             KVManager(layout, *sizes),
         )
-        self.pager, self.prefixes = Pager(self.storage), PrefixCache(self.kv, 1 << 30)
+        self.pager, self.prefixes = Pager(self.storage), PrefixCache(self.kv, 60 * layout.page_bytes, physical - 6)
         self.pool = split_records(self.storage.pool, 16)[0]
         self.ring = split_records(self.storage.caches[1].records, 16)[0]
         # As in the engine, chats rewind and rows share prefixes. Context 0 is the chat.
@@ -124,22 +126,28 @@ class Operations(RuleBasedStateMachine):
     def share(self, source):
         donor = self.contexts[source]
         if donor.slot is not None and donor.length:
-            self.prefixes.offer(donor)
+            self.prefixes.offer(donor, exact=True)
             self.kv.free(self.contexts[3 - source])
-            self.prefixes.fill(fork := self.contexts[3 - source], donor.tokens, donor.length, 1)
-            assert fork.tokens == donor.tokens
-            self.seen.add("share paged" if fork.host_pages else "share")
+            fork = self.contexts[3 - source]
+            match = self.prefixes.find(np.array(donor.tokens + [0] * 32), donor.length, 1, exact=True)
+            if match.prefix and self.prefixes.fill(fork, match):
+                assert fork.tokens == donor.tokens[: match.position]
+                self.seen.add("share paged" if fork.host_pages else "share")
+
+    @rule()
+    def offload(self):
+        self.prefixes.make_room(0, shared_too=True)
 
     @rule(which=WHICH, prefix=st.booleans())
     def cancel(self, which, prefix):
         if prefix:
-            self.prefixes.evict()
+            self.prefixes.drop()
         else:
             self.kv.free(self.contexts[which])
 
     @invariant()
     def ownership(self):
-        assert_owned(self.kv, [*self.contexts, *self.prefixes.kept])
+        assert_owned(self.kv, self.contexts, self.prefixes)
 
     @invariant()
     def contents(self):
@@ -164,7 +172,7 @@ class Operations(RuleBasedStateMachine):
     def teardown(self):
         for context in self.contexts:
             self.kv.free(context)
-        while self.prefixes.evict():
+        while self.prefixes.drop():
             pass
         assert_owned(self.kv, [])
 
@@ -175,8 +183,12 @@ def test_invariants_hold_in_any_order(policy):
     options = settings(
         max_examples=15, stateful_step_count=50, derandomize=True, deadline=None, suppress_health_check=[*HealthCheck]
     )
+    rare = Operations(policy, seen)  # too rare an order to leave to chance
+    for step in (partial(rare.prefill, 0, 700), partial(rare.prefill, 0, 512), partial(rare.rewind, 512)):
+        step()
+        rare.contents()
     run_state_machine_as_test(lambda: Operations(policy, seen), settings=options)
-    assert seen >= {"evict", "recall", "refuse", "swap paged", "share paged"}
+    assert seen >= {"evict", "recall", "refuse", "swap paged", "share", "share paged"}
 
 
 def test_a_context_that_was_paged_and_rewound_to_nothing_can_be_swapped_out():

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, get_args
 
 from laguna_core.engine.drafts import Tuning
 from laguna_core.engine.interrupts import interrupts_deferred
 from laguna_core.engine.output import Output
 from laguna_core.engine.queues import Admitted
-from laguna_core.engine.request import Request
+from laguna_core.engine.request import CacheMode, Request
 from laguna_core.engine.scheduler import Scheduled, Scheduler
 from laguna_core.engine.sequence import Sequence
 from laguna_core.errors import EngineError, LagunaError, UsageError
@@ -61,6 +61,8 @@ class Engine:
         if self.fault is not None:
             raise self.fault
         self.setup.check_prompt(request.prompt.token_ids)
+        if request.cache not in get_args(CacheMode):
+            raise UsageError(f"cache must be one of {', '.join(get_args(CacheMode))}; got {request.cache!r:.60}.")
         if request.context is not None:
             self._check_idle(request.context)
         sequence = self._sequence(request)
@@ -234,7 +236,7 @@ class Engine:
         return Sequence(
             next(self._numbers), list(prompt.token_ids), length, min(length + (sampling.max_tokens or limit), limit),
             request.context or Context(), request.context is not None, sampling, proposer,
-            prompt.system_tokens, prompt.reply_tokens,
+            prompt.system_tokens, prompt.reply_tokens, request.cache,
         )  # fmt: skip
 
     def _check_idle(self, context: Context) -> None:

@@ -2,16 +2,19 @@
 
 from bisect import bisect
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 from operator import attrgetter
+
+import numpy as np
 
 from laguna_core.engine.sequence import Sequence
 from laguna_core.kv.context import Context
 from laguna_core.kv.layout import pages_for
 from laguna_core.kv.manager import KVManager
 from laguna_core.kv.paging.chunks import Chunks
-from laguna_core.kv.prefix_cache import PrefixCache, common_length
+from laguna_core.kv.prefix_cache import Match, PrefixCache, common_length
 from laguna_core.plan.memory import Plan
 from laguna_kernels.layout import BLOCK
 
@@ -24,7 +27,7 @@ NEIGHBOURS = 64  # waiting sequences that are searched for a shared prefix
 class Admitted:
     sequence: Sequence
     cached: int  # tokens that need no prefill
-    share_at: int  # where the prefill pauses to offer its prefix to others; 0 for nowhere
+    pauses: tuple[int, ...] = ()  # where its prefill stops to offer a prefix that others share
 
 
 def _block_end(sequence: Sequence) -> int:
@@ -43,19 +46,19 @@ class Queues:
         self.prefilling: Admitted | None = None
         self.decoding: list[Sequence] = []
         self.swapped: list[Sequence] = []
-        self.prefixes = PrefixCache(kv, plan.host_parts["shared prefixes"])
         self._kv = kv
         self._chunks = chunks
         self._swap_budget = plan.host_parts["suspended rows"]  # bytes
         self._cheap_pages = plan.experts.cheap_pages if plan.experts else plan.pages
+        self.prefixes = PrefixCache(kv, plan.host_parts["shared prefixes"], min(self._cheap_pages, plan.pages))
         self._idle: list[Context] = []  # chats' contexts between their turns
-        self._last_prompt: list[int] = []
+        self._last_prompt = np.empty(0, np.int32)
         self._blocked = False  # nothing was freed since the next sequence last failed to fit
 
     def admit(self) -> None:
         if self._blocked:
             return
-        while self.swapped and self._allocate(self.swapped[0], final=0):
+        while self.swapped and self._affordable(self.swapped[0]) and self._allocate(self.swapped[0], final=0):
             self.decoding.append(self.swapped.pop(0))
         if self.swapped:
             self._blocked = True
@@ -73,12 +76,22 @@ class Queues:
         if self.prefilling is not None or (not self._blocked and (self.waiting or self.swapped)):
             return False
         kv, ends = self._kv, [(each.context, _block_end(each)) for each in self.decoding]
-        return bool(ends) and all(kv.reserve(*end) and kv.reserve_host(*end) for end in ends)
+        return bool(ends) and all(self._reserve(*end) and kv.reserve_host(*end) for end in ends)
 
     def prefilled(self) -> None:
         assert self.prefilling is not None
         self.decoding.append(self.prefilling.sequence)
         self.prefilling = None
+
+    def keep(self, sequence: Sequence, branch: bool = False, final: bool = False) -> None:
+        """Offers its context to the prefix cache, if the request asks for that much to be kept."""
+        context, length = sequence.context, sequence.context.length
+        exact = context.exact and length <= sequence.prompt_length
+        if context.shuffled:  # past the pool, only the ends of the fixed chunks are the same in any longer prompt
+            exact &= length == min(self._chunks.floor(length), self._chunks.reusable(sequence.prompt_length))
+        wanted = branch or sequence.cache == "replies" or (sequence.cache == "prompts" and exact)
+        if wanted and context.slot is not None and length >= LEAST_SHARED and not sequence.chat:
+            self.prefixes.offer(context, exact, branch, final)
 
     def retire(self, sequence: Sequence) -> None:
         for queue in (self.decoding, self.swapped, self.waiting):
@@ -87,6 +100,7 @@ class Queues:
         if self.prefilling is not None and sequence is self.prefilling.sequence:
             self.prefilling = None
         if not sequence.chat:
+            self.keep(sequence, final=True)
             self._kv.free(sequence.context)
         elif sequence.context not in self._idle:
             self._idle.append(sequence.context)
@@ -95,7 +109,7 @@ class Queues:
     def adopt(self, context: Context, positions: int) -> None:
         """Allocates for an empty context that is about to be filled from a file. No request may be running."""
         while not self._kv.allocate(context, positions, positions):
-            freed = self._drop_idle() or self.prefixes.evict(paged_only=True)
+            freed = self._give_way() or self.prefixes.drop(paged_only=True)
             assert freed, "the plan has room for any one context"
         self._idle.append(context)
 
@@ -105,13 +119,22 @@ class Queues:
         self._kv.free(context)
         self._blocked = False
 
+    def _reserve(self, context: Context, positions: int) -> bool:
+        if lacking := self._kv.lacking(context, positions):
+            self.prefixes.make_room(lacking)
+        return not lacking or self._kv.reserve(context, positions)
+
+    def _give_way(self) -> bool:
+        """Frees pages that no running sequence needs."""
+        return self.prefixes.make_room(0, shared_too=True) or self._drop_idle()
+
     def _make_room(self, sequence: Sequence) -> bool:
         kv, wanted = self._kv, _block_end(sequence)
-        while sequence in self.decoding and not kv.reserve(sequence.context, wanted):
-            if not self._drop_idle():
+        while sequence in self.decoding and not self._reserve(sequence.context, wanted):
+            if not self._give_way():
                 self._swap_out(self.decoding[-1])
         while sequence in self.decoding and not kv.reserve_host(sequence.context, wanted):
-            if self.prefixes.evict(paged_only=True) or self._drop_idle():
+            if self.prefixes.drop(paged_only=True) or self._drop_idle():
                 continue
             if self.prefilling is not None and self.prefilling.sequence.context.host_pages:
                 return False  # the one to give way may be that prompt, once it has been read
@@ -136,41 +159,53 @@ class Queues:
         self.waiting.insert(bisect(self.waiting, sequence.number, key=attrgetter("number")), sequence)
 
     def _start(self, sequence: Sequence) -> bool:
-        kv, context, share_at = self._kv, sequence.context, 0
-        pinned = kv.layout.pinnable(pages_for(sequence.system_tokens))
-        if sequence.chat:
-            if context in self._idle:
-                self._idle.remove(context)
-            if not self._allocate(sequence, sequence.final_length):
-                self._idle.append(context)  # or the running requests could wait for its pages for ever
-                return False
-            kv.rewind(context, self._resume_position(sequence))
-        else:
-            self.prefixes.fill(context, sequence.tokens, self._chunks.reusable(sequence.prompt_length), pinned)
-            if not self._allocate(sequence, _first_room(sequence)):
+        kv, context, match = self._kv, sequence.context, Match()
+        pinned, exact = kv.layout.pinnable(pages_for(sequence.system_tokens)), sequence.cache != "replies"
+        if context.slot is None and not kv.slots.free and not self._idle:
+            return False
+        if empty := context.slot is None and not context.length:
+            limit = self._chunks.reusable(sequence.prompt_length) if exact else sequence.prompt_length - 1
+            match = self.prefixes.find(sequence.prompt, limit, pinned, exact)
+        if not self._affordable(sequence, match.shared_pages):
+            return False
+        if idle := context in self._idle:
+            self._idle.remove(context)
+        while match.prefix and not self.prefixes.fill(context, match) and self._drop_idle():
+            pass
+        context.rewinds, waits = sequence.chat, match.prefix and not context.length and self.decoding
+        if waits or not self._allocate(sequence, sequence.final_length if sequence.chat else _first_room(sequence)):
+            if empty:
                 kv.free(context)
-                return False
-            share_at = self._shared_length(sequence)
+            if idle:
+                self._idle.append(context)  # or the running requests could wait for its pages for ever
+            return False
+        if not empty:
+            kv.rewind(context, self._resume_position(sequence))
         kv.pin(context, pinned)
-        share_at *= share_at >= context.length + LEAST_SHARED
-        self.prefilling = Admitted(self.waiting.popleft(), context.length, share_at)
+        pauses = () if sequence.chat else self._pauses(sequence, match.common)
+        self.prefilling = Admitted(self.waiting.popleft(), context.length, pauses)
         return True
 
     def _allocate(self, sequence: Sequence, final: int) -> bool:
         """Host pages are taken for `final` positions now, and for the rest as the reply grows."""
-        context, alone = sequence.context, not self.decoding and self.prefilling is None
-        if not self._affordable(sequence):
-            return False
-        while not self._kv.allocate(context, _first_room(sequence), final):
-            if not (self._drop_idle() or (alone and self.prefixes.evict(paged_only=True))):
+        context, room, alone = sequence.context, _first_room(sequence), not self.decoding and self.prefilling is None
+        self.prefixes.make_room(self._kv.lacking(context, room))
+        while not self._kv.allocate(context, room, final):
+            short = self._kv.lacking(context, room) > self._kv.pages.free
+            if not (
+                (self._give_way() if short else self._drop_idle()) or (alone and self.prefixes.drop(paged_only=True))
+            ):
                 return False
         return True
 
-    def _affordable(self, sequence: Sequence) -> bool:
+    def _affordable(self, sequence: Sequence, shared: Iterable[int] = ()) -> bool:
         """Beside others, it may take only pages that cost few experts, or a quarter of what the longest has."""
-        sizes = [len(each.context.pages) + len(each.context.window_pages) for each in self.decoding]
-        wanted = sum(sizes) + self._kv.lacking(sequence.context, _first_room(sequence))
-        return wanted <= max(self._cheap_pages, 5 * max(sizes, default=wanted) // 4)
+        if not self.decoding or self._cheap_pages >= self._kv.pages.count:
+            return True
+        running = [[*each.context.pages, *each.context.window_pages] for each in self.decoding]
+        taken = set[int]().union(*running)
+        wanted = len(taken) + self._kv.lacking(sequence.context, _first_room(sequence)) - len(taken & {*shared})
+        return wanted <= max(self._cheap_pages, 5 * max(map(len, running)) // 4)
 
     def _drop_idle(self) -> bool:
         """An idle chat gives way to a request that needs its room; its next turn prefills again."""
@@ -188,10 +223,17 @@ class Queues:
         earlier = (each.position for each in context.checkpoints if each.position < length)
         return max([self._chunks.question(length), *earlier])
 
-    def _shared_length(self, sequence: Sequence) -> int:
-        """The longest prefix that the prompt has in common with one close to it."""
+    def _pauses(self, sequence: Sequence, common: int) -> tuple[int, ...]:
+        """The end of what the prompt has in common with a kept prefix or a prompt near it, and of its system prompt."""
         prompt, reusable = sequence.prompt, self._chunks.reusable
         others = [self._last_prompt, *(other.prompt for other in islice(self.waiting, 1, NEIGHBOURS))]
         self._last_prompt = prompt
-        lengths = [min(common_length(prompt, other), reusable(len(other))) for other in others]
-        return self._chunks.floor(min(max(lengths), reusable(len(prompt))))
+        wanted = [max(common, *(min(common_length(prompt, other), reusable(len(other))) for other in others))]
+        if sequence.cache != "shared":
+            wanted.append(sequence.system_tokens)
+        if sequence.cache == "prompts" and len(prompt) > self._chunks.pool:
+            wanted.append(len(prompt))
+        pauses = [sequence.context.length]
+        for position in sorted(self._chunks.floor(min(each, reusable(len(prompt)))) for each in wanted):
+            pauses += [position] * (position >= pauses[-1] + LEAST_SHARED)
+        return tuple(pauses[1:])

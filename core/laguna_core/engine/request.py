@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from laguna_core.kv.context import Context
 from laguna_core.settings import Sampling
 from laguna_core.speculate.ngram import Proposer
 from laguna_core.text.codec import Prompt
+
+# What the prefix cache keeps of a request that has no context: "shared", an opening that others near it have too;
+# "prompts", also its system prompt and its whole prompt; "replies", also its reply. Only the last can change a bit.
+CacheMode = Literal["shared", "prompts", "replies"]
 
 
 @dataclass(frozen=True)
@@ -17,3 +21,4 @@ class Request:
     tools: Sequence[dict[str, Any]] | None = None  # None takes the prompt's
     context: Context | None = None  # from `Engine.open_context`; keeps the KV for the next request
     proposer: Proposer | None = None  # its drafts replace the drafter's
+    cache: CacheMode = "shared"

@@ -76,8 +76,8 @@ class Scheduler:
             # Choose once more, now that every layer has seen the question. At a boundary, decoding turns the page.
             if paged and context.length % PAGE:
                 kv.choose_for_reply(context, context.length)
-        if context.length == admitted.share_at:
-            self.queues.prefixes.offer(context)
+        if context.length in admitted.pauses or (chunk.last and not paged):
+            self.queues.keep(sequence, branch=not chunk.last)
         if chunk.last:
             if sequence.chat and not paged:
                 kv.checkpoint(context)
@@ -86,9 +86,7 @@ class Scheduler:
     def _chunk(self, admitted: Admitted) -> Prefill:
         kv, sequence, context = self.kv, admitted.sequence, admitted.sequence.context
         start, length = context.length, sequence.prompt_length
-        end = self.chunks.end(start, length)
-        if start < admitted.share_at < end:
-            end = admitted.share_at
+        end = min([self.chunks.end(start, length), *(pause for pause in admitted.pauses if pause > start)])
         paged = kv.layout.overflows(end)
         retry_starts_here = paged and end == length  # it must choose its pages with this whole chunk again
         another_question_starts_here = admitted.cached < start <= length - LONGEST_QUESTION < end

@@ -1,7 +1,11 @@
 """A request as the scheduler sees it: integers."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
+
+from laguna_core.engine.request import CacheMode
 from laguna_core.kv.context import Context
 from laguna_core.settings import Sampling
 from laguna_core.speculate.ngram import Proposer
@@ -25,7 +29,8 @@ class Sequence:
     proposer: Proposer | None = None
     system_tokens: int = 0
     reply_tokens: int = 0  # at the end of the prompt: an earlier reply, which this one continues
+    cache: CacheMode = "shared"
 
-    @property
-    def prompt(self) -> list[int]:
-        return self.tokens[: self.prompt_length]
+    @cached_property
+    def prompt(self) -> np.ndarray:
+        return np.array(self.tokens[: self.prompt_length], np.int32)

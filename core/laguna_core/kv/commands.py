@@ -46,6 +46,26 @@ class MapHostPages:
 
 
 @dataclass(frozen=True)
+class CopyPages:
+    sources: tuple[int, ...]
+    targets: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Offload:
+    """Copies pages to the prefix cache's host memory."""
+
+    pages: tuple[int, ...]
+    host: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Reload:
+    pages: tuple[int, ...]
+    host: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class SwapOut:
     slot: int
     pages: tuple[int, ...]
@@ -108,6 +128,7 @@ class ChooseForReply:
 
 
 TableCommand = ClearSlot | ClearPages | MapPages | MapWindowPages | MapHostPages
-StorageCommand = TableCommand | SwapOut | SwapIn | SaveWindows | LoadWindows | DropCopy
+CopyCommand = CopyPages | Offload | Reload | SwapOut | SwapIn | SaveWindows | LoadWindows | DropCopy
+StorageCommand = TableCommand | CopyCommand
 PagingCommand = Evict | Retreat | KeepQuestion | ChooseForReply
 Command = StorageCommand | PagingCommand | Resize

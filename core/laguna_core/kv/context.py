@@ -55,6 +55,9 @@ class Context:
     swapped: Swapped | None = None
     written: int = 0  # the window layers were written up to here, rejected drafts included
     checkpoints: list[Checkpoint] = field(default_factory=list)
+    rewinds: bool = False  # as a chat's does, which writes over earlier pages, so it can share none
+    shares: bool = False  # some of its pages may have other owners
+    exact: bool = True  # what it took from the prefix cache has the bits of a cold start
 
     # Only paging uses the rest.
     host_pages: list[int] = field(default_factory=list)  # in the order of the text; some are only reserved

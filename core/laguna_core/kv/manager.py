@@ -35,6 +35,9 @@ class KVManager:
         self._granted = self._peak = self.pages.extent
         return commands
 
+    def queue(self, command: do.Command) -> None:
+        self._commands.append(command)
+
     def take_pages(self, count: int) -> list[int]:
         pages = self.pages.take(count)
         self._peak = max(self._peak, self.pages.extent)
@@ -45,7 +48,17 @@ class KVManager:
         swapped = context.swapped or Swapped(0, 0, 0)
         full = max(self._pages_for(positions), swapped.pages) - len(context.pages)
         windows = max(self.layout.window_pages(positions), swapped.window_pages) - len(context.window_pages)
-        return max(full, 0) + max(windows, 0)
+        return max(full, 0) + max(windows, 0) + len(self._to_copy(context, positions))
+
+    def attach(self, context: Context, tokens: list[int], sealed: list[int], written: int) -> None:
+        """Gives an empty context a slot, shared `sealed` pages, and blank ones for the rest of `tokens`."""
+        (context.slot,), context.pages = self.slots.take(1), self.pages.share(sealed)
+        context.tokens, context.written, context.queries = tokens, written, range(len(tokens), len(tokens))
+        context.shares = True
+        self.queue(do.ClearSlot(context.slot))
+        if sealed:
+            self.queue(do.MapPages(context.slot, 0, tuple(sealed)))
+        self._extend(context, pages_for(len(tokens)), self.layout.window_pages(len(tokens)))
 
     def allocate(self, context: Context, positions: int, final: int) -> bool:
         """Gives a context a slot, pages for `positions`, and host pages for `final`; or changes nothing."""
@@ -58,14 +71,14 @@ class KVManager:
         if context.slot is None:
             (context.slot,), swapped, context.swapped = self.slots.take(1), context.swapped, None
             if swapped is None:
-                self._commands.append(do.ClearSlot(context.slot))
+                self.queue(do.ClearSlot(context.slot))
             else:
                 context.pages, context.window_pages = map(self.take_pages, (swapped.pages, swapped.window_pages))
                 pages = tuple(context.pages), tuple(context.window_pages)
-                self._commands.append(do.SwapIn(context.slot, *pages, swapped.copy))
+                self.queue(do.SwapIn(context.slot, *pages, swapped.copy))
                 self._release(swapped.copy)
             if context.host_pages:
-                self._commands.append(do.MapHostPages(context.slot, 0, tuple(context.host_pages)))
+                self.queue(do.MapHostPages(context.slot, 0, tuple(context.host_pages)))
         return self.reserve(context, positions) and self.reserve_host(context, final)
 
     def reserve(self, context: Context, positions: int) -> bool:
@@ -73,15 +86,15 @@ class KVManager:
         lacking = self.lacking(context, positions)
         if not 0 < lacking <= self.pages.free:
             return not lacking
-        slot, new = context.view().slot, tuple(self.take_pages(lacking))
-        split = max(self.layout.window_pages(positions) - len(context.window_pages), 0)
-        self._commands.append(do.ClearPages(new))
-        if new[:split]:
-            self._commands.append(do.MapWindowPages(slot, len(context.window_pages), new[:split]))
-        if new[split:]:
-            self._commands.append(do.MapPages(slot, len(context.pages), new[split:]))
-        context.window_pages += new[:split]
-        context.pages += new[split:]
+        if shared := self._to_copy(context, positions):
+            old, new = [context.pages[index] for index in shared], self.take_pages(len(shared))
+            for index, page in zip(shared, new, strict=True):
+                context.pages[index] = page
+            self.queue(do.CopyPages(tuple(old), tuple(new)))
+            self.queue(do.MapPages(context.view().slot, 0, tuple(context.pages)))
+            self.pages.release(old)
+            context.shares = False
+        self._extend(context, self._pages_for(positions), self.layout.window_pages(positions))
         return True
 
     def ring(self, context: Context) -> int:
@@ -96,7 +109,7 @@ class KVManager:
             return False
         if lacking:
             context.host_pages += self.host_pages.take(lacking)
-            self._commands.append(do.MapHostPages(context.view().slot, first, tuple(context.host_pages[first:])))
+            self.queue(do.MapHostPages(context.view().slot, first, tuple(context.host_pages[first:])))
         return True
 
     def commit(self, context: Context, tokens: Sequence[int], written: int) -> None:
@@ -131,7 +144,7 @@ class KVManager:
         if source.swapped is not None:
             self.copies[source.swapped.copy] += 1
         copy = replace(
-            source, tokens=list(source.tokens), slot=None, pages=[], window_pages=[], checkpoints=[],
+            source, tokens=list(source.tokens), slot=None, pages=[], window_pages=[], checkpoints=[], shares=False,
             swapped=source.swapped or self._copy_to_host(source),
             host_pages=self.host_pages.share(source.host_pages[: source.on_host]),
         )  # fmt: skip
@@ -148,7 +161,7 @@ class KVManager:
             del kept[min(range(len(kept) - NEWEST_CHECKPOINTS + 1), key=lambda at: kept[at].position - before[at])]
         self.set_checkpoints(context, kept)
         copy = self.add_checkpoint(context, context.length, context.written, context.queries)
-        self._commands.append(do.SaveWindows(context.view().slot, self.ring(context), copy))
+        self.queue(do.SaveWindows(context.view().slot, self.ring(context), copy))
 
     def add_checkpoint(self, context: Context, position: int, written: int, queries: range) -> int:
         """Gives the copy that must be filled."""
@@ -167,9 +180,9 @@ class KVManager:
         """Cuts a context to `position`, or to the latest position before it that the window layers can go on from."""
         if position >= context.length:
             return
-        usable = [old for old in context.checkpoints if self._remembers(old.written, min(old.position, position))]
+        usable = [old for old in context.checkpoints if self.remembers(old.written, min(old.position, position))]
         best = max(usable, key=lambda old: min(old.position, position), default=None)
-        remembered = self._remembers(context.written, position)
+        remembered = self.remembers(context.written, position)
         # A checkpoint that reaches the position is better than the slot itself: it still has the queries before it.
         if best is not None and (best.position >= position or not remembered):
             position = min(best.position, position)
@@ -180,16 +193,21 @@ class KVManager:
         context.queries = _before(context.queries, position)
         # A later checkpoint that still serves this position is kept, as one for it.
         earlier = [old for old in context.checkpoints if old.position <= position]
-        later = [old for old in context.checkpoints[len(earlier) :] if self._remembers(old.written, position)]
+        later = [old for old in context.checkpoints[len(earlier) :] if self.remembers(old.written, position)]
         moved = [replace(old, position=position, queries=_before(old.queries, position)) for old in later[:1]]
         self.set_checkpoints(context, earlier + moved)
         self.retreat(context)
 
     def load_windows(self, context: Context, checkpoint: Checkpoint) -> None:
-        self._commands.append(do.LoadWindows(context.view().slot, self.ring(context), checkpoint.copy))
+        self.queue(do.LoadWindows(context.view().slot, self.ring(context), checkpoint.copy))
         context.written, context.queries = checkpoint.written, checkpoint.queries
 
     # Paging
+
+    def may_share(self, context: Context) -> bool:
+        """Whether the prefix cache may hold on to the context's full pages from now on, instead of copying them."""
+        context.shares = not (self.layout.pages_out and len(context.pages) >= self.layout.pool_pages)
+        return context.shares
 
     def pin(self, context: Context, pages: int) -> None:
         """Keeps the first pages on the device: one at least, and half of the pool at most."""
@@ -204,13 +222,13 @@ class KVManager:
         resident, new = sealed - context.dropped, tuple(context.host_pages[context.on_host : sealed])
         context.on_host, context.shuffled = max(context.on_host, sealed), True
         context.dropped = pages_for(end) - self.layout.pool_pages
-        self._commands.append(do.Evict(context.view(), resident, new))
+        self.queue(do.Evict(context.view(), resident, new))
 
     def retreat(self, context: Context) -> None:
         """After a rewind: makes the resident pages end at the context's last page again."""
         if context.dropped:
             context.dropped = max(pages_for(context.length) - self.layout.pool_pages, 0)
-            self._commands.append(do.Retreat(context.view(), context.on_host))
+            self.queue(do.Retreat(context.view(), context.on_host))
         context.on_host = min(context.on_host, context.length // PAGE)
 
     def expect_queries(self, context: Context, end: int) -> None:
@@ -218,13 +236,13 @@ class KVManager:
         context.queries = range(max(context.queries.start, end - QUERY_HISTORY), end)
 
     def keep_question(self, context: Context) -> None:
-        self._commands.append(do.KeepQuestion(context.view()))
+        self.queue(do.KeepQuestion(context.view()))
 
     def choose_for_reply(self, context: Context, end: int) -> None:
         """Settles the resident pages for decoding up to `end`."""
         self.evict(context, end)
         if self.layout.scored:
-            self._commands.append(do.ChooseForReply(context.view()))
+            self.queue(do.ChooseForReply(context.view()))
 
     def _pages_for(self, positions: int) -> int:
         """A sequence that fills its pool also takes the spare page."""
@@ -234,13 +252,32 @@ class KVManager:
     def _used_pages(self, context: Context) -> int:
         return self.layout.table_length if context.shuffled else self._pages_for(context.length)
 
+    def _to_copy(self, context: Context, positions: int) -> list[int]:
+        """Where it shares pages that it may write over: by a rewind, or by paging."""
+        fills_pool = self.layout.pages_out and pages_for(positions) >= self.layout.pool_pages
+        if context.shares and (context.rewinds or fills_pool):
+            return [index for index, page in enumerate(context.pages) if self.pages.owners[page] > 1]
+        return []
+
+    def _extend(self, context: Context, pages: int, window_pages: int) -> None:
+        slot, counts = context.view().slot, (pages - len(context.pages), window_pages - len(context.window_pages))
+        windows, full = (tuple(self.take_pages(max(count, 0))) for count in reversed(counts))
+        if windows or full:
+            self.queue(do.ClearPages(windows + full))
+        if windows:
+            self.queue(do.MapWindowPages(slot, len(context.window_pages), windows))
+        if full:
+            self.queue(do.MapPages(slot, len(context.pages), full))
+        context.window_pages += windows
+        context.pages += full
+
     def _window_pages(self, context: Context) -> int:
         return self.layout.window_pages(context.length)
 
     def _lacking_host_pages(self, context: Context, positions: int) -> int:
         return max(pages_for(positions) - len(context.host_pages), 0) if self.layout.overflows(positions) else 0
 
-    def _remembers(self, written: int, position: int) -> bool:
+    def remembers(self, written: int, position: int) -> bool:
         """Whether window layers that were written up to `written` still hold the window before `position`."""
         return all(written - each.ring * PAGE <= max(position - each.size + 1, 0) for each in self.layout.windows)
 
@@ -248,7 +285,7 @@ class KVManager:
         swapped = Swapped(next(self._copy_numbers), self._used_pages(context), self._window_pages(context))
         self.copies[swapped.copy] = 1
         pages = tuple(context.pages[: swapped.pages]), tuple(context.window_pages[: swapped.window_pages])
-        self._commands.append(do.SwapOut(context.view().slot, *pages, swapped.copy))
+        self.queue(do.SwapOut(context.view().slot, *pages, swapped.copy))
         return swapped
 
     def _leave_device(self, context: Context) -> None:
@@ -267,7 +304,7 @@ class KVManager:
         self.copies[copy] -= 1
         if not self.copies[copy]:
             del self.copies[copy]
-            self._commands.append(do.DropCopy(copy))
+            self.queue(do.DropCopy(copy))
 
 
 def _before(positions: range, end: int) -> range:

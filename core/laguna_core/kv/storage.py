@@ -1,17 +1,19 @@
 """The KV cache's tensors, and the commands that fill, copy and swap them."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from laguna_core.kv import commands as do
-from laguna_core.kv.layout import Layout, Part
+from laguna_core.kv.layout import SLAB_BYTES, Layout, Part
 from laguna_core.kv.paging.host import HostStorage
 from laguna_core.platform.pinned import PinnedBuffers, integers
 from laguna_kernels.layout import Cache, PagedCache, WindowCache
 from laguna_kernels.ops import Ops
 
+SLABS_AHEAD = 4  # about what one turn of a conversation adds
 COPY_PAGES = 16  # at a time, which bounds the temporary of a gather
 
 
@@ -37,6 +39,8 @@ class Storage:
         self.host = HostStorage(ops, layout, slots, host_pages)
         self.checkpoint_buffers = PinnedBuffers(layout.checkpoint_bytes, ops.device)
         self.copies: dict[int, tuple[Tensor, ...]] = {}  # a checkpoint, or a swapped slot and its pages
+        self._slab_pages, self._slabs = max(SLAB_BYTES // layout.page_bytes, 1), list[Tensor]()
+        self.slab_buffers = PinnedBuffers(self._slab_pages * layout.page_bytes, ops.device, ahead=SLABS_AHEAD)
         self.pages = arena[: pages * layout.page_bytes].view(pages, -1)
         (self.pool,) = _views(self.pages, [layout.page])
         self.slots = torch.zeros(slots, layout.slot_bytes, dtype=torch.uint8, device=ops.device)
@@ -78,6 +82,16 @@ class Storage:
                 self._window_table[slot].view(-1).index_copy_(0, entries, integers(pages, device))
             case do.MapHostPages(slot, first, pages):
                 self.host.pages.table[slot, first : first + len(pages)] = integers(pages, device)
+            case do.CopyPages(sources, targets):
+                words, pairs = self.pages.view(torch.int64), integers([*sources, *targets], device).long().view(2, -1)
+                for source, target in pairs.split(COPY_PAGES, 1):
+                    words[target] = words[source]
+            case do.Offload(pages, host):
+                for page, kept in self._kept_runs(pages, host):
+                    kept.copy_(page, non_blocking=True)
+            case do.Reload(pages, host):
+                for page, kept in self._kept_runs(pages, host):
+                    page.copy_(kept, non_blocking=True)
             case do.SwapOut(slot, pages, window_pages, copy):
                 self.copies[copy] = self._swap_out(slot, pages, window_pages)
             case do.SwapIn(slot, pages, window_pages, copy):
@@ -106,6 +120,15 @@ class Storage:
 
     def _rings(self, state: Tensor, ring: int) -> Iterator[tuple[WindowCache, Tensor]]:
         return zip(self._windows, (view[0, :ring] for view in _views(state[None], self.layout.rings)), strict=True)
+
+    def _kept_runs(self, pages: Sequence[int], host: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Pages beside their places in the prefix cache's host memory, neighbours on both sides taken together."""
+        size, pairs = self._slab_pages, enumerate(sorted(zip(host, pages, strict=True)))
+        for (slab, *_), group in groupby(pairs, lambda at: (at[1][0] // size, at[1][0] - at[0], at[1][1] - at[0])):
+            run = [pair for _, pair in group]
+            while len(self._slabs) <= slab:
+                self._slabs.append(self.slab_buffers.take().view(size, -1))
+            yield self.pages[run[0][1] :][: len(run)], self._slabs[slab][run[0][0] % size :][: len(run)]
 
     def _runs(self, pages: Sequence[int], copies: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         return zip(integers(pages, self.ops.device).long().split(COPY_PAGES), copies.split(COPY_PAGES), strict=True)

@@ -1,0 +1,106 @@
+"""Conversations that arrive whole each turn, as they do from an agent."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from laguna_core.errors import UsageError
+from laguna_core.events import Prefilled
+from tests.kv.test_sequences import build, drive
+from tests.support.engines import engine_for, random_tokens, request
+from tests.support.stores import assert_owned
+
+SYSTEM = random_tokens(200, 50)
+
+
+def turn(prompt, cache, tokens=8):
+    return replace(request(prompt, tokens, system_tokens=len(SYSTEM), temperature=1.0), cache=cache)
+
+
+def asker(engine, cold, cache):
+    """Checks each reply against a cold start's."""
+
+    def ask(prompt):
+        reply = engine.generate(turn(prompt, cache))
+        assert reply.token_ids == cold.generate(request(prompt, 8, cold.open_context(), temperature=1.0)).token_ids
+        assert_owned(engine.scheduler.kv, [], engine.scheduler.queues.prefixes)
+        return reply
+
+    return ask
+
+
+@pytest.fixture(scope="module")
+def cold(tiny):
+    return engine_for(tiny)
+
+
+@pytest.mark.parametrize("cache", ["prompts", "replies"])
+@pytest.mark.parametrize("room", [None, 0], ids=["on the device", "on the host"])
+def test_interleaved_conversations_prefill_only_what_is_new(tiny, drafter, cold, cache, room):
+    engine = engine_for(tiny, drafter=drafter)
+    kept, ask = engine.scheduler.queues.prefixes.kept, asker(engine, cold, cache)
+    kept.cheap = kept.cheap if room is None else room
+    histories, expected = [SYSTEM] * 3, [0, len(SYSTEM), len(SYSTEM)]
+    for number in range(9):
+        prompt = histories[number % 3] + random_tokens(70, number)
+        reply = ask(prompt)
+        assert reply.stats.cached_tokens == expected[number % 3]
+        histories[number % 3] = prompt + reply.token_ids
+        expected[number % 3] = len(prompt) + 7 * (cache == "replies")
+    assert bool(kept.host.owners) == (room is not None)
+
+
+def test_an_edit_or_a_retry_resumes_from_the_nearest_boundary(tiny, cold):
+    ask = asker(engine_for(tiny), cold, "replies")
+    first = SYSTEM + random_tokens(100, 1)
+    history = first + ask(first).token_ids
+    ask(history + random_tokens(150, 2))
+    assert ask(history + random_tokens(150, 2)).stats.prefilled_tokens == 1
+    edited = history + random_tokens(60, 2)
+    assert ask(edited + random_tokens(90, 3)).stats.cached_tokens == len(history) - 1
+    assert ask(edited + random_tokens(90, 4)).stats.cached_tokens == len(edited), "the branch is known now"
+
+
+def test_a_request_that_must_be_exact_takes_nothing_decoded_and_a_chat_takes_a_copy(tiny, cold):
+    engine, first = engine_for(tiny), SYSTEM + random_tokens(100, 1)
+    second = first + engine.generate(turn(first, "replies", 40)).token_ids + random_tokens(9, 2)
+    engine.generate(turn(second, "replies"))
+    context = engine.open_context()
+    assert engine.generate(request(second, 1, context)).stats.cached_tokens == len(first)
+    engine.generate(request(random_tokens(300, 3), 1, context))
+    engine.close_context(context)
+    assert asker(engine, cold, "prompts")(second).stats.cached_tokens == len(first)
+    with pytest.raises(UsageError, match="cache must be one of"):
+        engine.submit(turn(first, "all"))
+
+
+def test_short_requests_do_not_push_out_the_main_conversation(tiny):
+    engine, main = engine_for(tiny), SYSTEM + random_tokens(300, 1)
+    main += engine.generate(turn(main, "replies")).token_ids
+    side = random_tokens(40, 2)
+    for number in range(20):
+        side += engine.generate(turn(side, "replies", 2)).token_ids + random_tokens(3, number)
+    assert engine.generate(turn(main + (40,), "replies")).stats.prefilled_tokens == 2
+
+
+def test_a_prefill_that_was_cancelled_stays_cached(tiny, cold):
+    engine, prompt = engine_for(tiny), SYSTEM + random_tokens(900, 1)
+    number = engine.submit(turn(prompt, "prompts"))
+    assert all(isinstance(engine.step()[0], Prefilled) for _ in range(2))
+    engine.cancel(number)
+    engine.step()
+    assert asker(engine, cold, "prompts")(prompt).stats.cached_tokens == 512
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tight_paged_store_gives_the_tokens_of_cold_starts(tiny, seed):
+    choose, document = random.Random(seed), random_tokens(900, 60)
+    prompts = [
+        document[: choose.choice((100, 430, 500, 900))] + random_tokens(40, choose.randrange(2)) for _ in range(8)
+    ]
+    rows = [turn(prompt, choose.choice(("shared", "prompts")), 50) for prompt in prompts]
+    engine = build(tiny, 3, spare_pages=choose.choice((0, 5, 12)))
+    replies, alone = drive(engine, rows)[0], drive(build(tiny, 1, sharing=False), rows)[0]
+    assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in alone]
+    assert any(reply.stats.cached_tokens for reply in replies)

@@ -39,6 +39,15 @@ class CallPiece:
 
 
 @dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability by the model alone: before any bias, penalty, constraint or temperature."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()  # the likeliest tokens at its position, the best first
+
+
+@dataclass(frozen=True)
 class Stats:
     """One request's counters so far."""
 
@@ -98,6 +107,7 @@ class Generated:
     reasoning: str
     stats: Stats
     call: CallPiece | None = None
+    logprobs: tuple[Logprob, ...] = ()  # one for each token, if they were asked for
 
 
 @dataclass(frozen=True)
@@ -112,6 +122,9 @@ class Finished:
     finish_reason: FinishReason
     stats: Stats
     error: str | None = None  # the cause and the fix, when the reason is "error"
+    parsed: Any = None  # the value of a constrained answer, only when the reason is "stop"
+    logprobs: tuple[Logprob, ...] = ()
+    prompt_logprobs: tuple[Logprob, ...] = ()  # from the prompt's second token on
 
 
 Event = Prefilled | Generated | Finished

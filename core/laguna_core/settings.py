@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from laguna_core.errors import UsageError
 
@@ -13,6 +14,9 @@ MAX_DRAFT_TOKENS = 15
 MAX_CONCURRENCY = 128
 MAX_RANKS = 16
 MIN_KV_POOL = 512
+MAX_TOP_LOGPROBS = 20
+# What a constrained reply must hold: JSON, other text of the grammar, tool calls, or any text before any calls.
+AnswerKind = Literal["json", "text", "calls", "free"]
 
 
 def _whole(name: str, value: object, low: int, high: int | None = None) -> None:
@@ -21,9 +25,9 @@ def _whole(name: str, value: object, low: int, high: int | None = None) -> None:
         raise UsageError(f"{name} must be a whole number, {allowed}; got {value!r:.60}.")
 
 
-def _number(name: str, value: object, high: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= high or math.isnan(value):
-        raise UsageError(f"{name} must be a number from 0 to {high:g}; got {value!r:.60}.")
+def _number(name: str, value: object, high: float, low: float = 0) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high or math.isnan(value):
+        raise UsageError(f"{name} must be a number from {low:g} to {high:g}; got {value!r:.60}.")
 
 
 def _one_of(name: str, value: object, choices: tuple[object, ...]) -> None:
@@ -72,8 +76,19 @@ class Settings:
 
 
 @dataclass(frozen=True)
+class Constraint:
+    """What an answer must look like. The functions of `laguna_core.text.grammar` make one."""
+
+    grammar: str
+    answer: AnswerKind = "text"
+
+
+@dataclass(frozen=True)
 class Sampling:
-    """How one reply is drawn and when it ends. Filters apply in the order temperature, top-k, top-p, min-p."""
+    """How one reply is drawn and when it ends.
+
+    The order is repetition penalty, bias with the other penalties, constraint, temperature, top-k, top-p, min-p.
+    """
 
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 is off
@@ -85,6 +100,20 @@ class Sampling:
     ignore_eos: bool = False
     think_budget: int | None = None  # reasoning tokens after which the reasoning is closed
     stop_loops: bool = False  # end a reply that repeats itself exactly, with the reason "loop"
+    constraint: Constraint | None = None
+    logit_bias: Sequence[tuple[int, float]] = ()  # ids and what to add to their logits; a mapping will do
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logprobs: int | None = None  # gives each reply token's log-probability, with this many alternatives
+    prompt_logprobs: int | None = None  # the same for the prompt, which is then prefilled whole
+
+    @property
+    def steered(self) -> bool:
+        """Whether the host has a say in each draw, or wants more of it than the token."""
+        penalised = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        scored = self.logprobs is not None or self.prompt_logprobs is not None
+        return bool(self.constraint or self.logit_bias or penalised or scored)
 
     def __post_init__(self) -> None:
         _number("temperature", self.temperature, 1000)
@@ -103,3 +132,24 @@ class Sampling:
         for name in ("ignore_eos", "stop_loops"):
             if not isinstance(getattr(self, name), bool):
                 raise UsageError(f"{name} must be true or false; got {getattr(self, name)!r:.60}.")
+        self._check_steering()
+
+    def _check_steering(self) -> None:
+        _number("presence_penalty", self.presence_penalty, 2, -2)
+        _number("frequency_penalty", self.frequency_penalty, 2, -2)
+        _number("repetition_penalty", self.repetition_penalty, 100, 0.01)
+        for name in ("logprobs", "prompt_logprobs"):
+            if getattr(self, name) is not None:
+                _whole(name, getattr(self, name), 0, MAX_TOP_LOGPROBS)
+        try:
+            bias = dict(self.logit_bias)
+        except (TypeError, ValueError):
+            raise UsageError(f"logit_bias must map token ids to numbers; got {self.logit_bias!r:.60}.") from None
+        for token, added in bias.items():
+            _whole("A token id in logit_bias", token, 0)
+            _number("A value in logit_bias", added, 100, -100)
+        object.__setattr__(self, "logit_bias", tuple(bias.items()))
+        if not isinstance(self.constraint, Constraint | None):
+            raise UsageError(f"constraint must come from laguna_core.text.grammar; got {self.constraint!r:.60}.")
+        if self.constraint and self.ignore_eos:
+            raise UsageError("A constrained answer must be able to end, so ignore_eos cannot apply. Remove one.")

@@ -12,6 +12,9 @@ PAGE = 64  # positions in a page
 QUERY_HISTORY = 32  # latest positions whose queries are kept to score pages
 OUTPUT_MULTIPLE = 128  # the kernels pad a weight's outputs to their widest tile, so that loads need no mask
 
+# The logit of a token that must not be drawn: finite, and so low that the sampler skips tiles that have no other.
+FORBIDDEN = -3.2e38
+
 # Columns of `Rows.control`. TEMPERATURE to CUTOFF hold float32 bits.
 SLOT, START, COUNT, SHIFT, DRAFTING, TOP_K, SEED_LOW, SEED_HIGH, TEMPERATURE, TOP_P, MIN_P, CUTOFF, CHAINED = range(13)
 FIELDS = 16

@@ -13,8 +13,10 @@ from laguna_core.engine.interrupts import interrupts_deferred
 from laguna_core.engine.output import Output
 from laguna_core.engine.queues import Admitted
 from laguna_core.engine.request import CacheMode, Request
+from laguna_core.engine.rules import ForcedDrafts
 from laguna_core.engine.scheduler import Scheduled, Scheduler
 from laguna_core.engine.sequence import Sequence
+from laguna_core.engine.steering import Steering, check_steering
 from laguna_core.errors import EngineError, LagunaError, UsageError
 from laguna_core.events import Event, Finished, Prefilled
 from laguna_core.kv.context import Context
@@ -36,6 +38,7 @@ class Engine:
         self.fault: LagunaError | None = None  # once set, the engine takes no more requests
         self._numbers = count()
         self._outputs: dict[int, Output] = {}
+        self._steering = Steering(runner, setup.codec, self._outputs)
         self._cancelled: set[int] = set()
         self._running: deque[Scheduled] = deque()
         self._events: list[Event] = []
@@ -61,6 +64,7 @@ class Engine:
         if self.fault is not None:
             raise self.fault
         self.setup.check_prompt(request.prompt.token_ids)
+        check_steering(request.sampling, self.setup.codec)
         if request.cache not in get_args(CacheMode):
             raise UsageError(f"cache must be one of {', '.join(get_args(CacheMode))}; got {request.cache!r:.60}.")
         if request.context is not None:
@@ -69,7 +73,8 @@ class Engine:
         output = Output(sequence, request, self.setup.codec)
         with interrupts_deferred():
             self._outputs[sequence.number] = output
-            self.scheduler.queues.waiting.append(sequence)
+            if not self._steering.hold(output):
+                self.scheduler.queues.waiting.append(sequence)
         return sequence.number
 
     def cancel(self, request: int) -> None:
@@ -125,13 +130,18 @@ class Engine:
     def _step(self) -> None:
         scheduler, overlap = self.scheduler, self.scheduler.drafts.tuning.overlap
         cancelled, self._cancelled = self._cancelled & self._outputs.keys(), set()
+        released = self._steering.release()
+        scheduler.queues.waiting += [output.sequence for output in released if output.reason is None]
+        refused = [output for output in released if output.reason is not None]
 
         if not self._running and not cancelled:
             self._run(scheduler.schedule())
-        if self._running and overlap and not cancelled:
+        if self._running:
+            self._steering.draw(self._running[0])
+        if self._running and overlap and not cancelled and self._steering.may_chain(self._running[0]):
             self._run(scheduler.schedule_after(self._running[0]))
 
-        touched = self._update() + [self._outputs[number] for number in sorted(cancelled)]
+        touched = self._update() + refused + [self._outputs[number] for number in sorted(cancelled)]
         for number in cancelled:
             self._outputs[number].end("cancelled")
         self._report(touched)
@@ -143,6 +153,7 @@ class Engine:
 
     def _run(self, scheduled: Scheduled | None) -> None:
         if scheduled is not None:
+            scheduled = self._steering.steer(scheduled)
             self.runner.launch(scheduled.batch)
             if scheduled.decoding or scheduled.prefilling:
                 self._running.append(scheduled)
@@ -152,6 +163,7 @@ class Engine:
         strays from what the cycle behind assumed, so that one is taken too."""
         if not self._running:
             return []
+        self._steering.draw(self._running[0], strayed)
         scheduled, result = self._running.popleft(), self.runner.result()
         touched, straying = [self._outputs[sequence.number] for sequence in scheduled.decoding], set()
         if cycle := scheduled.batch.decode:
@@ -173,6 +185,7 @@ class Engine:
         Gives whether the sequence goes on as the device expects.
         """
         context, drafts = output.sequence.context, verified.tokens[1:]
+        output.note(verified.scores)
         for accepted, sample in enumerate(verified.samples):
             token = output.take(context.length + accepted + 1, sample)
             if output.reason is not None or accepted == len(drafts) or not token == sample == drafts[accepted]:
@@ -187,6 +200,7 @@ class Engine:
         self.scheduler.commit_chunk(admitted, chunk)
         output.count_chunk(admitted.cached, chunk.block.count, result.seconds)
         self._events.append(Prefilled(sequence.number, output.stats()))
+        output.note(result.scores, chunk)
         if result.first_token is not None:
             output.take(sequence.prompt_length, result.first_token)
         return output
@@ -232,6 +246,8 @@ class Engine:
             sampling = replace(sampling, seed=secrets.randbits(64))
         if proposer is None and self.setup.drafter != "none":
             proposer = NgramLookup(COPYING if self.setup.drafter == "dflash" else ALONE)
+        if proposer is not None and sampling.constraint is not None:
+            proposer = ForcedDrafts(proposer, self.setup.drafter == "dflash")
         length = len(prompt.token_ids)
         return Sequence(
             next(self._numbers), list(prompt.token_ids), length, min(length + (sampling.max_tokens or limit), limit),

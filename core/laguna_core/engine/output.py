@@ -1,13 +1,17 @@
 """A sequence's tokens as text, its counters, and the decision that it has ended."""
 
 import time
+from collections import abc
 from dataclasses import replace
+
+from llguidance import LLMatcher
 
 from laguna_core.engine.loops import LoopWatch
 from laguna_core.engine.request import Request
+from laguna_core.engine.rules import Rules
 from laguna_core.engine.sequence import Sequence
 from laguna_core.events import Event, Finished, FinishReason, Generated, Stats
-from laguna_core.runner.batch import Misses
+from laguna_core.runner.batch import Misses, Prefill, Score
 from laguna_core.text.codec import Codec
 from laguna_core.text.reply import ReplyParser
 from laguna_kernels.layout import PAGE
@@ -31,6 +35,7 @@ class Output:
             prompt.tools if request.tools is None else request.tools,
             prompt.reply_tokens,
         )
+        self.rules = Rules(sequence, codec, self._parser.began_in_reasoning) if sampling.steered else None
         self._loops = LoopWatch() if sampling.stop_loops else None
         self._think_end = codec.think_end
         self._reported = sequence.prompt_length
@@ -52,20 +57,34 @@ class Output:
         if sample < 0:
             self.end("error", NOT_FINITE)
             return sample
+        drawn = sample
         budget, spent = sequence.sampling.think_budget, sequence.reply_tokens + position - sequence.prompt_length
         if budget is not None and spent >= budget and parser.in_reasoning and self._think_end is not None:
             sample = self._think_end
+        if self.rules and (error := self.rules.push(position, sample, sample == drawn)):
+            self.end("error", error)
+            return sample
         sequence.tokens.append(sample)
         self._pieces.append(parser.push(sample))
         self._last_token_at = time.perf_counter()
         self._first_token_at = self._first_token_at or self._last_token_at
-        if parser.stopped:
+        if parser.stopped or (self.rules and self.rules.guide and self.rules.guide.complete):
             self.end("stop")
         elif len(sequence.tokens) >= sequence.final_length:
             self.end("length")
         elif self._loops is not None and self._loops.push(sample):
             self.end("loop")
         return sample
+
+    def follow(self, matcher: LLMatcher) -> None:
+        """Takes its constraint's compiled grammar."""
+        if self.rules and (error := self.rules.follow(matcher)):
+            self.end("error", error)
+
+    def note(self, scores: abc.Sequence[Score], chunk: Prefill | None = None) -> None:
+        """Takes the log-probabilities of the rows that `take` is about to get."""
+        if self.rules:
+            self.rules.note(scores, chunk)
 
     def end(self, reason: FinishReason, error: str | None = None) -> None:
         """The first reason stands."""
@@ -115,16 +134,24 @@ class Output:
         sequence, parser, stats = self.sequence, self._parser, self.stats()
         if self.reason is not None:
             self._pieces.append(parser.flush())
+        logprobs = tuple(self.rules.logprobs[self._reported - sequence.prompt_length :]) if self.rules else ()
         tokens, self._reported = tuple(sequence.tokens[self._reported :]), len(sequence.tokens)
         text, reasoning = ("".join(piece[part] for piece in self._pieces) for part in (0, 1))
         self._pieces.clear()
         events: list[Event] = []
         if tokens or text or reasoning:
-            events.append(Generated(sequence.number, tokens, text, reasoning, stats, parser.call_piece()))
+            events.append(Generated(sequence.number, tokens, text, reasoning, stats, parser.call_piece(), logprobs))
         if self.reason is not None:
-            reason: FinishReason = "tool_calls" if self.reason == "stop" and parser.tool_calls else self.reason
-            reply, calls = tuple(sequence.tokens[sequence.prompt_length :]), parser.tool_calls
-            events.append(
-                Finished(sequence.number, reply, parser.text, parser.reasoning, calls, reason, stats, self.error)
-            )
+            events.append(self._finished(self.reason, stats))
         return events
+
+    def _finished(self, reason: FinishReason, stats: Stats) -> Finished:
+        sequence, parser, rules = self.sequence, self._parser, self.rules
+        parsed, unmet = rules.verdict(parser) if rules and reason == "stop" else (None, None)
+        if reason == "stop":
+            reason = "error" if unmet else "tool_calls" if parser.tool_calls else reason
+        return Finished(
+            sequence.number, tuple(sequence.tokens[sequence.prompt_length :]), parser.text, parser.reasoning,
+            parser.tool_calls, reason, stats, self.error or unmet, parsed,
+            tuple(rules.logprobs if rules else ()), tuple(rules.prompt_logprobs if rules else ()),
+        )  # fmt: skip

@@ -165,7 +165,7 @@ class Queues:
             return False
         if empty := context.slot is None and not context.length:
             limit = self._chunks.reusable(sequence.prompt_length) if exact else sequence.prompt_length - 1
-            match = self.prefixes.find(sequence.prompt, limit, pinned, exact)
+            match = self.prefixes.find(sequence.prompt, limit * sequence.reuses, pinned, exact)
         if not self._affordable(sequence, match.shared_pages):
             return False
         if idle := context in self._idle:
@@ -180,7 +180,7 @@ class Queues:
                 self._idle.append(context)  # or the running requests could wait for its pages for ever
             return False
         if not empty:
-            kv.rewind(context, self._resume_position(sequence))
+            kv.rewind(context, self._resume_position(sequence) * sequence.reuses)
         kv.pin(context, pinned)
         pauses = () if sequence.chat else self._pauses(sequence, match.common)
         self.prefilling = Admitted(self.waiting.popleft(), context.length, pauses)

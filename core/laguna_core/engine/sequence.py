@@ -31,6 +31,11 @@ class Sequence:
     reply_tokens: int = 0  # at the end of the prompt: an earlier reply, which this one continues
     cache: CacheMode = "shared"
 
+    @property
+    def reuses(self) -> bool:
+        """Whether an earlier prefill can spare some of its own. Log-probabilities need every row."""
+        return self.sampling.prompt_logprobs is None
+
     @cached_property
     def prompt(self) -> np.ndarray:
         return np.array(self.tokens[: self.prompt_length], np.int32)

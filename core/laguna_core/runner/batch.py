@@ -28,6 +28,37 @@ class Block:
 
 
 @dataclass(frozen=True)
+class Rule:
+    """How one row's logits change before its draw. Masks have a bit for each token, and an empty field does nothing."""
+
+    allowed: bytes = b""
+    tokens: bytes = b""  # int32, all different
+    added: bytes = b""  # float32, one for each of `tokens`
+    seen: bytes = b""  # a mask of the tokens that `repetition` applies to
+    repetition: float = 1.0
+
+
+@dataclass(frozen=True)
+class Steer:
+    """What the host asks of one block's draws, or of a chunk's."""
+
+    rules: tuple[Rule, ...] = ()  # for the leading rows; those after them follow a draft that cannot be accepted
+    top: int | None = None  # asks for those rows' scores, with this many alternatives
+    also: int = 0  # a token that the host may put in place of the one drawn
+    following: tuple[int, ...] = ()  # in a chunk, the prompt's token after each row, to be scored
+    prompt_top: int = 0
+
+
+@dataclass(frozen=True)
+class Score:
+    """Log-probabilities in one row."""
+
+    drawn: float
+    also: float
+    top: tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True)
 class Decode:
     """One cycle of draft, verify and sample."""
 
@@ -36,6 +67,7 @@ class Decode:
     feeding: bool = True  # DFlash's context is written
     probing: bool = False  # only the queries are wanted, so the pass ends at the last full-attention layer
     graphed: bool = True
+    steered: bool = False  # it stops before it samples, until a later batch brings its `draw`
 
 
 @dataclass(frozen=True)
@@ -43,6 +75,7 @@ class Prefill:
     block: Block
     last: bool = True  # of its prompt, so the token after it is wanted
     choosing: bool = False  # each layer chooses its resident pages by the chunk's queries
+    steer: Steer | None = None
 
 
 @dataclass(frozen=True)
@@ -52,12 +85,14 @@ class Batch:
     commands: tuple[Command | Decode, ...] = ()
     decode: Decode | None = None
     prefill: Prefill | None = None
+    draw: tuple[Steer, ...] = ()  # for each block of the steered cycle that is running; it comes alone
 
 
 @dataclass(frozen=True)
 class Verified:
     tokens: tuple[int, ...]  # the anchor and its drafts
     samples: tuple[int, ...]  # the target's token after each; -1 where its logits were not finite
+    scores: tuple[Score, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -79,3 +114,4 @@ class Result:
     seconds: float = field(default=0.0, compare=False)
     typical: bool = field(default=False, compare=False)  # the time is that of a cycle, with no other work
     experts: Misses = field(default=Misses(), compare=False)
+    scores: tuple[Score, ...] = field(default=(), compare=False)  # of a steered chunk

@@ -19,6 +19,7 @@ from laguna_core.platform.graphs import Graphs
 from laguna_core.platform.pinned import integers
 from laguna_core.runner.batch import Batch, Decode, Misses, Prefill, Result, Verified
 from laguna_core.runner.buffers import Buffers, control_of
+from laguna_core.runner.steering import Scores, Steering
 from laguna_core.settings import MAX_CONCURRENCY
 from laguna_core.speculate.dflash import DFlash
 from laguna_kernels.layout import COUNT, PAGE, START, Chunk, CycleBuffers, Rows, power_of_two
@@ -30,6 +31,7 @@ class _Launched:
     first_token: Tensor | None
     began: float
     typical: bool
+    scores: Scores = list
 
 
 class Runner:
@@ -45,13 +47,17 @@ class Runner:
         self._timeline = Timeline(self.ops.device)
         self._buffers: dict[tuple[int, int], Buffers] = {}
         self._carry = torch.zeros(MAX_CONCURRENCY, 2, dtype=torch.int32, device=self.ops.device)
+        self.steering = Steering(target, self._carry)
+        self._scores: Scores = list  # of the latest chunk
         self._launched: deque[_Launched] = deque()
         self._last_chunk = self._timeline.mark()
         self._ended = 0.0
 
     def launch(self, batch: Batch) -> None:
         """Queues the batch's work. One that has a cycle or a chunk needs one call of `result`, in order."""
-        began, graphs = time.perf_counter(), len(self.graphs or ())
+        if batch.draw:
+            return self.steering.draw(batch.draw)
+        began, graphs, self._scores = time.perf_counter(), len(self.graphs or ()), list
         for command in batch.commands:
             if isinstance(command, Decode):
                 self.decode(command)
@@ -71,7 +77,9 @@ class Runner:
                 and graphs == len(self.graphs or ())
             )
             self._launched.append(
-                _Launched(verified, token if batch.prefill and batch.prefill.last else None, began, typical)
+                _Launched(
+                    verified, token if batch.prefill and batch.prefill.last else None, began, typical, self._scores
+                )
             )
         elif self.experts is not None:
             self.experts.hot_set.save(self.experts.uses)
@@ -80,10 +88,12 @@ class Runner:
         """The one host sync of a step. It does not wait for a chunk that more of its prompt follows."""
         launched = self._launched.popleft()
         verified, token = launched.verified(), None if launched.first_token is None else int(launched.first_token)
+        scores = tuple(launched.scores())
         before, self._ended = self._ended, time.perf_counter()
         earlier, self.counts = self.counts, Misses(*self.experts.counts.tolist()) if self.experts else self.counts
         misses = self.counts.since(earlier)
-        return Result(verified, token, self._ended - max(launched.began, before), launched.typical, misses)
+        seconds = self._ended - max(launched.began, before)
+        return Result(verified, token, seconds, launched.typical, misses, scores)
 
     def wait(self) -> None:
         self._timeline.mark()()
@@ -101,10 +111,15 @@ class Runner:
             self._buffers[size] = Buffers(*size, self.ops.device)
         buffers = self._buffers[size]
         turn, work = buffers.write(cycle.blocks), partial(self.run_cycle, buffers.device, cycle)
-        if graphs is None:
-            work()
-        else:
-            graphs.run((size, cycle.drafting, cycle.feeding, cycle.probing), work)
+
+        def run(part: str, work: Callable[[], object]) -> object:
+            key = size, cycle.drafting, cycle.feeding, cycle.probing, part
+            return work() if graphs is None else graphs.run(key, work)
+
+        if cycle.steered:
+            draft, verify = partial(self._draft, buffers.device, cycle), partial(self._verify, buffers.device, cycle)
+            return self.steering.begin(buffers, turn, len(cycle.blocks), run, draft, verify)
+        run("whole", work)
         buffers.waits.append(wait := self._timeline.mark())
 
         def verified() -> tuple[Verified, ...]:
@@ -116,12 +131,7 @@ class Runner:
     def run_cycle(self, buffers: CycleBuffers, cycle: Decode) -> None:
         """What a graph holds."""
         ops, rows, storage = self.ops, buffers.rows, self.storage
-        ops.begin_cycle(buffers, self._carry, self.dflash.shape.mask_token if self.dflash else 0)
-        if cycle.drafting:
-            assert self.dflash is not None
-            logits = self.dflash.logits(self.target, buffers.masked, rows, storage.drafter_caches)
-            ops.propose(logits, rows, buffers.tokens)
-            del logits  # the target's take their place
+        self._draft(buffers, cycle)
         if cycle.probing:
             caches = storage.caches[: storage.layout.full_layers[-1] + 1]
             self.target.stack.forward(self.target.embed(buffers.tokens), rows, caches)
@@ -130,6 +140,20 @@ class Runner:
         ops.end_cycle(buffers, self._carry)
         if self.experts is not None:
             self.experts.publish_counts()
+
+    def _draft(self, buffers: CycleBuffers, cycle: Decode) -> None:
+        self.ops.begin_cycle(buffers, self._carry, self.dflash.shape.mask_token if self.dflash else 0)
+        if cycle.drafting:
+            assert self.dflash is not None
+            logits = self.dflash.logits(self.target, buffers.masked, buffers.rows, self.storage.drafter_caches)
+            self.ops.propose(logits, buffers.rows, buffers.tokens)
+
+    def _verify(self, buffers: CycleBuffers, cycle: Decode) -> Tensor:
+        """A steered cycle's pass, up to its hidden states."""
+        hidden = self.forward(buffers.tokens, buffers.rows, cycle.feeding)
+        if self.experts is not None:
+            self.experts.publish_counts()
+        return hidden
 
     def prefill(self, chunk: Prefill) -> tuple[Tensor, Tensor]:
         """Launches a chunk. Gives its hidden states and the token after it, on the device.
@@ -142,7 +166,10 @@ class Runner:
         on_queries = partial(self.pager.choose_for_chunk, view, chunk.last) if chunk.choosing else None
         with self.experts.prefilling(block.count, chunk.last) if self.experts else nullcontext():
             hidden = self.forward(integers(block.tokens, device), rows, True, on_queries)
-            self.ops.sample(self.target.logits(hidden[-1:]), _last(rows, 1), sample)
+            if chunk.steer is None:
+                self.ops.sample(self.target.logits(hidden[-1:]), _last(rows, 1), sample)
+            else:
+                self._scores = self.steering.chunk(hidden, _last(rows, 1), chunk.steer, sample)
         before, self._last_chunk = self._last_chunk, self._timeline.mark()
         before()
         return hidden, sample

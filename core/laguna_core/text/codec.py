@@ -41,6 +41,7 @@ class Codec:
         self.token_bytes = vocabulary.token_bytes
         self.vocab_size = vocabulary.size
         self.stop_ids = stop_ids
+        self.control_ids = vocabulary.control_ids
         self.think_start = vocabulary.controls.get("<think>")
         self.think_end = vocabulary.controls.get("</think>")
         self.call_start = vocabulary.controls.get("<tool_call>")

@@ -52,6 +52,7 @@ class ReplyParser:
         if self._tools:
             self._signals |= {codec.call_start, codec.call_end}
         self.in_reasoning, before = _turn_so_far(codec, prompt_ids[:start])
+        self.began_in_reasoning = self.in_reasoning
         self._answer = Answer(tuple(sampling.stop), before)
         self._partial = b""  # the bytes so far of an unfinished character
         self._reader: CallReader | None = None
@@ -66,9 +67,15 @@ class ReplyParser:
         self.stopped = False
         for token in prompt_ids[start:]:
             self.push(token)
-        self._answer.watch_end = not sampling.ignore_eos and any(
+        bound = sampling.constraint is not None and sampling.constraint.answer != "free"  # then the grammar ends it
+        self._answer.watch_end = not (sampling.ignore_eos or bound) and any(
             codec.decode([end]) == TURN_END for end in codec.stop_ids
         )
+
+    @property
+    def cut(self) -> bool:
+        """Whether text ended the answer, and not an end token."""
+        return self._answer.stopped
 
     @property
     def text(self) -> str:

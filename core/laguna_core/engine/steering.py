@@ -1,0 +1,93 @@
+"""The engine's side of steered requests: those wait for their grammar, and their cycles are drawn in a second part."""
+
+from collections.abc import Collection
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
+from functools import cached_property
+
+from llguidance import LLMatcher
+
+from laguna_core.engine.guide import Grammars
+from laguna_core.engine.output import Output
+from laguna_core.engine.rules import ForcedDrafts
+from laguna_core.engine.scheduler import Scheduled
+from laguna_core.engine.sequence import Sequence
+from laguna_core.errors import UsageError
+from laguna_core.runner.batch import Batch, Steer
+from laguna_core.runner.runner import Runner
+from laguna_core.settings import Sampling
+from laguna_core.text.codec import Codec
+
+IDLE_WAIT = 0.02  # seconds that a step with nothing else to do waits for a grammar
+
+
+def check_steering(sampling: Sampling, codec: Codec) -> None:
+    """What `Sampling` cannot check without the model."""
+    if any(token >= codec.vocab_size for token, _ in sampling.logit_bias):
+        raise UsageError(f"logit_bias has an id outside the vocabulary. Ids go from 0 to {codec.vocab_size - 1}.")
+    if sampling.constraint is not None and not codec.stop_ids:
+        raise UsageError("This model has no end token, which a constraint needs. Set eos_token_id in its config.json.")
+
+
+class Steering:
+    def __init__(self, runner: Runner, codec: Codec, outputs: dict[int, Output]) -> None:
+        self._runner = runner
+        self._codec = codec
+        self._outputs = outputs
+        self._held: dict[Future[LLMatcher], list[Output]] = {}
+        self._undrawn: Scheduled | None = None
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self._codec, self._codec.vocab_size)
+
+    def hold(self, output: Output) -> bool:
+        """Whether the request must wait for `release`."""
+        if (constraint := output.sequence.sampling.constraint) is not None:
+            self._held.setdefault(self._grammars.matcher(constraint.grammar), []).append(output)
+        return constraint is not None
+
+    def release(self) -> list[Output]:
+        """Those whose grammar has been compiled. One that has ended has a grammar that could not be."""
+        if not self._held:
+            return []
+        idle = sum(map(len, self._held.values())) >= len(self._outputs)
+        done = wait(self._held, IDLE_WAIT * idle, FIRST_COMPLETED).done
+        released = []
+        for compiled in [each for each in self._held if each in done]:
+            for output in self._held.pop(compiled):
+                if output.reason is None:
+                    output.follow(compiled.result())
+                    released.append(output)
+        return released
+
+    def steer(self, scheduled: Scheduled) -> Scheduled:
+        """The batch with what its steered sequences need. Others' batches stay as they are."""
+        batch, admitted = scheduled.batch, scheduled.prefilling
+        if batch.prefill and admitted and (rules := self._outputs[admitted.sequence.number].rules):
+            batch = replace(batch, prefill=replace(batch.prefill, steer=rules.steer_chunk(batch.prefill)))
+        if batch.decode and any(each.sampling.steered for each in scheduled.decoding):
+            batch = replace(batch, decode=replace(batch.decode, steered=True))
+            self._undrawn = replace(scheduled, batch=batch)
+            return self._undrawn
+        return scheduled if batch is scheduled.batch else replace(scheduled, batch=batch)
+
+    def draw(self, oldest: Scheduled, strayed: Collection[Sequence] = ()) -> None:
+        """Launches the rest of the oldest running cycle, if it waits for rules. All before it have been taken."""
+        if oldest is not self._undrawn:
+            return
+        self._undrawn, steers = None, []
+        for sequence, tokens in zip(oldest.decoding, self._runner.steering.drafted(), strict=True):
+            rules = None if sequence in strayed else self._outputs[sequence.number].rules
+            steers.append(rules.steer(sequence.context.length + 1, tokens[1:]) if rules else Steer())
+        self._runner.launch(Batch(draw=tuple(steers)))
+
+    def may_chain(self, running: Scheduled) -> bool:
+        """A cycle that is queued behind a running one cannot know which tokens the grammar will force."""
+        return running.batch.decode is None or not (
+            running.batch.decode.steered
+            and any(
+                isinstance(each.proposer, ForcedDrafts) and each.proposer.expected(len(each.tokens))
+                for each in running.decoding
+            )
+        )

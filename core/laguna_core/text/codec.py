@@ -82,6 +82,15 @@ class Codec:
         encode = self._vocabulary.encode_text
         return encode(join_within([text], encode, limit))
 
+    def raw(self, text: str, *, limit: int | None = None) -> list[int]:
+        """A prompt with no template: control tokens where it spells them, and one BOS if the tokenizer adds one."""
+        check_text(text)
+        return self._vocabulary.encode_raw(join_within([text], self._vocabulary.encode_rendered, limit))
+
+    def keep_encodings(self, characters: int) -> None:
+        """From now on the latest texts, up to this many characters, are not encoded again. The ids do not change."""
+        self._vocabulary.keep_encodings(characters)
+
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, with control tokens spelled out."""
         return self._vocabulary.decode(ids)
@@ -127,8 +136,7 @@ class Codec:
         system = list(itertools.takewhile(lambda turn: turn["role"] == "system", turns))
         probe = "".join(template.render([*system, {"role": "user", "content": _PROBE}], variables))
         head = self._encode_head(probe.partition(_PROBE)[0])
-        shared = next((i for i, pair in enumerate(zip(head, ids, strict=False)) if pair[0] != pair[1]), len(head))
-        return Prompt(tuple(ids), min(shared, len(ids)), tools=tuple(functions))
+        return Prompt(tuple(ids), _common_length(head, ids), tools=tuple(functions))
 
     def _template_for(self, turns: list[dict[str, Any]], functions: object, think: bool | None) -> Template:
         """The template, if it can render everything that was asked for."""
@@ -178,6 +186,14 @@ class Codec:
                     return kept + vocabulary.encode_parts([text, *parts])
                 kept += run
         return kept + vocabulary.encode_parts([text, *parts])
+
+
+def _common_length(head: list[int], ids: list[int]) -> int:
+    """They nearly always agree but for the last few tokens of `head`, and slices compare quickly."""
+    most = min(len(head), len(ids))
+    sure = max(most - 16, 0)
+    start = sure if head[:sure] == ids[:sure] else 0
+    return next((index for index in range(start, most) if head[index] != ids[index]), most)
 
 
 def _is_continued(last: Mapping[str, Any], asked: bool | None) -> bool:

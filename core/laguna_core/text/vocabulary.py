@@ -8,6 +8,9 @@ accepted text contains, and they are removed before the text is encoded.
 import functools
 import json
 import re
+import threading
+from array import array
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -56,6 +59,30 @@ def _build(spec: dict[str, Any]) -> Any:
     return tokenizer.compile() if _COMPILES else tokenizer
 
 
+class _Memo:
+    """The ids of the texts that were encoded most recently, up to `budget` characters."""
+
+    _OVERHEAD = 100  # characters that an entry counts for, besides its own
+
+    def __init__(self, budget: int) -> None:
+        self._room = budget
+        self._known: OrderedDict[str, array[int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def encode(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
+        with self._lock:
+            if text in self._known:
+                self._known.move_to_end(text)
+                return self._known[text].tolist()
+        ids = encode(text)
+        with self._lock:
+            self._room -= (len(text) + self._OVERHEAD) * (text not in self._known)
+            self._known[text] = array("I", ids)
+            while self._room < 0:
+                self._room += len(self._known.popitem(last=False)[0]) + self._OVERHEAD
+        return ids
+
+
 class Vocabulary:
     """Text to ids and back."""
 
@@ -79,6 +106,21 @@ class Vocabulary:
         self.control_ids = frozenset(self.controls.values())
         spellings = "|".join(map(re.escape, sorted(self.controls, key=len, reverse=True))) or "(?!)"
         self._control = re.compile(f"({spellings})")
+        self._memo: _Memo | None = None
+        # Whether the text between two control tokens has the same ids wherever it stands.
+        self._separable = self._byte_level and not any(
+            added.get(flag) for added in spec["added_tokens"] for flag in ("lstrip", "rstrip", "single_word")
+        )
+
+    def keep_encodings(self, characters: int) -> None:
+        if self._separable and self._memo is None:
+            self._memo = _Memo(characters)
+
+    def encode_raw(self, text: str) -> list[int]:
+        """As the tokenizer would by itself, with control tokens where they are spelled."""
+        ids = self._tokenizer.encode(text, add_special_tokens=True).ids
+        start = self._tokenizer.encode("", add_special_tokens=True).ids
+        return ids[len(start) :] if start and ids[: 2 * len(start)] == 2 * start else ids
 
     @functools.cached_property
     def _encode_blind(self) -> Callable[..., Any]:
@@ -104,11 +146,14 @@ class Vocabulary:
         return [self.controls.get(part, part) for part in self._control.split(rendered) if part]
 
     def encode_text(self, text: str) -> list[int]:
+        return self._memo.encode(text, self._encode_text) if self._memo else self._encode_text(text)
+
+    def _encode_text(self, text: str) -> list[int]:
         encode = self._encode_blind if self._control.search(text) else self._tokenizer.encode
         return encode(text, add_special_tokens=False).ids
 
     def encode_rendered(self, rendered: str) -> list[int]:
-        if USER_MARK not in rendered and MODEL_MARK not in rendered:
+        if self._memo is None and USER_MARK not in rendered and MODEL_MARK not in rendered:
             return self._tokenizer.encode(rendered, add_special_tokens=False).ids
         return self.encode_parts(self.split(rendered))
 

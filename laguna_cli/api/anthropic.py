@@ -1,0 +1,210 @@
+"""Anthropic's Messages, as a server reads and writes them."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from laguna_cli.api.exchange import (
+    Asked,
+    Ending,
+    Frames,
+    Json,
+    Part,
+    Writer,
+    checked,
+    frame,
+    refuse,
+    served_fields,
+    tool_result,
+)  # fmt: skip
+from laguna_cli.api.failures import Failure
+from laguna_cli.api.fields import UnsupportedError
+from laguna_cli.api.toolbox import Toolbox, call_id
+from laguna_core.events import ToolCall
+
+_BILLING = "x-anthropic-billing-header:"  # Claude Code's first line, which differs in every request
+_SIGNATURE = "bGFndW5h"  # clients drop thinking that has none; it is never checked
+
+
+class _Message(msgspec.Struct):
+    role: Literal["user", "assistant", "system", "developer"]
+    content: str | list[Json]
+
+
+class _Text(msgspec.Struct):
+    type: Literal["text"]
+    text: str
+
+
+class _ToolUse(msgspec.Struct):
+    id: str
+    name: str
+    input: Json
+
+
+class _Tool(msgspec.Struct):
+    type: str | None = None
+    name: str = ""
+    description: str | None = None
+    input_schema: Json | None = None
+
+
+class _Thinking(msgspec.Struct):
+    type: str
+    budget_tokens: int | None = None
+
+
+class _ToolChoice(msgspec.Struct):
+    type: str = "auto"
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Body(msgspec.Struct):
+    messages: list[_Message]
+    system: str | list[_Text] | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: _ToolChoice | None = None
+    thinking: _Thinking | None = None
+    output_config: Json | None = None
+    stream: bool | None = None
+
+
+def read_messages(body: Json) -> Asked:
+    given = checked(body, _Body)
+    refuse(body, ("output_format", "mcp_servers", "container"))
+    if (given.output_config or {}).get("format"):
+        raise UnsupportedError("output_config.format is not supported. Remove it.")
+    toolbox, choice = Toolbox(), given.tool_choice or _ToolChoice()
+    for tool in given.tools or ():
+        if tool.type in (None, "custom"):
+            toolbox.add_function(tool.name, tool.description, tool.input_schema)
+        else:
+            toolbox.left_out.append(tool.type)
+    messages = _system(given.system)
+    for number, message in enumerate(given.messages):
+        messages += _turns(message, f"messages[{number}].content")
+    thinking: Json = {}
+    if given.thinking is not None:
+        effort = "none" if given.thinking.type == "disabled" else "medium"
+        thinking = {"reasoning_effort": effort, "think_budget": given.thinking.budget_tokens}
+    fields = served_fields(
+        body, messages=messages if given.messages else [], system=None, tools=toolbox.functions,
+        tool_choice=choice.type, **thinking,
+    )  # fmt: skip
+    return Asked(fields, bool(given.stream), toolbox, one_call=bool(choice.disable_parallel_tool_use))
+
+
+def _system(system: str | list[_Text] | None) -> list[Json]:
+    texts = [system] if isinstance(system, str) else [block.text for block in system or ()]
+    texts = [text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts]
+    return [{"role": "system", "content": "\n".join(filter(None, texts))}] if any(texts) else []
+
+
+def _turns(message: _Message, where: str) -> list[Json]:
+    if isinstance(message.content, str):
+        return [{"role": message.role, "content": message.content}]
+    if message.role == "assistant":
+        return [_assistant(message.content, where)]
+    turns: list[Json] = []
+    for block in message.content:
+        if block.get("type") == "tool_result":
+            content = tool_result(block.get("content"))
+            turns.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content})
+        elif turns and turns[-1]["role"] != "tool":
+            turns[-1]["content"].append(block)
+        else:
+            turns.append({"role": message.role, "content": [block]})
+    return turns
+
+
+def _assistant(blocks: list[Json], where: str) -> Json:
+    text, thinking, calls = "", [], []
+    for number, block in enumerate(blocks):
+        if block.get("type") == "tool_use":
+            use = checked(block, _ToolUse, f"{where}[{number}]")
+            calls.append({"id": use.id, "function": {"name": use.name, "arguments": use.input}})
+        elif block.get("type") in ("thinking", "redacted_thinking"):
+            thinking.append(block)
+        else:
+            text += checked(block, _Text, f"{where}[{number}]").text
+    return {"role": "assistant", "content": text, "thinking_blocks": thinking or None, "tool_calls": calls}
+
+
+class MessagesWriter(Writer):
+    _index = -1  # of the open block
+
+    def whole(self, ending: Ending) -> Json:
+        reply, content = ending.reply, list[Json]()
+        if reply.reasoning:
+            content.append({"type": "thinking", "thinking": reply.reasoning, "signature": _SIGNATURE})
+        if reply.text:
+            content.append({"type": "text", "text": reply.text})
+        content += [self._use(number, call.name, call.arguments) for number, call in enumerate(reply.tool_calls)]
+        return self._message(content, _usage(ending)) | _stop(ending)
+
+    def start(self, prompt_tokens: int) -> Frames:
+        yield _event("message_start", message=self._message([], {"input_tokens": prompt_tokens, "output_tokens": 0}))
+
+    def open(self, part: Part) -> Frames:
+        self._index += 1
+        blocks = {
+            "reasoning": {"type": "thinking", "thinking": "", "signature": ""},
+            "text": {"type": "text", "text": ""},
+            "call": self._use(part.number, part.name, {}),
+        }
+        yield _event("content_block_start", index=self._index, content_block=blocks[part.kind])
+
+    def add(self, part: Part, text: str) -> Frames:
+        if part.kind == "call":
+            yield self._delta(type="input_json_delta", partial_json=text)
+        elif part.kind == "text":
+            yield self._delta(type="text_delta", text=text)
+        else:
+            yield self._delta(type="thinking_delta", thinking=text)
+
+    def close(self, part: Part, call: ToolCall | None) -> Frames:
+        if part.kind == "reasoning":
+            yield self._delta(type="signature_delta", signature=_SIGNATURE)
+        if part.kind != "call" or call is not None:  # the end of its block is a client's cue to run a call
+            yield _event("content_block_stop", index=self._index)
+
+    def finish(self, ending: Ending) -> Frames:
+        yield _event("message_delta", delta=_stop(ending), usage=_usage(ending))
+        yield _event("message_stop")
+
+    def fail(self, failure: Failure) -> Frames:
+        yield frame(failure.for_anthropic(), named=True)
+
+    def keep_alive(self) -> Frames:
+        yield _event("ping")
+
+    def _message(self, content: list[Json], usage: Json) -> Json:
+        head = {"id": f"msg_{self.asked.name}", "type": "message", "role": "assistant", "model": self.model}
+        return {**head, "content": content, "stop_reason": None, "stop_sequence": None, "usage": usage}
+
+    def _use(self, number: int, name: str, arguments: Json) -> Json:
+        return {"type": "tool_use", "id": call_id(self.asked.name, number), "name": name, "input": arguments}
+
+    def _delta(self, **delta: str) -> str:
+        return _event("content_block_delta", index=self._index, delta=delta)
+
+
+def _event(kind: str, **values: Any) -> str:
+    return frame({"type": kind, **values}, named=True)
+
+
+def _stop(ending: Ending) -> Json:
+    if ending.cut_off or ending.reply.tool_calls:
+        return {"stop_reason": "max_tokens" if ending.cut_off else "tool_use", "stop_sequence": None}
+    return {"stop_reason": "stop_sequence" if ending.stop else "end_turn", "stop_sequence": ending.stop}
+
+
+def _usage(ending: Ending) -> Json:
+    """Here `input_tokens` leaves out the cached ones."""
+    stats = ending.reply.stats
+    return {
+        "input_tokens": stats.prompt_tokens - stats.cached_tokens,
+        "cache_read_input_tokens": stats.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": stats.completion_tokens,
+    }

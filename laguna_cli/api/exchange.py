@@ -1,0 +1,137 @@
+"""The one request that every protocol is read into, and the one interface that every reply is written through."""
+
+import json
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from laguna_cli.api.failures import Failure
+from laguna_cli.api.fields import Fields, UnsupportedError, read_fields
+from laguna_cli.api.toolbox import Toolbox
+from laguna_core.errors import UsageError
+from laguna_core.events import Finished, ToolCall
+
+MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
+_SURROGATE = "The body has a lone surrogate, which is half of a character. Remove it."
+_NOT_TEXT = "[{kind} left out: this model reads only text]"
+
+Json = dict[str, Any]
+Frames = Iterator[str]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Asked:
+    fields: Fields
+    stream: bool = False
+    toolbox: Toolbox = field(default_factory=Toolbox)
+    raw: bool = False  # `fields.prompt` is the whole prompt, with no chat template
+    one_call: bool = False  # the client takes at most one tool call
+    usage: bool = True  # the client wants usage in the stream, where the protocol leaves it the choice
+    name: str = field(default_factory=lambda: secrets.token_hex(12))  # the ids in the reply are made from it
+    created: int = field(default_factory=lambda: int(time.time()))
+
+
+@dataclass(frozen=True)
+class Ending:
+    reply: Finished
+    reasoning_tokens: int = 0
+    stop: str | None = None  # the stop string that ended it
+
+    @property
+    def cut_off(self) -> bool:
+        return self.reply.finish_reason not in ("stop", "tool_calls")
+
+
+@dataclass(frozen=True)
+class Part:
+    """A stretch of a reply. A call has its number in the reply, and its tool's name."""
+
+    kind: Literal["reasoning", "text", "call"]
+    number: int = 0
+    name: str = ""
+
+
+class Writer(ABC):
+    """One reply in one protocol: `whole`, or `start`, then parts one at a time, then `finish` or `fail`."""
+
+    def __init__(self, asked: Asked, model: str) -> None:
+        self.asked, self.model = asked, model
+
+    @abstractmethod
+    def whole(self, ending: Ending) -> Json: ...
+
+    @abstractmethod
+    def start(self, prompt_tokens: int) -> Frames: ...
+
+    def open(self, part: Part) -> Frames:
+        yield from ()
+
+    @abstractmethod
+    def add(self, part: Part, text: str) -> Frames:
+        """A call's text is its arguments as JSON."""
+
+    def close(self, part: Part, call: ToolCall | None) -> Frames:
+        """A call part with no `call` is unfinished, and must not look usable."""
+        yield from ()
+
+    @abstractmethod
+    def finish(self, ending: Ending) -> Frames: ...
+
+    @abstractmethod
+    def fail(self, failure: Failure) -> Frames: ...
+
+    def keep_alive(self) -> Frames:
+        yield ": keep-alive\n\n"
+
+
+def frame(data: Json, named: bool = False) -> str:
+    """A server-sent event. It is ASCII, since some clients also split lines at U+2028 and its like."""
+    name = f"event: {data['type']}\n" if named else ""
+    return f"{name}data: {json.dumps(data, separators=(',', ':'))}\n\n"
+
+
+def checked(value: object, kind: type[T], where: str = "") -> T:
+    """`value` as a `kind`, whose unknown keys are dropped."""
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        cause = str(error).replace("`", "").replace("$.", f"{where}." if where else "").replace("$", where)
+        raise UsageError(f"{where or 'The body'} is not valid: {cause}.") from None
+    except UnicodeEncodeError:
+        raise UsageError(_SURROGATE) from None
+
+
+def refuse(body: Mapping[str, Any], keys: tuple[str, ...], fix: str = "Remove it.") -> None:
+    """For fields that would change the answer."""
+    for key in keys:
+        if body.get(key):
+            raise UnsupportedError(f"{key} is not supported. {fix}")
+
+
+def served_fields(body: Mapping[str, Any], **translated: Any) -> Fields:
+    """The body's keys that `laguna run` knows, under the `translated` ones. None removes a key."""
+    try:
+        fields = read_fields({**body, "parallel_tool_calls": None, **translated})
+    except UnicodeEncodeError:
+        raise UsageError(_SURROGATE) from None
+    stops = (fields.stop,) if isinstance(fields.stop, str) else fields.stop or ()
+    if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
+        raise UsageError(f"Give at most {MAX_STOPS} stop strings, of at most {MAX_STOP_LENGTH:,} characters each.")
+    return fields
+
+
+def tool_result(content: object) -> object:
+    """An agent cannot take back what a tool returned, so a part that is not text becomes a note and not an error."""
+    if not isinstance(content, list):
+        return "" if content is None else content
+    kinds = [part.get("type", "text") if isinstance(part, dict) else "text" for part in content]
+    return [
+        part if kind in ("text", "input_text", "output_text") else _NOT_TEXT.format(kind=f"{kind!s:.40}")
+        for part, kind in zip(content, kinds, strict=True)
+    ]

@@ -19,6 +19,7 @@ COMMANDS = {
     "chat": "Talk to the model, or ask it one question.",
     "chats": "List, show, search, export and remove saved chats.",
     "run": "Answer every prompt in a JSONL file or a table.",
+    "serve": "Serve the model to coding agents over HTTP.",
     "doctor": "Check this machine and show the memory plan.",
     "pull": "Download a model ahead of time.",
     "models": "List or remove downloaded models.",

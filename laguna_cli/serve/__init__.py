@@ -1,0 +1,1 @@
+"""`laguna serve`: the engine behind HTTP."""

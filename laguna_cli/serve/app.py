@@ -1,0 +1,138 @@
+"""The routes, and the one place where a failure becomes a response."""
+
+import asyncio
+import json
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Match, Route
+from starlette.types import Receive, Scope, Send
+
+from laguna_cli.api.anthropic import MessagesWriter, read_messages
+from laguna_cli.api.completions import ChatWriter, PlainWriter, read_chat, read_plain
+from laguna_cli.api.exchange import Asked, Json, Writer
+from laguna_cli.api.failures import Failure
+from laguna_cli.api.responses import ResponsesWriter
+from laguna_cli.api.responses_input import read_responses
+from laguna_cli.serve.answer import Answer, ClientGone
+from laguna_cli.serve.dispatch import Dispatcher
+from laguna_cli.serve.guard import Guard
+from laguna_cli.serve.report import Record, Reporter
+from laguna_cli.serve.service import Service
+from laguna_core.errors import UsageError
+
+Endpoint = Callable[[Request, Send, Record], Awaitable[Response | Json | None]]
+T = TypeVar("T")
+_OPEN = ("/", "/health")  # need no key
+_POLLED = (*_OPEN, "/metrics")  # get no line in the terminal
+
+
+class App:
+    """An ASGI application."""
+
+    def __init__(self, service: Service, dispatcher: Dispatcher, guard: Guard, reporter: Reporter) -> None:
+        self._service, self._dispatcher, self._guard, self._reporter = service, dispatcher, guard, reporter
+        self._started = int(time.time())
+        self._readers = ThreadPoolExecutor(4, "prompt")  # a long prompt must not hold up the streams
+        posts: dict[str, Endpoint] = {
+            "/v1/chat/completions": partial(self._answer, read_chat, ChatWriter),
+            "/v1/completions": partial(self._answer, read_plain, PlainWriter),
+            "/v1/responses": partial(self._answer, read_responses, ResponsesWriter),
+            "/v1/messages": partial(self._answer, read_messages, MessagesWriter),
+            "/v1/messages/count_tokens": self._count,
+        }
+        gets: dict[str, Endpoint] = {"/v1/models": self._models, "/v1/models/{name:path}": self._model}
+        gets |= {"/": self._health, "/health": self._health, "/metrics": self._metrics}
+        self._routes = [Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()]
+        self._routes += [Route(path, endpoint, methods=["GET"]) for path, endpoint in gets.items()]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, record = Request(scope, receive), Record()
+        try:
+            try:
+                result = await self._route(request, record)(request, send, record)
+            except UsageError as error:
+                raise Failure.of(error) from None
+        except Failure as failure:
+            record.status, record.outcome = failure.status, failure.code
+            anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
+            body = failure.for_anthropic() if anthropic else failure.for_openai()
+            result = _json(body, failure.status, {"retry-after": "1"} if failure.status == 429 else None)
+        except (ClientGone, ClientDisconnect):
+            record.status, record.outcome, result = 499, "disconnected", None
+        self._reporter.add(record, show=record.route not in _POLLED or record.status != 200)
+        if result is not None:
+            await (result if isinstance(result, Response) else _json(result))(scope, receive, send)
+
+    def _route(self, request: Request, record: Record) -> Endpoint:
+        matches = ((route, route.matches(request.scope)[0]) for route in self._routes)
+        route, match = next((pair for pair in matches if pair[1] is not Match.NONE), (None, Match.NONE))
+        record.route = route.path if route else "other"
+        self._guard.check_caller(request.headers)
+        if record.route not in _OPEN:
+            self._guard.check_key(request.headers)
+        if route is None:
+            record.notes.append(ascii(request.scope["path"][:80]))
+            fix = "An OpenAI client's base URL ends in /v1, and an Anthropic client's does not."
+            raise Failure(404, "not_found", f"There is no route {request.scope['path']!r:.200}. {fix}")
+        if match is not Match.FULL:
+            raise Failure(405, "method_not_allowed", f"{route.path} takes {' or '.join(sorted(route.methods or ()))}.")
+        return route.endpoint
+
+    async def _answer(
+        self, read: Callable[[Json], Asked], writer: type[Writer], request: Request, send: Send, record: Record
+    ) -> Json | None:
+        guard, service = self._guard, self._service
+        with guard.holding() as body:
+            await guard.read(request, body)
+            with guard.queued():
+                asked, prepared = await self._reading(body, read, service.prepare)
+                self._reporter.left_out(asked.toolbox.left_out)
+                answer = Answer(service, guard.limits, asked, prepared, writer(asked, service.setup.name), record)
+                return await answer.give(self._dispatcher, request, send)
+
+    async def _count(self, request: Request, send: Send, record: Record) -> Json:
+        with self._guard.holding() as body:
+            await self._guard.read(request, body)
+            with self._guard.queued():
+                return {"input_tokens": (await self._reading(body, read_messages, self._service.count))[1]}
+
+    async def _reading(
+        self, body: bytearray, read: Callable[[Json], Asked], then: Callable[[Asked], T]
+    ) -> tuple[Asked, T]:
+        def work() -> tuple[Asked, T]:
+            asked = read(self._guard.parse(body))
+            return asked, then(asked)
+
+        return await asyncio.get_running_loop().run_in_executor(self._readers, work)
+
+    async def _models(self, request: Request, send: Send, record: Record) -> Json:
+        model = await self._model(request, send, record)
+        return {"object": "list", "data": [model], "has_more": False, "first_id": model["id"], "last_id": model["id"]}
+
+    async def _model(self, request: Request, send: Send, record: Record) -> Json:
+        """In both vendors' words. Any name is this model's."""
+        name, limit = self._service.setup.name, self._service.setup.plan.max_context
+        created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started))
+        openai = {"id": name, "object": "model", "created": self._started, "owned_by": "laguna", "max_model_len": limit}
+        anthropic = {"type": "model", "display_name": name, "created_at": created, "lifecycle": "active"}
+        return openai | anthropic | {"max_input_tokens": limit - 1}
+
+    async def _health(self, request: Request, send: Send, record: Record) -> Json:
+        if (fault := self._dispatcher.engine.fault) is not None:
+            raise Failure(503, "engine_failed", str(fault))
+        return {"status": "ok"}
+
+    async def _metrics(self, request: Request, send: Send, record: Record) -> Response:
+        body, kind = self._reporter.metrics.expose()
+        return Response(body, headers={"content-type": kind})
+
+
+def _json(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """In ASCII, since an error may quote half a character."""
+    return Response(json.dumps(body, separators=(",", ":")), status, headers, "application/json")

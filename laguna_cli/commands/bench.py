@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import click
 from click.core import ParameterSource
 
-from laguna_cli.options import model_options, parse_count
+from laguna_cli.options import COUNT, model_options, parse_count
 from laguna_core.errors import UsageError
 from laguna_core.settings import KV_POLICIES, Sampling, Settings
 
 GROUPS = (*KV_POLICIES, "lookahead", "precision")
 SUITES = ("passcodes", "coding")
 SPEED_ONLY = ("--synthetic", "--concurrency", "--tokens", "--temperature", "--profile", "--draft-tokens", "--routing")
+RECALL_ONLY = ("--compare", "--tasks", "--resident", "--seed")
 
 
 def _counts(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, ...] | None:
@@ -74,6 +77,15 @@ def _refuse(names: tuple[str, ...], reason: str) -> None:
 )  # fmt: skip
 @click.option("--seed", type=int, default=0, metavar="N", help="Choose another document and questions for --recall.")
 @click.option(
+    "--agent", is_flag=True,
+    help="Time a coding agent's turns instead, in process and through HTTP: three conversations that share a start of "
+    "--context tokens (25K on a GPU) and generate --tokens a turn (200).",
+)  # fmt: skip
+@click.option(
+    "--turns", type=click.IntRange(min=2), metavar="N", help="Turns in each conversation of --agent: 20 on a GPU."
+)
+@click.option("--added", type=COUNT, help="Tokens that each turn of --agent adds: 1K on a GPU.")
+@click.option(
     "--synthetic", is_flag=True, help="Use the model's true shapes with random weights, and download nothing."
 )
 @click.option(
@@ -101,10 +113,21 @@ def command(
     settings: Settings, synthetic: bool, contexts: tuple[int, ...] | None, batches: tuple[int, ...] | None,
     tokens: int | None, temperature: float, profile: bool, as_json: bool, routing: str,
     recall: bool, groups: tuple[str, ...], suites: tuple[str, ...], percents: tuple[float, ...] | None, seed: int,
+    agent: bool, turns: int | None, added: int | None,
 ) -> None:  # fmt: skip
     """Measure prefill, decode and speculation through the engine that chat uses, or recall under paging."""
     if settings.tp > 1 and (recall or profile):
         raise UsageError(f"--{'recall' if recall else 'profile'} looks inside one process. Drop it, or drop --tp.")
+    if not synthetic or settings.tp > 1:
+        _refuse(("--routing",), "needs --synthetic and one GPU.")
+    if agent:
+        _refuse((*RECALL_ONLY, "--recall", "--concurrency", "--profile"), "does not go with --agent. Drop one of them.")
+        if (contexts is not None and len(contexts) != 1) or routing == "both":
+            raise UsageError("--agent times one trace. Give --context one length, and --routing one kind.")
+        sizes = {"start": contexts[0] if contexts else None, "turns": turns, "added": added, "generated": tokens}
+        _time_agent(settings, sizes, routing if synthetic else None, temperature, as_json)
+        return
+    _refuse(("--turns", "--added"), "is for the agent trace. Drop it, or add --agent.")
     if recall:
         _refuse(SPEED_ONLY, "is for the speed benchmark. Drop it, or drop --recall.")
         _refuse(("--kv-pool", "--kv-policy"), "is set by --recall for each row. Choose with --resident and --compare.")
@@ -112,11 +135,21 @@ def command(
 
         run_recall(settings, Comparison(contexts, groups, suites, percents, seed), as_json)
         return
-    _refuse(("--compare", "--tasks", "--resident", "--seed"), "is for the recall benchmark. Drop it, or add --recall.")
-    if not synthetic or settings.tp > 1:
-        _refuse(("--routing",), "needs --synthetic and one GPU.")
+    _refuse(RECALL_ONLY, "is for the recall benchmark. Drop it, or add --recall.")
     from laguna_cli.bench.speed import Work, run_speed
 
     routings = ("uniform", "skewed") if routing == "both" else (routing,)
     work = Work(synthetic, contexts, batches, tokens, Sampling(temperature, top_k=20), profile, routings)
     run_speed(settings, work, as_json)
+
+
+def _time_agent(
+    settings: Settings, sizes: dict[str, int | None], routing: str | None, temperature: float, as_json: bool
+) -> None:
+    """The benchmark and the server meet here, since no command's folder imports another's."""
+    from laguna_cli.bench.agent import run_agent
+    from laguna_cli.commands.serve import CONCURRENCY
+    from laguna_cli.serve.server import serve_during
+
+    served = dataclasses.replace(settings, concurrency=CONCURRENCY)
+    run_agent(served, sizes, routing, Sampling(temperature, top_k=20), serve_during, as_json)

@@ -75,9 +75,7 @@ def test_the_command_reports_tokens_and_whole_answers(small, setup, codebase, mo
 
     def follow(steering, prompt, reply):
         steering.perplexity.add(LENGTH // 2, torch.zeros(1, setup.shape.hidden))
-        return {
-            index: -1 if prompt == names[0].prompt else token for index, token in enumerate(prompt.token_ids + reply)
-        }
+        return dict(enumerate([-1] * len(reply) if prompt == names[0].prompt else reply, len(prompt.token_ids)))
 
     monkeypatch.setattr(Steering, "follow", follow)
     monkeypatch.setitem(SUITES, "coding", replace(SUITES["coding"], build=lambda *_: codebase))

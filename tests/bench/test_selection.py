@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from laguna_core.kv.paging.policy import page_votes
 from laguna_kernels.layout import PAGE, QUERY_HISTORY
 from tests.support.engines import engine_for, random_tokens, request
 
@@ -16,7 +17,7 @@ def engine(small):
     engine.context = engine.open_context()
     engine.generate(request(random_tokens(SEALED * PAGE), 2, engine.context))
     engine.context.queries = range(QUERY_HISTORY)
-    engine.runner.storage.ops.page_mass = lambda queries, *_: queries[:, :2, :SEALED].transpose(0, 1)
+    engine.runner.storage.ops.page_mass = lambda queries, *_: queries[:, :2, :SEALED].transpose(0, 1).clone()
     return engine
 
 
@@ -38,7 +39,7 @@ def choose(engine):
     def run(wants):
         queries = want(torch.empty(max(len(wants), QUERY_HISTORY), 2, 64), wants)
         engine.runner.pager.choose_for_chunk(
-            engine.context.view(), True, engine.scheduler.kv.layout.full_layers[0], queries
+            engine.context.view(), False, engine.scheduler.kv.layout.full_layers[0], queries
         )
         return kept(engine)[0][0]
 
@@ -65,21 +66,37 @@ def test_a_chunk_keeps_the_pages_that_it_wants_most(choose):
     assert choose([(3, 16), (6, 15), (9, 14), (12, 13), (15, 12), (18, 11)]) == [0, 3, 6, 9, 12, 15, 23]
 
 
+def test_for_a_reply_a_page_that_one_query_looks_up_beats_one_that_every_query_likes_more(engine):
+    storage, slot = engine.runner.storage, engine.context.slot
+    want(storage.histories[0][slot], [(3, 9), (6, 9), (9, 9), (12, 9), (15, 9)])[..., 18] = 11
+    want(storage.questions[0][slot], ())[..., 18] = 11
+    engine.runner.pager.choose_for_reply(engine.context.view())
+    assert kept(engine)[0][0] == [0, 3, 6, 9, 12, 15, 23]
+
+
+def test_a_prompts_last_chunk_chooses_by_its_latest_queries(engine):
+    latest = want(engine.runner.storage.histories[0][engine.context.slot], [(page, 9) for page in (10, 12, 14, 16, 18)])
+    older = want(torch.empty(2 * QUERY_HISTORY, 2, 64), [(2, 16)] * 9)
+    engine.runner.pager.choose_for_chunk(engine.context.view(), True, 1, torch.cat((older, latest)))
+    assert kept(engine)[0][0] == [0, 10, 12, 14, 16, 18, 23]
+
+
 def test_every_head_keeps_the_pages_that_one_is_surest_of_and_what_follows_the_best(reply):
-    heads = reply([(15, 5), (12, 9), (6, 8), (18, 7)])
+    heads = reply([(15, 8), (12, 16), (6, 15), (18, 10)])
     assert len(heads) > 1 and all(head == [0, 6, 7, 12, 13, 18, 23] for head in heads)
 
 
 def test_the_question_votes_beside_the_latest_queries(reply):
-    assert reply([(15, 5), (12, 9), (6, 7)], question=[(3, 8)])[-1] == [0, 3, 4, 6, 12, 13, 23]
+    assert reply([(15, 8), (12, 16), (6, 10)], question=[(3, 15)])[-1] == [0, 3, 4, 6, 12, 13, 23]
 
 
 def test_pages_that_stay_anyway_use_up_no_votes_and_are_not_displaced(engine, reply):
     engine.context.pinned = 4
-    assert reply([(2, 12), (23, 11), (9, 8), (15, 7)])[-1] == [0, 1, 2, 3, 9, 15, 23]
+    assert reply([(2, 16), (23, 16), (15, 12), (9, 9)])[-1] == [0, 1, 2, 3, 15, 16, 23]
 
 
-def test_the_latest_queries_outrank_older_ones_that_are_not_much_surer(choose):
-    older = [(2, 16), (4, 12), (6, 12), (8, 12)] * 10
-    latest = [(10, 11), (12, 11), (14, 11), (16, 11)] * 8
-    assert choose(older + latest) == [0, 2, 10, 12, 14, 16, 23]
+@pytest.mark.parametrize("heads", [4, 80])
+def test_a_page_that_a_few_heads_want_outvotes_one_that_all_want(heads):
+    shares = torch.zeros(heads, 8)
+    shares[:, 2], shares[:2, 5] = 0.6, 0.4
+    assert page_votes(shares).argsort(descending=True)[:2].tolist() == [5, 6]

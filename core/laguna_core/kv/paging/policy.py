@@ -16,9 +16,10 @@ from laguna_core.platform.group import Group
 from laguna_kernels.layout import QUERY_HISTORY
 
 NEWEST_PAGES = 1  # sealed pages that always stay, beside the open one
-OLDER_QUERY_DISCOUNT = 3.0  # nats; the reply follows from the latest queries far more than from those before them
-NEXT_PAGE_DISCOUNT = 2.0  # nats; a quotation may run on past the end of a page, but most do not
-MOST_ELECTED = 32  # pages that all heads share, so that most of a large pool stays each head's own choice
+HABIT = 0.4  # the part of a head's mean log attention to a page that is discounted
+BACKERS = 3  # heads whose shares make a page's vote
+BACKGROUND = 2.0  # the weight against it of the other heads' mean share
+RUN_ON = 0.8  # the part of a page's vote that the next page gets, since a quotation runs on
 EVERY_LAYER = slice(None)
 
 
@@ -41,41 +42,31 @@ class Pager:
                 self.choose_for_reply(view)
 
     def choose_for_chunk(self, view: View, last: bool, layer: int, queries: Tensor) -> None:
-        """Called with a paged chunk's queries before each layer attends. In a prompt's `last` chunk, all choose."""
+        """Called with a paged chunk's queries before each layer attends. A prompt's `last` chunk uses its latest."""
         if layer not in self._layout.full_layers:
             return
         full = self._layout.full_layers.index(layer)
-        if len(queries) < QUERY_HISTORY:
-            queries = self._history(view)[full]  # the chunk's own, and those just before it
-        elif not last:
+        if last or len(queries) < QUERY_HISTORY:
+            queries = self._history(view)[full]  # the chunk's latest, and for a short one those just before it
+        else:
             stride = len(queries) // QUERY_HISTORY
             queries = queries[stride - 1 :: stride][-QUERY_HISTORY:]
-        self._keep_best(view, self._score(view, full, queries)[None], full)
+        self._keep_best(view, self._score(self._mass(view, full, queries))[None], full)
 
     def choose_for_reply(self, view: View) -> None:
         """Recalls the pages for the tokens up to the next page boundary, by the latest queries and the question's.
 
-        The heads that will copy a fact are often not those that find it from the question. So the pages that any
-        head of any layer is surest of are *elected*: every head keeps them.
+        The heads that will copy a fact are often not those that find it from the question. So the pages with the
+        best votes are *elected*: every head keeps them. Each head fills the rest of the pool by its own scores.
         """
-        shares = [
-            self._shares(view, layer, torch.cat((latest, question[view.slot])))
-            for layer, (latest, question) in enumerate(zip(self._history(view), self._storage.questions, strict=True))
-        ]
-        scores, votes = torch.stack(shares, 1)  # votes leave out the first page, which is a sink and not a source
-        scores[..., 2:] = scores[..., 2:].maximum(scores[..., 1:-1] - NEXT_PAGE_DISCOUNT)
-
+        scores = torch.stack([self._score_for_reply(view, *each) for each in enumerate(self._history(view))])
+        everyone = scores if self._group is None else self._group.gather(scores)  # the heads of other ranks vote too
         kept = view.sealed - view.dropped
         pinned = self._pinned(view, kept)
-        count = min((kept - pinned - NEWEST_PAGES) // 3 + 2, MOST_ELECTED)
-        surest = votes.amax((0, 1))
-        if self._group is not None:  # the heads of other ranks vote too
-            surest = self._group.gather(surest).amax(0)
-        candidates = surest[pinned:-NEWEST_PAGES]
-        elected = candidates.argsort(descending=True, stable=True)[:count] + pinned
-        # A head's own scores are logs of shares, so these outrank them. The surer half bring their next pages.
-        scores.index_fill_(-1, elected[: (count + 1) // 2] + 1, 1.0)
-        scores.index_fill_(-1, elected, 2.0)
+        free = kept - pinned - NEWEST_PAGES
+        votes = page_votes(everyone.flatten(0, -2).exp())[pinned:-NEWEST_PAGES]
+        elected = votes.argsort(descending=True, stable=True)[: min(free // 2 + 3, free)] + pinned
+        scores.index_fill_(-1, elected, 1.0)  # a head's own scores are logs of shares, so this outranks them
         self._keep_best(view, scores, 0)
 
     def _evict(self, command: Evict) -> None:
@@ -94,7 +85,7 @@ class Pager:
         """At the end of a prompt: stores its last queries, which have a say in every choice for the reply."""
         valid = view.queries
         positions = torch.arange(valid.stop - QUESTION_QUERIES, valid.stop, device=self._storage.ops.device)
-        offsets = positions.clamp_(min=valid.start) % QUERY_HISTORY  # a repeated query changes no maximum
+        offsets = positions.clamp_(min=valid.start) % QUERY_HISTORY  # a short prompt repeats its first
         for question, history in zip(self._storage.questions, self._storage.histories, strict=True):
             question[view.slot] = history[view.slot][offsets]
 
@@ -114,20 +105,23 @@ class Pager:
         pages[self._pinned(view, len(pages)) :] += view.dropped
         return pages.expand(*self._layout.table.shape[:2], -1)
 
-    def _shares(self, view: View, layer: int, queries: Tensor) -> Tensor:
-        """`Ops.top_shares` of the sealed pages."""
-        host, ops = self._storage.host, self._storage.ops
+    def _mass(self, view: View, layer: int, queries: Tensor) -> Tensor:
+        """`Ops.page_mass` of the sealed pages."""
+        host = self._storage.host
         assert host.sketch is not None
-        host_pages = host.pages.table[view.slot, : view.sealed]
-        return ops.top_shares(ops.page_mass(queries, host.sketch, layer, host_pages))
+        return self._storage.ops.page_mass(queries, host.sketch, layer, host.pages.table[view.slot, : view.sealed])
 
-    def _score(self, view: View, layer: int, queries: Tensor) -> Tensor:
+    def _score(self, mass: Tensor) -> Tensor:
         """[kv heads, sealed pages]: the log of the largest share of attention that any query gives a page."""
-        *older, latest = (
-            self._shares(view, layer, some)[0]
-            for some in queries.tensor_split(list(range(len(queries) - QUERY_HISTORY, 0, -QUERY_HISTORY))[::-1])
-        )
-        return latest.maximum(torch.stack(older).amax(0) - OLDER_QUERY_DISCOUNT) if older else latest
+        return self._storage.ops.top_shares(mass)[0]
+
+    def _score_for_reply(self, view: View, layer: int, latest: Tensor) -> Tensor:
+        """Some pages draw a head whatever the query is. Discounting that habit brings out what one query looks up."""
+        queries = torch.cat((latest, self._storage.questions[layer][view.slot]))
+        mass = self._mass(view, layer, queries)
+        by_query = mass.unflatten(1, (len(queries), -1))  # [kv heads, queries, heads of each, pages]
+        by_query.sub_(by_query.mean(1, keepdim=True), alpha=HABIT)
+        return self._score(mass)
 
     def _keep_best(self, view: View, scores: Tensor, first_layer: int) -> None:
         """Fills the pool by `scores` [layers, kv heads, sealed pages], after the pages that always stay."""
@@ -157,3 +151,15 @@ class Pager:
         held.copy_(wanted)
         missing = torch.where(present | (wanted >= recall_below), -1, wanted)
         storage.ops.move_pages(storage.pool, storage.host.pages, view.slot, layers.start or 0, missing, physical, False)
+
+
+def page_votes(shares: Tensor) -> Tensor:
+    """[pages], from every head's `shares` [heads, pages]. A page wins when a few heads want it and the rest do not.
+
+    The pages that most heads want, such as the nearest, need no election: those heads keep them anyway.
+    """
+    best = shares.topk(min(BACKERS, len(shares)), dim=0).values
+    others = (shares.sum(0) - best.sum(0)) / max(len(shares) - BACKERS, 1)
+    votes = best.mean(0) - BACKGROUND * others
+    votes[2:] = votes[2:].maximum(RUN_ON * votes[1:-1])  # the first page is a sink, and no quotation starts there
+    return votes

@@ -126,12 +126,13 @@ def _haystack_length(setup: Setup) -> int | None:
 
 def _recalls(engine: Engine, context: Context, document: tuple[int, ...], turn: Turn) -> bool:
     """The reply is begun for the model, up to the passcode, so that its manner of answering does not matter."""
-    ((needle, digits),) = turn.asked
+    (asked,) = turn.asked
+    code = engine.setup.codec.decode([turn.script[position] for position in asked.tokens]).strip(" .")
     # A question of under two pages is one chunk, which lets the context go back to the document for the next one.
-    question = turn.script[len(document) : digits[0]][1 - 2 * PAGE :]
+    question = turn.script[len(document) : asked.tokens[0]][1 - 2 * PAGE :]
     prompt = Prompt(document + question, turn.prompt.system_tokens)
-    request = Request(prompt, Sampling(max_tokens=len(needle.code) + 2), context=context)
-    return needle.code in _generate(engine, request, 0).text
+    request = Request(prompt, Sampling(max_tokens=len(code) + 2), context=context)
+    return code in _generate(engine, request, 0).text
 
 
 def _request(engine: Engine, text: str, tokens: int, ignore_eos: bool = False) -> Request:

@@ -52,6 +52,7 @@ def read_responses(body: Json) -> Asked:
     fields = served_fields(
         body, messages=messages, tools=toolbox.functions, response_format=(given.text or {}).get("format"),
         reasoning_effort=given.reasoning.effort if given.reasoning else None,
+        continue_final_message=body.get("continue_final_message", False),  # here a last reply is history
     )  # fmt: skip
     return Asked(fields, bool(given.stream), toolbox, one_call=given.parallel_tool_calls is False)
 

@@ -92,6 +92,7 @@ class Answer:
             self.record.stats = job.stats
 
     async def _stream(self, mailbox: Mailbox, send: Send) -> None:
+        self.record.streaming = True
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await self._send(send, self.writer.start(len(self.prepared.request.prompt.token_ids)), False)
         relay, over, sent_at = Relay(self.writer), False, time.monotonic()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -58,6 +59,11 @@ class App:
                 result = await self._route(request, record)(request, send, record)
             except UsageError as error:
                 raise Failure.of(error) from None
+            except (Failure, ClientGone, ClientDisconnect):
+                raise
+            except Exception as error:  # a bug. Its text may quote the prompt, so only the place is shown
+                record.notes.append(f"{type(error).__name__} in\n{''.join(traceback.format_tb(error.__traceback__))}")
+                raise Failure(500, "internal_error", "laguna failed. Please report what its terminal shows.") from None
         except Failure as failure:
             record.status, record.outcome = failure.status, failure.code
             anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
@@ -66,7 +72,7 @@ class App:
         except (ClientGone, ClientDisconnect):
             record.status, record.outcome, result = 499, "disconnected", None
         self._reporter.add(record, show=record.route not in _POLLED or record.status != 200)
-        if result is not None:
+        if result is not None and not record.streaming:
             await (result if isinstance(result, Response) else _json(result))(scope, receive, send)
 
     def _route(self, request: Request, record: Record) -> Endpoint:

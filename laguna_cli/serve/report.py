@@ -25,6 +25,7 @@ class Record:
     route: str = "other"
     status: int = 200
     outcome: str = "ok"
+    streaming: bool = False  # the response has begun
     stats: Stats = field(default_factory=Stats)
     notes: list[str] = field(default_factory=list)
     began: float = field(default_factory=time.monotonic)

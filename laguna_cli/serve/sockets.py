@@ -42,11 +42,18 @@ def url_of(listener: socket.socket) -> str:
 
 def http_server(app: ASGIApp, limits: Limits) -> uvicorn.Server:
     class Impatient(H11Protocol):
-        """uvicorn would wait for ever for a first request's headers."""
+        """uvicorn would wait for ever for a request's headers."""
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
-            self._silence = self.loop.call_later(limits.patience, lambda: self.cycle or transport.abort())
+            self._silence = self.loop.call_later(limits.patience, transport.abort)
+
+        def data_received(self, data: bytes) -> None:
+            super().data_received(data)
+            if self.cycle is not None and not self.cycle.response_complete:
+                self._silence.cancel()
+            elif self._silence.cancelled():
+                self._silence = self.loop.call_later(limits.patience, self.transport.abort)
 
         def connection_lost(self, exc: Exception | None) -> None:
             self._silence.cancel()

@@ -2,6 +2,7 @@
 
 import json
 import socket
+from contextlib import closing
 from http.client import HTTPResponse
 
 import pytest
@@ -87,6 +88,24 @@ def test_a_client_that_stops_sending_is_dropped_and_holds_no_place(serve):
         assert fetch(it.url, CHAT, SHORT).status == 200
         (response := HTTPResponse(stalled)).begin()
         assert (read(response).status, mute.recv(1)) == (408, b"")
+
+
+def test_half_of_a_second_requests_headers_is_not_waited_for(serve):
+    it = serve(patience=0.2)
+    with closing(begin(it.url, "/health")) as connection:
+        read(connection.getresponse())
+        connection.sock.sendall(b"GET /health HT")
+        assert connection.sock.recv(1) == b""
+
+
+def test_a_bug_is_an_error_of_that_protocol_and_shows_no_prompt(serve, capsys):
+    it = serve()
+    it.server.service.prepare = lambda asked: {}[asked.fields.messages[0]["content"]]
+    answer = fetch(it.url, MESSAGES, SHORT)
+    it.server.stop()
+    it.thread.join()
+    assert (answer.status, answer.json["error"]["type"]) == (500, "api_error")
+    assert "KeyError" in (said := capsys.readouterr().err) and "Hello" not in said
 
 
 def test_a_client_that_stops_reading_loses_its_sequence(serve):

@@ -19,7 +19,8 @@ from tests.support.tiny import tiny_laguna
 def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     kinds = {"layer_types": ["full_attention", "sliding_attention"], "mlp_layer_types": ["dense", "dense"]}
-    tiny_laguna(folder, quantised=False, num_hidden_layers=2, num_attention_heads_per_layer=[6, 8], **kinds)
+    heads = {"num_attention_heads": 2, "num_attention_heads_per_layer": [2, 2], "num_key_value_heads": 1}
+    tiny_laguna(folder, quantised=False, num_hidden_layers=2, intermediate_size=64, head_dim=32, **heads, **kinds)
     return folder
 
 

@@ -91,14 +91,14 @@ def leaked_pages(engine):
     return sum(each.count - each.free for each in (kv.pages, kv.host_pages, kv.slots, cache.kept.host))
 
 
-def soak(model, requests, clients, conversations):
+def soak(model, requests, clients, conversations, rounds=ROUNDS):
     known, engine = cases(model, conversations), engine_for(model, concurrency=8, max_context=4096)
     outcomes, memory = Counter(), []
 
     def run(address):
         with ThreadPoolExecutor(clients) as pool:
-            for first in range(ROUNDS):
-                outcomes.update(pool.map(lambda number: act(address, known, number), range(first, requests, ROUNDS)))
+            for first in range(rounds):
+                outcomes.update(pool.map(lambda number: act(address, known, number), range(first, requests, rounds)))
                 until(lambda: not engine.busy)
                 gc.collect()
                 memory.append(psutil.Process().memory_info().rss)

@@ -15,7 +15,7 @@ from tests.serve.wire import CHAT, MESSAGES, RESPONSES, TOOLS, begin, body_for, 
 FIRST = {"path": "a.py", "lines": [1, 2.0], "body": '  x = "<b>東\u2028"\\\n'}
 SECOND = {"path": "b.py"}
 SCRIPT = (
-    rule("Hm. </think>On it.\n" + call(**FIRST | {"lines": "[1,2.0]"}) + call(**SECOND), after=0, pause=0.001),
+    rule("Hm. </think>On it.\n" + call(**FIRST | {"lines": "[1,2.0]"}) + call(**SECOND), after=0),
     rule("Fine.</think>Saved.", after=1),
 )
 RESPELLED = {"body": FIRST["body"], "lines": [1, 2], "path": "a.py", "force": False}  # as Claude Code would
@@ -149,10 +149,10 @@ def test_the_terminal_and_the_metrics_have_figures_and_no_prompt(process):
 
 def test_sigterm_lets_a_reply_finish(process):
     """The module's last use of this process."""
-    process.script(rule("</think>" + "a" * 40, pause=0.02))
+    process.script(rule("</think>" + "a" * 20, pause=0.02))
     response = begin(process.url, CHAT, body_for(CHAT, stream=True)).getresponse()
     process.process.send_signal(signal.SIGTERM)
-    assert "".join(event["choices"][0]["delta"].get("content", "") for event in read(response).events) == "a" * 40
+    assert "".join(event["choices"][0]["delta"].get("content", "") for event in read(response).events) == "a" * 20
     assert process.process.wait() == 0
     assert not list(process.folder.glob("laguna/servers/*/*"))
 

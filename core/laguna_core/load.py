@@ -135,10 +135,13 @@ def _runner(
     size -= plan.experts.count * plan.experts.row_bytes if plan.experts else 0
     identity = f"{setup.identity} {group.rank if group else 0}/{plan.ranks}" if setup.location else None
     builder = Builder(ops, scale.level, size, on_layer, group)
-    model = builder.target(target, shape, partial(ExpertCache, ops, plan.experts, identity) if plan.experts else None)
+    model = builder.target(target, shape, routed=plan.experts is None)
     dflash = DFlash.build(builder, drafter, drafter_shape) if drafter and drafter_shape else None
     devices.release_cache()
-    experts = model.stack.experts
+    experts = model.stack.experts = ExpertCache(ops, plan.experts, identity) if plan.experts else None
+    if experts is not None:
+        builder.fill(experts, target, shape)
+        devices.release_cache()
     arena = (
         experts.arena if experts else torch.empty(plan.pages * layout.page_bytes, dtype=torch.uint8, device=ops.device)
     )

@@ -120,8 +120,8 @@ class ExpertTable:
     stamps: Tensor  # int32 [experts]: the clock at its last use
     uses: Tensor  # int32 [experts]
     state: Tensor  # int32: the clock, which counts fetches, and a word for the kernel
-    counts: Tensor  # int64: look-ups, misses and missed units, of all layers that have absent experts
     span: Tensor  # int64: where the layer starts in a row, and its size
+    counts: Tensor  # int64: look-ups, misses and missed units, of all layers that have absent experts
     memory: ExpertMemory
 
 

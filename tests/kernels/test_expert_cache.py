@@ -19,9 +19,10 @@ def cached(ops, layers, capacity):
     sizes = tuple(sum(t[0].nbytes for w in (each.gate_up, each.down) for t in (w.data, w.scales)) for each in layers)
     plan = ExpertPlan(COUNT, 1, sizes, sum(sizes), capacity * sum(sizes), COUNT)
     cache = ExpertCache(ops, plan, None)
-    placed = [cache.load(number, 0, each) for number, each in enumerate(layers)]
+    for number, each in enumerate(layers):
+        cache.load(number, 0, each)
     cache.resize(capacity)
-    return cache, placed
+    return cache
 
 
 @pytest.mark.parametrize("registered", [True, pytest.param(False, marks=pytest.mark.gpu)])
@@ -41,15 +42,15 @@ def test_fetches_are_the_twins_and_no_bit_changes(ops, monkeypatch, registered):
     ]
     for pages, rows, prefill in steps:
         x, routing = randn(rows, 128), routing_for(rows, COUNT, 2)
-        for side, (cache, placed) in enumerate(caches):
+        for side, cache in enumerate(caches):
             cache.make_room(pages)
             cache.arena[: pages * cache.plan.page_bytes] = 255
             with cache.prefilling(rows * prefill, last=True):
-                actual = [cache.multiply(n, x, routing, each, shared[side], prefill) for n, each in enumerate(placed)]
+                actual = [cache.multiply(n, x, routing, shared[side], prefill) for n in range(LAYERS)]
             expected = [ops[side].experts(x, routing, each, shared[side], prefill) for each in whole[side]]
             assert all(map(torch.equal, actual, expected)), (side, pages, rows, prefill)
             cache.publish_counts()
         for name in ("places", "stamps", "uses"):
-            assert getattr(caches[0][0], name).tolist() == getattr(caches[1][0], name).tolist()
+            assert getattr(caches[0], name).tolist() == getattr(caches[1], name).tolist()
     torch.zeros(1, device=DEVICE).item()
-    assert caches[0][0].counts.tolist() == caches[1][0].counts.tolist() and caches[0][0].counts[1] > 0
+    assert caches[0].counts.tolist() == caches[1].counts.tolist() and caches[0].counts[1] > 0

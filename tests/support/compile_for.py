@@ -98,6 +98,10 @@ def record(ops, name):
         cache = ExpertCache(ops, ExpertPlan(count, 8, sizes, 256, count * sum(sizes)), None)
         ops.prefill, target.stack.experts = False, cache
         cache.resize(count)
+        moes = [layer.moe for layer in target.stack.layers if layer.moe]
+        cache.weights = {moe.number: moe.routed for moe in moes}
+        for moe in moes:
+            vars(moe)["routed"] = None
     arena = torch.empty(plan.pages * layout.page_bytes, dtype=torch.uint8)
     runner = Runner(target, dflash, Storage(ops, layout, arena, plan.slots, plan.pages, plan.host_pages), None)
     for index, work in enumerate(warmup.passes(runner, plan)):

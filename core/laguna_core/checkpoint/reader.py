@@ -35,6 +35,8 @@ _IGNORED = (".self_attn.k_scale", ".self_attn.v_scale", ".self_attn.rotary_emb.i
 class Checkpoint:
     """A `TensorSource` over open files. Every call reads into new host memory, which the caller owns."""
 
+    readers = 8
+
     def __init__(self, stored: dict[str, Stored], shape: ModelShape, bound_for: torch.device) -> None:
         self._stored = stored
         self._read = partial(read_stacked, bound_for=bound_for)

@@ -13,6 +13,8 @@ class TensorSource(Protocol):
     Tensors come in their stored type, on any device. Calls may come from several threads.
     """
 
+    readers: int  # how many threads are worth it
+
     def tensor(self, name: str) -> Tensor:
         """One unquantised tensor, by its full name."""
         ...

@@ -40,6 +40,7 @@ class RandomSource:
             self.shape, self._table = shape, tensors.plain_tensors(shape)
         self._device = torch.device(device)
         self._seed = seed
+        self.readers = 8 if self._device.type == "cpu" else 1  # on a GPU each takes room, and none saves time
 
     def tensor(self, name: str) -> Tensor:
         if name == tensors.HEAD and self.shape.tied:

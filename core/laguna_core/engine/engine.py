@@ -98,6 +98,7 @@ class Engine:
         """Runs one request to its end, on an engine that has no others. Its error, if any, is raised."""
         if self.busy:
             raise UsageError("generate() would drop the events of other requests. Use submit() and step().")
+        events: list[Event] = []
         try:
             self.submit(request)
             while self.busy:

@@ -21,7 +21,7 @@ class Moe:
     shape: Experts
     router: Weight
     bias: Tensor
-    routed: Mlp
+    routed: Mlp | None
     number: int  # among the layers that have experts
 
 
@@ -40,16 +40,8 @@ class Layer:
 class Stack:
     """Decoder layers and their final norm. In a `group`, the shape and the layers are this rank's share."""
 
-    def __init__(
-        self,
-        ops: Ops,
-        shape: ModelShape,
-        layers: Sequence[Layer],
-        norm: Tensor,
-        group: Group | None,
-        experts: ExpertCache | None,
-    ) -> None:
-        self.experts = experts
+    def __init__(self, ops: Ops, shape: ModelShape, layers: Sequence[Layer], norm: Tensor, group: Group | None) -> None:
+        self.experts: ExpertCache | None = None  # for layers that have no `routed` of their own
         self.group = group
         self.ops = ops
         self.shape = shape
@@ -101,8 +93,9 @@ class Stack:
         if self.group is not None:
             local = routing.experts - self.group.rank * moe.shape.count
             routing = Routing(local.masked_fill_(local >= moe.shape.count, -1).clamp_(min=-1), routing.weights, True)
-        if self.experts is not None:
-            return self.experts.multiply(moe.number, x, routing, moe.routed, layer.mlp, rows.prefill)
+        if moe.routed is None:
+            assert self.experts is not None
+            return self.experts.multiply(moe.number, x, routing, layer.mlp, rows.prefill)
         return ops.experts(x, routing, moe.routed, layer.mlp, rows.prefill)
 
     def _across_ranks(self, parts: Tensor) -> Tensor:

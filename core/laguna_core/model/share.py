@@ -15,6 +15,7 @@ class Share:
     """A `TensorSource` for `model_share(shape, ranks)`. The experts of other ranks are never read."""
 
     def __init__(self, whole: TensorSource, shape: ModelShape, rank: int, ranks: int) -> None:
+        self.readers = whole.readers
         self._whole = whole
         self._shape = shape
         self._rank = rank

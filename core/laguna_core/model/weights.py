@@ -15,7 +15,6 @@ from laguna_core.model.experts.cache import ExpertCache
 from laguna_core.model.forward import Layer, Moe, Stack, Target
 from laguna_core.plan.levels import Level
 from laguna_core.platform.ahead import ahead
-from laguna_core.platform.device import release_cache
 from laguna_core.platform.group import Group
 from laguna_core.platform.pinned import registered_bytes
 from laguna_kernels.formats import WeightFormat
@@ -25,8 +24,7 @@ from laguna_kernels.ops import Ops
 
 ROW_SLICE = 4096
 EXPERT_SLICE = 32
-CACHED_VALUES = 1 << 24  # of one projection that are repacked at a time, where the cache leaves little room
-READERS = 8
+CACHED_VALUES = 1 << 23  # of one projection, repacked at a time
 ALIGNMENT = 256
 
 ExpertSlices = Iterator[Matrix]
@@ -43,7 +41,6 @@ class Builder:
         on_layer: Callable[[], object] = lambda: None,
         group: Group | None = None,
     ) -> None:
-        self._cache: ExpertCache | None = None
         self._moe_numbers = count()
         self._group = group
         self._ops = ops
@@ -51,8 +48,8 @@ class Builder:
         self._on_layer = on_layer
         self._free = torch.empty(0 if ops.device.type == "cpu" else size, dtype=torch.uint8, device=ops.device)
 
-    def target(self, source: TensorSource, shape: ModelShape, cache: Callable[[], ExpertCache] | None = None) -> Target:
-        """The cache takes all the room that is left, so it is made after the largest tensors have passed through."""
+    def target(self, source: TensorSource, shape: ModelShape, routed: bool = True) -> Target:
+        """Without `routed`, the routed experts are left for `fill`."""
         embedding = source.tensor("model.embed_tokens.weight")
         head = self.dense(embedding if shape.tied else source.tensor("lm_head.weight"))
         if self._level.host_embedding and self._ops.device.type != "cpu":
@@ -60,22 +57,27 @@ class Builder:
             embedding = pinned.view(embedding.dtype).view(embedding.shape).copy_(embedding)
         else:
             embedding = self._keep([embedding])
-        if cache is not None:
-            release_cache()
-            self._cache = cache()
-        stack = self.stack(source, shape, "model.")
-        if self._cache is not None:
-            self._cache.resize(self._cache.capacity)
-        return Target(embedding, stack, head)
+        return Target(embedding, self.stack(source, shape, "model.", routed), head)
 
-    def stack(self, source: TensorSource, shape: ModelShape, prefix: str) -> Stack:
+    def fill(self, cache: ExpertCache, source: TensorSource, shape: ModelShape) -> None:
+        """The cache takes nearly all the room that is left, so it comes last and is filled a few experts at a time."""
+        slices = _read_experts(source, shape)
+        for number, experts in enumerate(layer.experts for layer in shape.layers if layer.experts):
+            step = max(CACHED_VALUES // (experts.width * shape.hidden), 1)
+            for first, packed in self._experts(experts, slices, step):
+                cache.load(number, first, packed)
+            self._on_layer()
+        cache.resize(cache.capacity)
+
+    def stack(self, source: TensorSource, shape: ModelShape, prefix: str, routed: bool = True) -> Stack:
         """The target's names start with "model."; the drafter's have no prefix, and its q, k and v are fused."""
-        experts, layers = _read_experts(source, shape), []
+        experts, layers = _read_experts(source, shape) if routed else None, []
         for index, layer in enumerate(shape.layers):
             layers.append(self._layer(source, shape, layer, f"{prefix}layers.{index}.", not prefix, experts))
-            self._on_layer()
+            if routed or layer.experts is None:
+                self._on_layer()
         norm = self.vector(source.tensor(f"{prefix}norm.weight"))
-        return Stack(self._ops, shape, layers, norm, self._group, self._cache if prefix else None)
+        return Stack(self._ops, shape, layers, norm, self._group)
 
     def vector(self, tensor: Tensor) -> Tensor:
         return self._keep([tensor.float()])
@@ -87,7 +89,13 @@ class Builder:
         return replace(self._join(pieces), outputs=len(joined))
 
     def _layer(
-        self, source: TensorSource, model: ModelShape, shape: LayerShape, prefix: str, fused: bool, slices: ExpertSlices
+        self,
+        source: TensorSource,
+        model: ModelShape,
+        shape: LayerShape,
+        prefix: str,
+        fused: bool,
+        slices: ExpertSlices | None,
     ) -> Layer:
         def weight(name: str) -> Tensor:
             return source.tensor(f"{prefix}{name}.weight")
@@ -112,22 +120,23 @@ class Builder:
             moe=None if shape.experts is None else self._moe(source, shape.experts, prefix, slices),
         )
 
-    def _moe(self, source: TensorSource, shape: Experts, prefix: str, slices: ExpertSlices) -> Moe:
-        number, pieces = next(self._moe_numbers), []
-        for first in range(0, shape.count, EXPERT_SLICE):
-            read = list(islice(slices, 3))
-            step = max(CACHED_VALUES // (read[0].inputs * read[0].outputs), 1) if self._cache else EXPERT_SLICE
-            for start in range(0, len(read[0].data), step):
-                some = (part.map(itemgetter(slice(start, start + step))) for part in read)
-                gate, up, down = (self._narrow(part, self._level.expert(part.format, part.inputs)) for part in some)
-                packed = Mlp(self._ops.pack_gated(gate, up), self._ops.pack(down))
-                pieces.append(self._cache.load(number, first + start, packed) if self._cache else packed)
-        routed = pieces[0]
-        if self._cache is None:
+    def _moe(self, source: TensorSource, shape: Experts, prefix: str, slices: ExpertSlices | None) -> Moe:
+        routed = None
+        if slices is not None:
+            pieces = [packed for _, packed in self._experts(shape, slices, EXPERT_SLICE)]
             routed = Mlp(self._join([each.gate_up for each in pieces]), self._join([each.down for each in pieces]))
         router = self._join([self._ops.pack(Matrix(source.tensor(f"{prefix}mlp.gate.weight")))])
         bias = self.vector(source.tensor(f"{prefix}mlp.experts.e_score_correction_bias"))
-        return Moe(shape, router, bias, routed, number)
+        return Moe(shape, router, bias, routed, next(self._moe_numbers))
+
+    def _experts(self, shape: Experts, slices: ExpertSlices, step: int) -> Iterator[tuple[int, Mlp]]:
+        """One layer's, packed `step` at a time, each time with the number of the first."""
+        for first in range(0, shape.count, EXPERT_SLICE):
+            read = list(islice(slices, 3))
+            for start in range(0, len(read[0].data), step):
+                some = (part.map(itemgetter(slice(start, start + step))) for part in read)
+                gate, up, down = (self._narrow(part, self._level.expert(part.format, part.inputs)) for part in some)
+                yield first + start, Mlp(self._ops.pack_gated(gate, up), self._ops.pack(down))
 
     def _dense_matrix(self, tensor: Tensor) -> Matrix:
         return self._narrow(Matrix(tensor), self._level.dense(tensor.shape[1]))
@@ -163,4 +172,4 @@ def _read_experts(source: TensorSource, shape: ModelShape) -> ExpertSlices:
         for first in range(0, total, EXPERT_SLICE)
         for name in ("gate_proj", "up_proj", "down_proj")
     )
-    return ahead(reads, READERS)
+    return ahead(reads, source.readers)

@@ -41,6 +41,7 @@ class ExpertCache:
         self.capacity = plan.capacity(0)
         self.arena = torch.empty(plan.arena_bytes, dtype=torch.uint8, device=ops.device)
         self.memory = ExpertMemory(self._row(0), [self.arena])
+        self.weights: dict[int, Mlp] = {}  # by layer, those of the first row
         self._pages = 0
         self._starts = [0, *accumulate(plan.sizes)]
         self._order = uses.argsort(dim=1, descending=True, stable=True)
@@ -62,19 +63,18 @@ class ExpertCache:
         self._spans = on_device(torch.tensor([*zip(self._starts, plan.sizes, strict=False)]) // OFFSET_UNIT)
         self._counts = on_device(torch.zeros(3, dtype=torch.int64))
         self.counts = host_bytes(self._counts.nbytes, ops.device).view(torch.int64).zero_()  # see `ExpertTable`
-        self._tables = [
-            ExpertTable(*(each[layer] for each in (self.offsets, self.places, self.homes, self.stamps, self.uses)),
-                        self._state[layer], self._counts, self._spans[layer], self.memory)
-            for layer in range(len(uses))
-        ]  # fmt: skip
+        by_layer = zip(
+            self.offsets, self.places, self.homes, self.stamps, self.uses, self._state, self._spans, strict=True
+        )
+        self._tables = [ExpertTable(*tensors, self._counts, self.memory) for tensors in by_layer]
         self._pin(plan.count - self.capacity)
 
     @property
     def absent(self) -> int:
         return self.plan.count - self.capacity
 
-    def load(self, layer: int, first: int, packed: Mlp) -> Mlp:
-        """Puts some of a layer's experts in their rows. Gives the weights of the first row, which offsets move."""
+    def load(self, layer: int, first: int, packed: Mlp) -> None:
+        """Puts some of a layer's experts in their rows."""
         while len(self._host_rows) < self.absent:
             self._take_host_row()
         tensors = [each for weight in (packed.gate_up, packed.down) for each in (weight.data, weight.scales)]
@@ -95,7 +95,7 @@ class ExpertCache:
             assert data is not None
             return replace(weight, data=data, scales=scales)
 
-        return Mlp(placed(packed.gate_up), placed(packed.down))
+        self.weights[layer] = Mlp(placed(packed.gate_up), placed(packed.down))
 
     def make_room(self, pages: int) -> None:
         """Leaves the arena's first pages to the KV cache, and takes the rest."""
@@ -142,9 +142,9 @@ class ExpertCache:
         if last and self.capacity < whole - LEAST_GROWTH:
             self.resize(whole)
 
-    def multiply(self, layer: int, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, prefill: bool) -> Tensor:
+    def multiply(self, layer: int, x: Tensor, routing: Routing, shared: Mlp, prefill: bool) -> Tensor:
         """`Ops.experts`, for one of the layers that have experts. A cycle first fetches those that it lacks."""
-        table = self._tables[layer]
+        table, routed = self._tables[layer], self.weights[layer]
         if self._stream is not None:
             with self._stream.layer(layer) as streamed:
                 return self.ops.experts(x, routing, routed, shared, prefill, streamed)

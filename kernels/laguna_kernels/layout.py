@@ -21,15 +21,27 @@ FIELDS = 16
 BLOCK = 16  # the most rows of one sequence in a cycle
 OFFSET_UNIT = 64  # bytes; see `ExpertTable`
 MESSAGE = FIELDS + 2 * BLOCK  # control, tokens and samples
+CHUNK = DRAFTING  # in a prefill, this column holds the number of the row's chunk
+MAX_CHUNKS = 32  # in one prefill pass
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """A prefill chunk's control values, known on the host."""
+    """The part of one prompt that a prefill pass reads."""
 
     slot: int
     start: int
+    count: int
     shift: int = 0
+
+
+@dataclass(frozen=True)
+class Staging:
+    """Where each chunk's keys go in one buffer, from which attention reads them as plain rows. See `chunks.py`."""
+
+    table: Tensor  # int32 [MAX_CHUNKS, FIELDS]
+    positions: int  # the buffer's length
+    chunks: int  # the most that the table may hold
 
 
 @dataclass(frozen=True)
@@ -37,12 +49,15 @@ class Rows:
     """The rows of one forward pass: `width` for each sequence, of which the first COUNT are real.
 
     Row i of a sequence is at position START + i. SHIFT is the number of earlier positions that are not in the pool.
-    A prefill chunk is one sequence with a `chunk`; it takes the large tiles however short it is.
+
+    A prefill takes the large tiles however short it is. Its `chunks` lie end to end, and every row has a control of its
+    own, whose COUNT is the rows left in its chunk.
     """
 
     control: Tensor  # int32 [sequences, FIELDS]
     width: int
-    chunk: Chunk | None = None
+    chunks: tuple[Chunk, ...] = ()
+    stagings: dict[int, list[Staging]] = field(default_factory=dict)  # by window; for 0, one for each segment
 
     @property
     def total(self) -> int:
@@ -50,7 +65,7 @@ class Rows:
 
     @property
     def prefill(self) -> bool:
-        return self.chunk is not None
+        return bool(self.chunks)
 
 
 @dataclass(frozen=True)
@@ -142,7 +157,7 @@ class Heads:
 class Queries:
     values: Tensor  # [rows, heads, dim]
     gates: Tensor  # float32 [rows, heads]
-    # A chunk overruns a window ring, so it attends to this copy: [kv heads, 2, positions from `window_start`, dim].
+    # A chunk overruns a window ring, so it attends to a copy: [kv heads, 2, staged positions, dim].
     window: Tensor | None = None
 
 

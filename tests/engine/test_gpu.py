@@ -49,12 +49,8 @@ def xs(layers=None, least=None, **flags):
 
 def reply_and_logits(engine, each):
     """Random weights give nearly the same tokens whatever attention does, so also take the next logits' bits."""
-    reply, seen, ops = engine.generate(each), [], engine.runner.ops
-    ops.sample = lambda logits, *rest: (seen.append(logits.clone()), type(ops).sample(ops, logits, *rest))
-    engine.generate(request((*each.prompt.token_ids, *reply.token_ids), 1, each.context))
-    del ops.sample
-    assert len(seen) == 1
-    return reply, seen[0]
+    reply = engine.generate(each)
+    return reply, reply_logits(engine, request((*each.prompt.token_ids, *reply.token_ids), 1, each.context))
 
 
 def check_widths(engine, length, tokens, cases, **sampling):

@@ -16,9 +16,9 @@ from tests.support.stores import assert_owned
 XS = PINS["xs"]
 
 
-def scheduler_for(sequences, pages=None, **flags):
+def scheduler_for(sequences, pages=None, chunk=1024, **flags):
     flags = Settings(**{"max_context": 4096, "concurrency": len(sequences)} | flags)
-    plan = replace(plan_memory(Machine(80 * GIB, 64 * GIB), XS.shape, XS.drafter_shape, flags), chunk=1024)
+    plan = replace(plan_memory(Machine(80 * GIB, 64 * GIB), XS.shape, XS.drafter_shape, flags), chunk=chunk)
     layout = layout_of(plan, XS.shape, XS.drafter_shape)
     if pages is not None:
         plan = replace(plan, pages=pages)
@@ -37,9 +37,9 @@ def step(scheduler):
     batch, growing = scheduled.batch, list(scheduled.decoding)
     for each, block in zip(scheduled.decoding, batch.decode.blocks if batch.decode else (), strict=True):
         scheduler.kv.commit(each.context, block.tokens[:1], block.count)
-    if batch.prefill:
-        scheduler.commit_chunk(scheduled.prefilling, batch.prefill)
-        growing += [scheduled.prefilling.sequence] * batch.prefill.last
+    for admitted, chunk in zip(scheduled.prefilling, batch.prefill, strict=True):
+        scheduler.commit_chunk(admitted, chunk)
+        growing += [admitted.sequence] * chunk.last
     for each in growing:
         each.tokens.append(1)
         if len(each.tokens) == each.final_length:
@@ -48,12 +48,29 @@ def step(scheduler):
     return batch
 
 
-def test_prompts_are_read_in_order_and_in_chunks_beside_the_running_replies():
-    scheduler = scheduler_for([sequence(0, 10), sequence(1, 2100), sequence(2, 5)])
-    batches = [step(scheduler) for _ in range(6)]
-    chunks = [(each.prefill.block.view.length, each.prefill.block.count, each.prefill.last) for each in batches[:5]]
-    assert chunks == [(0, 10, True), (0, 1024, False), (1024, 1024, False), (2048, 52, True), (0, 5, True)]
-    assert [len(each.decode.blocks) for each in batches[1:]] == [1, 1, 1, 2, 3] and batches[5].prefill is None
+def chunks_of(batch):
+    return [(each.block.view.length, each.block.count, each.last) for each in batch.prefill]
+
+
+def test_prompts_are_packed_in_order_beside_the_running_replies():
+    scheduler = scheduler_for([sequence(0, 10), sequence(1, 1500), sequence(2, 5), sequence(3, 7)])
+    batches = [step(scheduler) for _ in range(3)]
+    assert [*map(chunks_of, batches)] == [
+        [(0, 10, True), (0, 1014, False)],
+        [(1014, 486, True), (0, 5, True), (0, 7, True)],
+        [],
+    ]
+    assert [len(each.decode.blocks) for each in batches[1:]] == [1, 4]
+
+
+def test_a_long_prompt_takes_shorter_passes_while_replies_wait_for_it():
+    alone, beside = (
+        scheduler_for([*others, sequence(1, 100_000)], chunk=8192, max_context=131_072)
+        for others in ([], [sequence(0, 5)])
+    )
+    assert {chunks_of(step(alone))[0][1] for _ in range(10)} == {8192}
+    chunks = [chunks_of(step(beside))[0] for _ in range(80)][1:]
+    assert all(count * (20_000 + start) <= 2048 * 20_000 for start, count, _ in chunks) and chunks[-1][0] > 50_000
 
 
 def test_the_newest_sequence_is_swapped_out_when_pages_run_out_and_comes_back():

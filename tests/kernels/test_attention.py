@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from laguna_kernels.chunks import Room
 from laguna_kernels.layout import (
     PAGE,
     QUERY_HISTORY,
@@ -15,12 +16,11 @@ from laguna_kernels.layout import (
     split_records,
 )
 from laguna_kernels.reference.attention import decode_records
-from tests.support.backends import DEVICE, DTYPE, ON_GPU, TOLERANCE, assert_near, randn, rows_of
+from tests.support.backends import DEVICE, DTYPE, ON_GPU, TOLERANCE, WINDOW, assert_near, randn, rows_of
 
 # Query group, head size, rotated dimensions, gated. The interpreter gets two KV heads instead of eight.
 SHAPES = {"full": (6, 128, 64, True), "xs": (8, 128, 128, True), "s": (9, 128, 128, True), "smol": (3, 64, 64, False)}
 KV = 8 if ON_GPU else 2
-WINDOW = 512 if ON_GPU else 96
 CASES = [("full", "int8"), ("full", "plain"), ("xs", "ring"), ("s", "ring"), ("smol", "plain"), ("smol", "int8")]
 
 
@@ -87,9 +87,21 @@ def test_step(ops, shape, kind):
 
 @pytest.mark.parametrize(("shape", "kind"), CASES)
 def test_chunk(ops, shape, kind, monkeypatch):
-    monkeypatch.setattr("laguna_kernels.triton_ops.chunk_attention.SEGMENT", 128)
+    monkeypatch.setattr("laguna_kernels.chunks.SEGMENT", 128)
     count = 700 if ON_GPU else 140 if shape == "xs" else 45
     check_twins(ops, shape, kind, rows_of(count, (1, 170, count, PAGE), prefill=True), slice(None))
+
+
+@pytest.mark.parametrize(("shape", "kind"), [("full", "int8"), ("xs", "ring")])
+def test_packed_chunks_have_the_bits_that_each_has_alone(ops, shape, kind):
+    counts, heads = (300, 77) if ON_GPU else (13, 7), heads_of(shape)
+    chunks, room = [(1, 120, counts[0], 0), (0, 0, counts[1], 0)], Room(sum(counts) + 5, 3, 640)
+    check_twins(ops, shape, kind, rows_of(1, *chunks, prefill=True, room=room), slice(sum(counts)))
+    parts, pair = projection(heads, room.rows), caches(kind, heads)
+    packed = attention(ops[1], parts, heads, pair[0], rows_of(1, *chunks, prefill=True, room=room))
+    for chunk, own in zip(chunks, (slice(counts[0]), slice(counts[0], sum(counts))), strict=True):
+        alone = attention(ops[1], parts[:, own].contiguous(), heads, pair[1], rows_of(1, chunk, prefill=True))
+        assert torch.equal(alone, packed[own])
 
 
 def test_first_chunk_of_a_window(ops):
@@ -127,7 +139,8 @@ def test_streaming_from_the_host_equals_a_full_cache(ops, kind, prefill):
         each.move_pages(records, host, 1, 1, pages, physical, to_host=True)
         paged = PagedCache(records[:, 1], whole.table[..., 3:].contiguous(), 1, whole.history, host)
         assert torch.equal(
-            attention(each, parts, heads, paged, rows_of(3, (1, 300, 3, 3 * PAGE), prefill=prefill)), expected
+            attention(each, parts, heads, paged, rows_of(3, (1, 300, 3, 3 * PAGE), prefill=prefill, streamed=True)),
+            expected,
         )
 
 

@@ -90,7 +90,7 @@ def test_a_prefill_that_was_cancelled_stays_cached(tiny, cold):
     assert all(isinstance(engine.step()[0], Prefilled) for _ in range(2))
     engine.cancel(number)
     engine.step()
-    assert asker(engine, cold, "prompts")(prompt).stats.cached_tokens == 512
+    assert asker(engine, cold, "prompts")(prompt).stats.cached_tokens == len(SYSTEM) + 512
 
 
 @pytest.mark.parametrize("seed", range(3))

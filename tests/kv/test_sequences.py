@@ -48,7 +48,7 @@ def drive(engine, requests, between=lambda: None):
                 streamed[event.request] = streamed.get(event.request, ()) + event.token_ids
             elif isinstance(event, Finished):
                 finished[event.request] = event
-        admitted = [queues.prefilling.sequence] if queues.prefilling else []
+        admitted = [each.sequence for each in queues.prefilling]
         sequences = [*queues.waiting, *queues.decoding, *queues.swapped, *admitted]
         assert_owned(kv, {*(each.context for each in sequences), *chats}, queues.prefixes)
         restarted = sum(len(each.tokens) > each.prompt_length for each in queues.waiting)

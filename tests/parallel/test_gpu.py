@@ -110,13 +110,10 @@ def world_of_one(folder):
     results = []
     for width in (0, 7):  # with graphs and then without, up to the bits of the logits that follow the reply
         engine.tune(draft_tokens=width)
-        context, ops = engine.open_context(), engine.runner.ops
-        reply, seen = engine.generate(request(PROMPT, TOKENS, context)).token_ids, []
-        ops.sample = lambda *given, ops=ops, seen=seen: (seen.append(given[0].clone()), type(ops).sample(ops, *given))
-        engine.generate(request((*PROMPT, *reply), 1, context))
-        del ops.sample
+        context = engine.open_context()
+        reply = engine.generate(request(PROMPT, TOKENS, context)).token_ids
+        results.append((reply, reply_logits(engine, request((*PROMPT, *reply), 1, context))))
         engine.close_context(context)
-        results.append((reply, seen[0]))
         assert width or not ON_GPU or len(engine.runner.graphs)
         engine.runner.graphs = graphs = None
     assert results[0][0] == results[1][0]

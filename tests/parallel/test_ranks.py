@@ -14,6 +14,7 @@ import torch
 from laguna_core.engine.saved import save_context
 from laguna_core.errors import EngineError, UsageError
 from laguna_core.events import Finished
+from laguna_kernels.layout import MAX_CHUNKS
 from tests.support.engines import engine_for, random_tokens, request, right_up_to, run_all
 
 PAGED = {"kv_pool": 512, "max_context": 2048, "concurrency": 2}
@@ -40,7 +41,7 @@ def recording_logits(engine):
     seen, ops = [], engine.runner.ops
 
     def sample(logits, rows, out):
-        seen.extend([logits.clone()] * rows.prefill)
+        seen.extend([logits.clone()] * (len(out) == MAX_CHUNKS))
         type(ops).sample(ops, logits, rows, out)
 
     ops.sample = sample

@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
-from tests.released.workloads import ENGINES, cpu_engine, tokens_of, write_models
+from tests.released.workloads import ENGINES, cpu_engine, gpu_hashes, tokens_of, write_models
 
 
 @pytest.fixture(scope="module")
@@ -20,3 +21,14 @@ def test_the_recorded_tokens(models, name, overlap):
     engine = cpu_engine(models, name)
     engine.tune(overlap=overlap)
     assert tokens_of(engine, name) == recorded[name]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "vram"), [*((name, None) for name in ENGINES), ("8-bit", 16 << 30)])
+def test_the_recorded_logits(name, vram):
+    """With `vram`, four experts in ten are on the host."""
+    import triton
+
+    if (torch.cuda.get_device_capability(), triton.__version__) != ((9, 0), "3.6.0"):
+        pytest.skip("they were recorded on sm_90 with Triton 3.6.0")
+    assert gpu_hashes(name, vram=vram) == json.loads(Path(__file__).with_name("logits-sm90.json").read_text())[name]

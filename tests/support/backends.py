@@ -3,12 +3,14 @@
 import torch
 
 from laguna_kernels import layout
+from laguna_kernels.chunks import prefill_rows
 from laguna_kernels.layout import Chunk, Rows
 from laguna_kernels.reference import ReferenceOps
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
+WINDOW = 512 if ON_GPU else 96
 TOLERANCE = 1.2e-2 if ON_GPU else 2e-5
 
 
@@ -24,12 +26,14 @@ def randn(*shape, dtype=DTYPE):
     return torch.randn(shape, device=DEVICE).to(dtype)
 
 
-def rows_of(width, *sequences, prefill=False):
+def rows_of(width, *sequences, prefill=False, streamed=False, room=None):
     """Each sequence is (slot, start, count, shift)."""
+    if prefill:
+        chunks = [Chunk(*each) for each in sequences]
+        return prefill_rows(chunks, [WINDOW], streamed, lambda array: torch.tensor(array, device=DEVICE), room)
     control = torch.zeros(len(sequences), layout.FIELDS, dtype=torch.int32)
     control[:, :4] = torch.tensor(sequences)
-    slot, start, _, shift = sequences[0]
-    return Rows(control.to(DEVICE), width, Chunk(slot, start, shift) if prefill else None)
+    return Rows(control.to(DEVICE), width)
 
 
 def assert_near(actual, expected, tolerance=TOLERANCE):

@@ -50,7 +50,7 @@ def prompt_logits(engine, prompt):
     runner, context, logits = engine.runner, engine.open_context(), []
 
     def prefill(chunk):
-        hidden, sample = type(runner).prefill(runner, chunk)
+        hidden, sample = type(runner).prefill(runner, replace(chunk, graphed=False))
         logits.append(runner.target.logits(hidden))
         return hidden, sample
 

@@ -65,7 +65,8 @@ class Steering:
         return self._schedule()
 
     def _steered_prefill(self, chunk: Prefill) -> tuple[Tensor, Tensor]:
-        start, (hidden, sample) = chunk.block.view.length, self._prefill(chunk)
+        start, (hidden, sample) = chunk.block.view.length, self._prefill(replace(chunk, graphed=False))
+        assert hidden is not None
         self.perplexity.add(start, hidden)
         return hidden, sample.fill_(self._steer(start + chunk.block.count, int(sample)))
 

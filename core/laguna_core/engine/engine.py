@@ -82,7 +82,7 @@ class Engine:
         self._cancelled.update(self._outputs.keys() & {request})
 
     def step(self) -> list[Event]:
-        """Runs one decode cycle for all running requests, and one prefill chunk.
+        """Runs one decode cycle for all running requests, and one prefill pass.
 
         Ctrl-C is raised once the step is whole, and the next call gives its events.
         """
@@ -174,8 +174,8 @@ class Engine:
                     self.scheduler.commit_wasted(output.sequence)
                 elif not self._accept(output, block, verified, result.experts):
                     straying.add(output.sequence)
-        if scheduled.prefilling and scheduled.batch.prefill:
-            touched.append(self._take_chunk(scheduled.prefilling, scheduled.batch.prefill, result))
+        for number, (admitted, chunk) in enumerate(zip(scheduled.prefilling, scheduled.batch.prefill, strict=True)):
+            touched.append(self._take_chunk(admitted, chunk, result, number))
         if straying:
             self._update(frozenset(straying))
         return touched
@@ -196,14 +196,14 @@ class Engine:
         output.count_pass(len(drafts), accepted, experts)
         return output.reason is None and token == sample
 
-    def _take_chunk(self, admitted: Admitted, chunk: Prefill, result: Result) -> Output:
+    def _take_chunk(self, admitted: Admitted, chunk: Prefill, result: Result, number: int) -> Output:
         sequence, output = admitted.sequence, self._outputs[admitted.sequence.number]
         self.scheduler.commit_chunk(admitted, chunk)
         output.count_chunk(admitted.cached, chunk.block.count, result.seconds)
         self._events.append(Prefilled(sequence.number, output.stats()))
         output.note(result.scores, chunk)
-        if result.first_token is not None:
-            output.take(sequence.prompt_length, result.first_token)
+        if chunk.last:
+            output.take(sequence.prompt_length, result.next_tokens[number])
         return output
 
     def _report(self, outputs: list[Output]) -> None:

@@ -16,10 +16,11 @@ from laguna_core.kv.manager import KVManager
 from laguna_core.kv.paging.chunks import Chunks
 from laguna_core.kv.prefix_cache import Match, PrefixCache, common_length
 from laguna_core.plan.memory import Plan
-from laguna_kernels.layout import BLOCK
+from laguna_kernels.layout import BLOCK, MAX_CHUNKS
 
 HEADROOM = 256  # positions of reply that a sequence must have room for to start
 LEAST_SHARED = 32  # tokens that make a prefix worth keeping
+PACKED_ROWS = 4096  # the most in a pass that several prompts share
 NEIGHBOURS = 64  # waiting sequences that are searched for a shared prefix
 
 
@@ -39,11 +40,11 @@ def _first_room(sequence: Sequence) -> int:
 
 
 class Queues:
-    """Sequences start in the order they came. One prefills at a time, between the decode steps of the others."""
+    """Sequences start in the order they came. Prompts are prefilled between the decode steps of the others."""
 
     def __init__(self, kv: KVManager, chunks: Chunks, plan: Plan) -> None:
         self.waiting: deque[Sequence] = deque()
-        self.prefilling: Admitted | None = None
+        self.prefilling: list[Admitted] = []
         self.decoding: list[Sequence] = []
         self.swapped: list[Sequence] = []
         self._kv = kv
@@ -60,9 +61,8 @@ class Queues:
             return
         while self.swapped and self._affordable(self.swapped[0]) and self._allocate(self.swapped[0], final=0):
             self.decoding.append(self.swapped.pop(0))
-        if self.swapped:
-            self._blocked = True
-        elif self.waiting and self.prefilling is None:
+        self._blocked = bool(self.swapped)
+        while self.waiting and not self._blocked and self._pass_has_room():
             self._blocked = not self._start(self.waiting[0])
         assert not self._blocked or self.decoding or self.prefilling, "the plan has room for any one request"
 
@@ -73,15 +73,14 @@ class Queues:
 
     def steady(self) -> bool:
         """Whether the same sequences decode again, with nobody joining or giving way. It reserves their room."""
-        if self.prefilling is not None or (not self._blocked and (self.waiting or self.swapped)):
+        if self.prefilling or (not self._blocked and (self.waiting or self.swapped)):
             return False
         kv, ends = self._kv, [(each.context, _block_end(each)) for each in self.decoding]
         return bool(ends) and all(self._reserve(*end) and kv.reserve_host(*end) for end in ends)
 
-    def prefilled(self) -> None:
-        assert self.prefilling is not None
-        self.decoding.append(self.prefilling.sequence)
-        self.prefilling = None
+    def prefilled(self, admitted: Admitted) -> None:
+        self.prefilling.remove(admitted)
+        self.decoding.append(admitted.sequence)
 
     def keep(self, sequence: Sequence, branch: bool = False, final: bool = False) -> None:
         """Offers its context to the prefix cache, if the request asks for that much to be kept."""
@@ -97,8 +96,7 @@ class Queues:
         for queue in (self.decoding, self.swapped, self.waiting):
             if sequence in queue:
                 queue.remove(sequence)
-        if self.prefilling is not None and sequence is self.prefilling.sequence:
-            self.prefilling = None
+        self.prefilling = [each for each in self.prefilling if each.sequence is not sequence]
         if not sequence.chat:
             self.keep(sequence, final=True)
             self._kv.free(sequence.context)
@@ -119,6 +117,15 @@ class Queues:
         self._kv.free(context)
         self._blocked = False
 
+    def _running(self) -> list[Sequence]:
+        return [*self.decoding, *(each.sequence for each in self.prefilling)]
+
+    def _pass_has_room(self) -> bool:
+        """For one more prompt, which must also wait for any prefix that is about to be offered."""
+        unread = sum(each.sequence.prompt_length - each.sequence.context.length for each in self.prefilling)
+        offers = any(pause > each.sequence.context.length for each in self.prefilling for pause in each.pauses)
+        return unread < min(self._chunks.size, PACKED_ROWS) and len(self.prefilling) < MAX_CHUNKS and not offers
+
     def _reserve(self, context: Context, positions: int) -> bool:
         if lacking := self._kv.lacking(context, positions):
             self.prefixes.make_room(lacking)
@@ -136,7 +143,7 @@ class Queues:
         while sequence in self.decoding and not kv.reserve_host(sequence.context, wanted):
             if self.prefixes.drop(paged_only=True) or self._drop_idle():
                 continue
-            if self.prefilling is not None and self.prefilling.sequence.context.host_pages:
+            if any(each.sequence.context.host_pages for each in self.prefilling):
                 return False  # the one to give way may be that prompt, once it has been read
             holders = [each for each in (*self.decoding, *self.swapped) if each.context.host_pages or each is sequence]
             self._restart(max((each for each in holders if not each.chat), key=attrgetter("number")))
@@ -172,7 +179,7 @@ class Queues:
             self._idle.remove(context)
         while match.prefix and not self.prefixes.fill(context, match) and self._drop_idle():
             pass
-        context.rewinds, waits = sequence.chat, match.prefix and not context.length and self.decoding
+        context.rewinds, waits = sequence.chat, match.prefix and not context.length and self._running()
         if waits or not self._allocate(sequence, sequence.final_length if sequence.chat else _first_room(sequence)):
             if empty:
                 kv.free(context)
@@ -183,12 +190,12 @@ class Queues:
             kv.rewind(context, self._resume_position(sequence) * sequence.reuses)
         kv.pin(context, pinned)
         pauses = () if sequence.chat else self._pauses(sequence, match.common)
-        self.prefilling = Admitted(self.waiting.popleft(), context.length, pauses)
+        self.prefilling.append(Admitted(self.waiting.popleft(), context.length, pauses))
         return True
 
     def _allocate(self, sequence: Sequence, final: int) -> bool:
         """Host pages are taken for `final` positions now, and for the rest as the reply grows."""
-        context, room, alone = sequence.context, _first_room(sequence), not self.decoding and self.prefilling is None
+        context, room, alone = sequence.context, _first_room(sequence), not self._running()
         self.prefixes.make_room(self._kv.lacking(context, room))
         while not self._kv.allocate(context, room, final):
             short = self._kv.lacking(context, room) > self._kv.pages.free
@@ -200,9 +207,9 @@ class Queues:
 
     def _affordable(self, sequence: Sequence, shared: Iterable[int] = ()) -> bool:
         """Beside others, it may take only pages that cost few experts, or a quarter of what the longest has."""
-        if not self.decoding or self._cheap_pages >= self._kv.pages.count:
+        if not self._running() or self._cheap_pages >= self._kv.pages.count:
             return True
-        running = [[*each.context.pages, *each.context.window_pages] for each in self.decoding]
+        running = [[*each.context.pages, *each.context.window_pages] for each in self._running()]
         taken = set[int]().union(*running)
         wanted = len(taken) + self._kv.lacking(sequence.context, _first_room(sequence)) - len(taken & {*shared})
         return wanted <= max(self._cheap_pages, 5 * max(map(len, running)) // 4)

@@ -64,8 +64,9 @@ class Steering:
     def steer(self, scheduled: Scheduled) -> Scheduled:
         """The batch with what its steered sequences need. Others' batches stay as they are."""
         batch, admitted = scheduled.batch, scheduled.prefilling
-        if batch.prefill and admitted and (rules := self._outputs[admitted.sequence.number].rules):
-            batch = replace(batch, prefill=replace(batch.prefill, steer=rules.steer_chunk(batch.prefill)))
+        if admitted and (rules := self._outputs[admitted[0].sequence.number].rules):
+            (chunk,) = batch.prefill
+            batch = replace(batch, prefill=(replace(chunk, steer=rules.steer_chunk(chunk)),))
         if batch.decode and any(each.sampling.steered for each in scheduled.decoding):
             batch = replace(batch, decode=replace(batch.decode, steered=True))
             self._undrawn = replace(scheduled, batch=batch)

@@ -64,6 +64,15 @@ class Layout:
     def scored(self) -> bool:
         return self.pages_out and self.policy == "scored"
 
+    @property
+    def streamed(self) -> bool:
+        """Full attention reads the pages on the host too."""
+        return self.pages_out and self.policy == "exact"
+
+    @cached_property
+    def window_sizes(self) -> list[int]:
+        return sorted({window.size for window in self.windows})
+
     def overflows(self, end: int) -> bool:
         return pages_for(end) > self.pool_pages
 

@@ -54,7 +54,7 @@ class Storage:
             self._windows.append(WindowCache(records, self._window_table[:, each.group, : each.ring], each.size))
 
         windows = iter(self._windows)
-        streamed = self.host.pages if layout.pages_out and layout.policy == "exact" else None
+        streamed = self.host.pages if layout.streamed else None
         self.caches: list[Cache] = []
         for index, layer in enumerate(layout.shape.layers):
             if layer.window:

@@ -199,7 +199,8 @@ class _Planner:
         (weights, sizes), windows = _weight_bytes(scale, layout.shape), layout.sequence_pages - layout.table_length
         queries = max(layer.heads for layer in shape.layers) * shape.head_dim
         # Attention holds a row's queries, output and carried state; staged keys and page scores do not grow with it.
-        workspace = plan.chunk * (4 * queries + 10 * shape.hidden) * element + 64 * MIB * element
+        row = (4 * queries + 10 * shape.hidden) * element
+        workspace = plan.chunk * row + 64 * MIB * element
         if plan.ranks > 1:  # a rank's own float32 sum, and those of all ranks
             workspace += plan.chunk * (plan.ranks + 1) * shape.hidden * 4
         parts = {
@@ -221,7 +222,7 @@ class _Planner:
             return replace(plan, parts={}, host_parts=parts | host)
         if plan.ranks > 1:
             parts["collectives"] = COLLECTIVES
-        graphs = 64 * MIB + plan.step_rows * (12 * shape.vocab + 64 * queries)
+        graphs = 64 * MIB + max(plan.step_rows * (12 * shape.vocab + 64 * queries), 1024 * row + 48 * MIB)
         parts |= {"graphs": graphs, "CUDA context": CUDA_CONTEXT, "margin": MARGIN}
         if not (cached or plan.experts):
             return replace(plan, parts=parts, host_parts=host)

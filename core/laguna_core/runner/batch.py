@@ -72,10 +72,13 @@ class Decode:
 
 @dataclass(frozen=True)
 class Prefill:
+    """One chunk of one prompt."""
+
     block: Block
     last: bool = True  # of its prompt, so the token after it is wanted
     choosing: bool = False  # each layer chooses its resident pages by the chunk's queries
     steer: Steer | None = None
+    graphed: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ class Batch:
 
     commands: tuple[Command | Decode, ...] = ()
     decode: Decode | None = None
-    prefill: Prefill | None = None
+    prefill: tuple[Prefill, ...] = ()  # one pass; a chunk that chooses or is steered comes alone
     draw: tuple[Steer, ...] = ()  # for each block of the steered cycle that is running; it comes alone
 
 
@@ -110,7 +113,7 @@ class Misses:
 @dataclass(frozen=True)
 class Result:
     verified: tuple[Verified, ...] = ()  # for each block of the cycle
-    first_token: int | None = None  # after a prompt's last chunk
+    next_tokens: tuple[int, ...] = ()  # after each chunk, if any of them ends its prompt
     seconds: float = field(default=0.0, compare=False)
     typical: bool = field(default=False, compare=False)  # the time is that of a cycle, with no other work
     experts: Misses = field(default=Misses(), compare=False)

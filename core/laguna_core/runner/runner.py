@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -16,19 +16,19 @@ from laguna_core.kv.storage import Storage
 from laguna_core.model.forward import LayerHook, Target
 from laguna_core.platform.device import Timeline
 from laguna_core.platform.graphs import Graphs
-from laguna_core.platform.pinned import integers
 from laguna_core.runner.batch import Batch, Decode, Misses, Prefill, Result, Verified
-from laguna_core.runner.buffers import Buffers, control_of
+from laguna_core.runner.buffers import Buffers
+from laguna_core.runner.packing import GRAPH_ROWS, Packer, final_rows
 from laguna_core.runner.steering import Scores, Steering
 from laguna_core.settings import MAX_CONCURRENCY
 from laguna_core.speculate.dflash import DFlash
-from laguna_kernels.layout import COUNT, PAGE, START, Chunk, CycleBuffers, Rows, power_of_two
+from laguna_kernels.layout import MAX_CHUNKS, PAGE, CycleBuffers, Rows, power_of_two
 
 
 @dataclass(frozen=True)
 class _Launched:
     verified: Callable[[], tuple[Verified, ...]]
-    first_token: Tensor | None
+    next_tokens: Tensor | None
     began: float
     typical: bool
     scores: Scores = list
@@ -50,6 +50,8 @@ class Runner:
         self.steering = Steering(target, self._carry)
         self._scores: Scores = list  # of the latest chunk
         self._launched: deque[_Launched] = deque()
+        self.packer = Packer(storage.layout, len(storage.slots), self.ops.device)
+        self._next_tokens = torch.zeros(MAX_CHUNKS, dtype=torch.int32, device=self.ops.device)
         self._last_chunk = self._timeline.mark()
         self._ended = 0.0
 
@@ -70,30 +72,25 @@ class Runner:
                 self.storage.apply(command)
         if batch.decode or batch.prefill:
             verified = self.decode(batch.decode) if batch.decode else tuple
-            token = self.prefill(batch.prefill)[1] if batch.prefill else None
-            typical = (
-                all(isinstance(each, TableCommand) for each in batch.commands)
-                and token is None
-                and graphs == len(self.graphs or ())
-            )
-            self._launched.append(
-                _Launched(
-                    verified, token if batch.prefill and batch.prefill.last else None, began, typical, self._scores
-                )
-            )
+            tokens = self.prefill(*batch.prefill)[1] if batch.prefill else None
+            quick = all(isinstance(each, TableCommand) for each in batch.commands)
+            typical = quick and tokens is None and graphs == len(self.graphs or ())
+            wanted = tokens if any(chunk.last for chunk in batch.prefill) else None
+            self._launched.append(_Launched(verified, wanted, began, typical, self._scores))
         elif self.experts is not None:
             self.experts.hot_set.save(self.experts.uses)
 
     def result(self) -> Result:
         """The one host sync of a step. It does not wait for a chunk that more of its prompt follows."""
         launched = self._launched.popleft()
-        verified, token = launched.verified(), None if launched.first_token is None else int(launched.first_token)
+        verified = launched.verified()
+        tokens = () if launched.next_tokens is None else tuple(launched.next_tokens.tolist())
         scores = tuple(launched.scores())
         before, self._ended = self._ended, time.perf_counter()
         earlier, self.counts = self.counts, Misses(*self.experts.counts.tolist()) if self.experts else self.counts
         misses = self.counts.since(earlier)
         seconds = self._ended - max(launched.began, before)
-        return Result(verified, token, seconds, launched.typical, misses, scores)
+        return Result(verified, tokens, seconds, launched.typical, misses, scores)
 
     def wait(self) -> None:
         self._timeline.mark()()
@@ -155,42 +152,43 @@ class Runner:
             self.experts.publish_counts()
         return hidden
 
-    def prefill(self, chunk: Prefill) -> tuple[Tensor, Tensor]:
-        """Launches a chunk. Gives its hidden states and the token after it, on the device.
+    def prefill(self, *chunks: Prefill) -> tuple[Tensor | None, Tensor]:
+        """Launches one pass over the chunks. Gives its hidden states, unless a graph ran it, and each next token.
 
-        It waits only for the chunk before this one, so the host prepares the next while this one runs.
+        It waits only for the pass before this one, so the host prepares the next while this one runs.
         """
-        block, view, device = chunk.block, chunk.block.view, self.ops.device
-        control, sample = integers(control_of(block).tolist(), device)[None], integers([0], device)
-        rows = Rows(control, block.count, Chunk(view.slot, view.length, view.shift))
-        on_queries = partial(self.pager.choose_for_chunk, view, chunk.last) if chunk.choosing else None
-        with self.experts.prefilling(block.count, chunk.last) if self.experts else nullcontext():
-            hidden = self.forward(integers(block.tokens, device), rows, True, on_queries)
-            if chunk.steer is None:
-                self.ops.sample(self.target.logits(hidden[-1:]), _last(rows, 1), sample)
+        first, blocks, hidden = chunks[0], [chunk.block for chunk in chunks], None
+        on_queries = partial(self.pager.choose_for_chunk, first.block.view, first.last) if first.choosing else None
+
+        def work() -> Tensor:
+            hidden, out = self.forward(packed.tokens, packed.rows, True, on_queries), self._next_tokens
+            if first.steer is None:
+                self.ops.sample(self.target.logits(hidden.index_select(0, packed.ends)), packed.last, out)
             else:
-                self._scores = self.steering.chunk(hidden, _last(rows, 1), chunk.steer, sample)
+                self._scores = self.steering.chunk(hidden, packed.last, first.steer, out[:1])
+            return hidden
+
+        rows = sum(block.count for block in blocks)
+        with self.experts.prefilling(rows, chunks[-1].last) if self.experts else nullcontext(False) as streaming:
+            plain = first.graphed and not (streaming or first.choosing or first.steer)
+            room = self.packer.room_for(blocks) if plain and self.graphs is not None else None
+            packed = self.packer.pack(blocks, room)
+            if room is None or self.graphs is None:
+                hidden = work()
+            else:
+                self.graphs.run(room, work)
         before, self._last_chunk = self._last_chunk, self._timeline.mark()
         before()
-        return hidden, sample
+        return hidden, self._next_tokens[: len(chunks)]
 
     def forward(self, tokens: Tensor, rows: Rows, feeding: bool, on_queries: LayerHook | None = None) -> Tensor:
         residual, stack, windows = self.target.embed(tokens), self.target.stack, self.storage.drafter_caches
         if self.dflash is None or not feeding:
             return stack.forward(residual, rows, self.storage.caches, on_queries)
-        # The drafter's windows keep only the end of a chunk.
-        tapped = _last(rows, max(window.table.shape[1] for window in windows) * PAGE) if rows.prefill else rows
+        tapped = rows
+        if len(rows.chunks) == 1 and rows.total > GRAPH_ROWS[-1]:  # the drafter's windows keep only its end
+            tapped = final_rows(rows, max(window.table.shape[1] for window in windows) * PAGE)
         taps, on_output = self.dflash.tap(tapped.total)
         hidden = stack.forward(residual, rows, self.storage.caches, on_queries, on_output)
         self.dflash.extend(taps, tapped, windows)
         return hidden
-
-
-def _last(rows: Rows, count: int) -> Rows:
-    """The last rows of a chunk."""
-    assert rows.chunk is not None
-    skipped = max(rows.width - count, 0)
-    control = rows.control.clone()
-    control[:, START] += skipped
-    control[:, COUNT] -= skipped
-    return Rows(control, rows.width - skipped, replace(rows.chunk, start=rows.chunk.start + skipped))

@@ -14,14 +14,15 @@ from laguna_core.runner.batch import Batch, Block, Decode, Prefill
 from laguna_core.runner.buffers import Buffers
 from laguna_core.runner.runner import Runner
 from laguna_core.settings import MAX_DRAFT_TOKENS, Sampling
+from laguna_kernels.chunks import Room
 from laguna_kernels.layout import BLOCK, PAGE, power_of_two
 
 ROW_TILES = (1, 16, 32)  # a row count for each size of tile
 Work = Callable[[], object]
 
 
-def _block(rows: int, start: int = 0) -> Block:
-    return Block(View(0, start), Sampling(), (0,) * rows)
+def _block(rows: int) -> Block:
+    return Block(View(0, 0), Sampling(), (0,) * rows)
 
 
 def passes(runner: Runner, plan: Plan) -> list[Work]:
@@ -33,12 +34,12 @@ def passes(runner: Runner, plan: Plan) -> list[Work]:
         return partial(runner.run_cycle, buffers.device, Decode((), drafting=runner.dflash is not None))
 
     work = [cycle(rows) for rows in ROW_TILES if rows <= BLOCK * plan.slots]
-    work += [partial(runner.prefill, Prefill(block)) for block in (_block(3), _block(1, start=3))]
+    work.append(partial(runner.prefill, Prefill(_block(3))))
     return [*work, partial(_page, runner)] if runner.storage.layout.pages_out else work
 
 
 def captures(runner: Runner, plan: Plan, draft_tokens: int | None) -> list[Work]:
-    """A cycle of each size that decoding can ask for. The largest come first, and the rest reuse their memory."""
+    """A pass of each size that has a graph. The largest come first, and the rest reuse their memory."""
     scored, dflash = runner.storage.layout.scored, runner.dflash
     widest = 1 + (MAX_DRAFT_TOKENS if draft_tokens is None else draft_tokens)
     sizes = [
@@ -54,7 +55,15 @@ def captures(runner: Runner, plan: Plan, draft_tokens: int | None) -> list[Work]
     ]
     if scored and dflash:
         cycles.append(Decode((_block(min(dflash.shape.block, BLOCK)),), drafting=True, probing=True))
-    return [partial(runner.decode, cycle) for cycle in cycles]
+    # One real row serves for any size: the rest is padding.
+    prefills: list[Work] = [partial(_prefill, runner, room) for room in reversed(runner.packer.rooms)]
+    return prefills + [partial(runner.decode, cycle) for cycle in cycles]
+
+
+def _prefill(runner: Runner, room: Room) -> None:
+    rooms, runner.packer.rooms = runner.packer.rooms, [room]
+    runner.prefill(Prefill(_block(1), graphed=True))
+    runner.packer.rooms = rooms
 
 
 def warm_up(

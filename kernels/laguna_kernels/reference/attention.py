@@ -1,5 +1,7 @@
 """RoPE, cache writes and attention in plain torch."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -10,6 +12,7 @@ from laguna_kernels.layout import (
     SHIFT,
     START,
     Cache,
+    Chunk,
     Heads,
     PagedCache,
     Queries,
@@ -27,6 +30,16 @@ def decode_records(records: Tensor, dim: int) -> Tensor:
     """[..., record] to [..., 2, PAGE, dim]."""
     values, scales = split_records(records, dim)
     return values if scales is None else values * scales[..., None]
+
+
+def _sequences(rows: Rows) -> Iterator[tuple[int, int, int, int, slice]]:
+    """Slot, start, count, shift and rows of each sequence that has any."""
+    chunks = rows.chunks or [Chunk(*control) for control in rows.control[:, : SHIFT + 1].tolist()]
+    first = 0
+    for chunk in chunks:
+        if chunk.count:
+            yield chunk.slot, chunk.start, chunk.count, chunk.shift, slice(first, first + chunk.count)
+        first += chunk.count if rows.prefill else rows.width
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
@@ -111,34 +124,30 @@ class AttentionOps:
         queries = _rotate(queries, angles).to(self.dtype)
         kv = torch.stack((_rotate(keys, angles), values), 1)
 
-        window = None
-        if rows.chunk is not None and isinstance(cache, WindowCache) and heads.queries:
-            start = rows.chunk.start
-            earlier = _read_window(cache, rows.chunk.slot, window_start(start, cache.window), start, heads.dim)
-            window = torch.cat((earlier, kv.permute(2, 1, 0, 3).to(self.dtype)), 2)
-        for sequence, (slot, start, count, shift) in enumerate(rows.control[:, : SHIFT + 1].tolist()):
-            real = slice(sequence * rows.width, sequence * rows.width + count)
+        staged = []
+        for slot, start, count, shift, real in _sequences(rows):
+            if rows.prefill and isinstance(cache, WindowCache) and heads.queries:
+                earlier = _read_window(cache, slot, window_start(start, cache.window), start, heads.dim)
+                staged += [earlier, kv[real].permute(2, 1, 0, 3).to(self.dtype)]
             positions = torch.arange(start, start + count, device=self.device)
             _write(cache, slot, positions, shift, kv[real])
             if isinstance(cache, PagedCache) and cache.history is not None:
                 cache.history[slot, positions[-QUERY_HISTORY:] % QUERY_HISTORY] = queries[real][-QUERY_HISTORY:]
-        return Queries(queries, gates, window)
+        return Queries(queries, gates, torch.cat(staged, 2) if staged else None)
 
     def attend(self, queries: Queries, cache: Cache, rows: Rows) -> Tensor:
         out = torch.zeros_like(queries.values)
-        dim = out.shape[-1]
-        for sequence, (slot, start, count, shift) in enumerate(rows.control[:, : SHIFT + 1].tolist()):
-            if not count:
-                continue
+        dim, end = out.shape[-1], 0
+        for slot, start, count, shift, real in _sequences(rows):
             if isinstance(cache, PagedCache):
                 kv, window = _read_paged(cache, slot, shift, start + count, dim).to(self.dtype), None
             elif queries.window is not None:
-                kv, window = queries.window, cache.window
+                first, end = end, end + start + count - window_start(start, cache.window)
+                kv, window = queries.window[:, :, first:end], cache.window
             else:
                 kv, window = (
                     _read_window(cache, slot, max(start - cache.window + 1, 0), start + count, dim),
                     cache.window,
                 )
-            real = slice(sequence * rows.width, sequence * rows.width + count)
             out[real] = _attend(queries.values[real], kv, window)
         return (out * queries.gates[..., None]).to(self.dtype).flatten(1)

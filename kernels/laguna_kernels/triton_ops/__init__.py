@@ -18,6 +18,6 @@ from laguna_kernels.triton_ops.step_attention import attend_step
 
 class TritonOps(LinearOps, ExpertOps, NormOps, RopeOps, SamplingOps, PagingOps, ScoringOps, ChainOps, ExpertCacheOps):
     def attend(self, queries: Queries, cache: Cache, rows: Rows) -> Tensor:
-        if rows.chunk is None:
+        if not rows.prefill:
             return attend_step(self, queries, cache, rows)
-        return attend_chunk(self, queries, cache, rows.chunk)
+        return attend_chunk(self, queries, cache, rows)

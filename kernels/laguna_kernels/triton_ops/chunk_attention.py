@@ -11,13 +11,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from laguna_kernels.layout import PAGE, Cache, Chunk, Queries, WindowCache, window_start
+from laguna_kernels.layout import Cache, Queries, Rows, WindowCache
 from laguna_kernels.triton_ops import tiles
-from laguna_kernels.triton_ops.launch import Launcher, await_inputs, cdiv
+from laguna_kernels.triton_ops.launch import (
+    COUNT,
+    FIELDS,
+    FIRST,
+    LIMIT,
+    MAX_CHUNKS,
+    OFFSET,
+    ROW,
+    START,
+    Launcher,
+    await_inputs,
+    cdiv,
+)
 from laguna_kernels.triton_ops.records import HeadShape, stage
 from laguna_kernels.triton_ops.step_attention import LOG2_E, NO_KEY_YET
-
-SEGMENT = 16384
 
 
 class Buffers(NamedTuple):
@@ -61,12 +71,12 @@ def _take_keys(
     return peak, mass, total
 
 
-@triton.jit(do_not_specialize=["rows", "start", "limit", "resumes", "pauses"])
+@triton.jit(do_not_specialize=["resumes", "pauses"])
 def _attend_chunk(
-    buffers: Buffers, rows: int, start: int, limit: int, length: int, resumes: int, pauses: int, scale: float,
+    buffers: Buffers, table: tl.tensor, length: int, resumes: int, pauses: int, scale: float,
     HEADS: tl.constexpr, WINDOW: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Positions count from the first staged key: the chunk begins at `start`, and `limit` keys are staged."""
+    """Positions count from the first staged key: a chunk begins at `start`, and `limit` keys are staged."""
     GROUP: tl.constexpr = HEADS.group
     DIM: tl.constexpr = HEADS.dim
     ROWS: tl.constexpr = TILE.rows
@@ -74,9 +84,16 @@ def _attend_chunk(
     queries, gates, staged, out, totals, state = buffers
     await_inputs(OVERLAP)
     tile, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)  # the longest rows first
+    tiles = tl.cdiv(tl.load(table + tl.arange(0, MAX_CHUNKS) * FIELDS + COUNT) * GROUP, ROWS)
+    before = tl.cumsum(tiles, 0) <= tile
+    chunk = tl.sum(before.to(tl.int32))
+    if chunk == MAX_CHUNKS:
+        return
+    entry, tile = table + chunk * FIELDS, tile - tl.sum(tl.where(before, tiles, 0))
+    rows, start, limit = tl.load(entry + COUNT), tl.load(entry + START) - tl.load(entry + FIRST), tl.load(entry + LIMIT)
     pair, dim = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, DIM)[None, :]
     real, positions = pair < rows * GROUP, start + pair // GROUP
-    vector = (pair // GROUP * HEADS.kv + head) * GROUP + pair % GROUP
+    vector = ((tl.load(entry + ROW) + pair // GROUP) * HEADS.kv + head) * GROUP + pair % GROUP
     q = tl.load(queries + vector[:, None] * DIM + dim, real[:, None], 0.0)
     peak, mass = tl.full((ROWS,), NO_KEY_YET, tl.float32), tl.zeros((ROWS,), tl.float32)
     total = tl.zeros((ROWS, DIM), tl.float32)
@@ -85,7 +102,7 @@ def _attend_chunk(
         peak, mass = tl.load(state + vector * 2, carried, NO_KEY_YET), tl.load(state + vector * 2 + 1, carried, 0.0)
         total = tl.load(totals + vector[:, None] * DIM + dim, carried[:, None], 0.0)
 
-    keys = staged + head * 2 * length * DIM
+    keys = staged + (head * 2 * length + tl.load(entry + OFFSET)) * DIM
     values = keys + length * DIM
     earliest = start + tile * ROWS // GROUP
     end = tl.minimum(start + (tile * ROWS + ROWS - 1) // GROUP + 1, limit)
@@ -110,30 +127,21 @@ def _attend_chunk(
     tl.store(out + vector[:, None] * DIM + dim, gated.to(out.dtype.element_ty), real[:, None])
 
 
-def attend_chunk(ops: Launcher, queries: Queries, cache: Cache, chunk: Chunk) -> Tensor:
-    rows, heads, dim = queries.values.shape
-    kv, end = cache.records.shape[-2], chunk.start + rows
-    if isinstance(cache, WindowCache):
-        window, segments = cache.window, range(window_start(chunk.start, cache.window), end, end)
-    else:
-        window, segments = 0, range(chunk.shift if cache.streamed is None else 0, end, SEGMENT)
-    tile = tiles.chunk_attention_tile(ops.card, window)
-    out, totals, state = ops.empty(rows, heads * dim), None, None
+def attend_chunk(ops: Launcher, queries: Queries, cache: Cache, rows: Rows) -> Tensor:
+    total, heads, dim = queries.values.shape
+    kv, window = cache.records.shape[-2], cache.window if isinstance(cache, WindowCache) else 0
+    tile, segments = tiles.chunk_attention_tile(ops.card, window), rows.stagings[window]
+    out, totals, state = ops.empty(total, heads * dim), None, None
     if not window:
         # Always passed, so that one compiled kernel serves contexts of one segment and of many.
-        carried = rows * heads if len(segments) > 1 else 1
+        carried = total * heads if len(segments) > 1 else 1
         totals, state = ops.empty(carried, dim, dtype=torch.float32), ops.empty(carried, 2, dtype=torch.float32)
-    for first in segments:
-        last = min(first + segments.step, end)
-        staged = queries.window
-        if staged is None:
-            pages = range(first // PAGE, cdiv(last, PAGE))
-            staged = stage(ops, cache, chunk.slot, pages, chunk.shift // PAGE, len(pages) * PAGE, dim)
+    for number, staging in enumerate(segments):
+        staged = stage(ops, cache, staging, dim) if queries.window is None else queries.window
         ops.launch(
-            _attend_chunk, (cdiv(rows * heads // kv, tile.rows), kv),
-            Buffers(queries.values, queries.gates, staged, out, totals, state), rows, chunk.start - first,
-            last - first, staged.shape[2], int(first > segments.start), int(last < end), dim**-0.5 * LOG2_E,
-            HeadShape(kv, heads // kv, dim), window, tile,
-            num_warps=tile.warps, num_stages=tile.stages, overlap=False,
+            _attend_chunk, (cdiv(total * heads // kv, tile.rows) + staging.chunks - 1, kv),
+            Buffers(queries.values, queries.gates, staged, out, totals, state), staging.table, staging.positions,
+            int(number > 0), int(number + 1 < len(segments)), dim**-0.5 * LOG2_E,
+            HeadShape(kv, heads // kv, dim), window, tile, num_warps=tile.warps, num_stages=tile.stages, overlap=False,
         )  # fmt: skip
     return out

@@ -7,8 +7,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from laguna_kernels.layout import Cache, WindowCache
-from laguna_kernels.triton_ops.launch import PAGE, Launcher, await_inputs
+from laguna_kernels.layout import Cache, Staging, WindowCache
+from laguna_kernels.triton_ops.launch import (
+    COUNT,
+    FIELDS,
+    FIRST,
+    MAX_CHUNKS,
+    OFFSET,
+    PAGE,
+    PAGES,
+    SHIFT,
+    SLOT,
+    Launcher,
+    await_inputs,
+)
 
 
 class Resident(NamedTuple):
@@ -92,14 +104,22 @@ def load_vectors(record: tl.tensor, which: tl.tensor, DIM: tl.constexpr) -> tl.t
     return vectors
 
 
-@triton.jit(do_not_specialize=["slot", "first", "dropped"])
+@triton.jit
 def _stage(
-    out: tl.tensor, length: int, slot: int, first: int, dropped: int,
+    out: tl.tensor, length: int, table: tl.tensor,
     host: Streamed, cache: Resident, PLACE: tl.constexpr, DIM: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(OVERLAP)
     index, head, which = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    page = first + index
+    every = table + tl.arange(0, MAX_CHUNKS) * FIELDS
+    begun = (tl.load(every + COUNT) > 0) & (tl.load(every + OFFSET) <= index * PAGE)
+    entry = table + (tl.sum(begun.to(tl.int32)) - 1) * FIELDS
+    within = index - tl.load(entry + OFFSET) // PAGE
+    if within >= tl.load(entry + PAGES):
+        return
+    slot, page, dropped = tl.load(entry + SLOT), tl.load(entry + FIRST) // PAGE + within, 0
+    if PLACE.window == 0:
+        dropped = tl.load(entry + SHIFT) // PAGE
     record = resident_record(cache, PLACE, slot, head, tl.maximum(page, dropped), dropped)
     vectors = tl.zeros((PAGE, DIM), tl.float32)
     if host is None:
@@ -114,13 +134,12 @@ def _stage(
     tl.store(out + vector[:, None] * DIM + tl.arange(0, DIM)[None, :], vectors.to(out.dtype.element_ty))
 
 
-def stage(ops: Launcher, cache: Cache, slot: int, pages: range, dropped: int, length: int, dim: int) -> Tensor:
-    """Copies pages to the front of a new [kv heads, 2, length, dim], where attention reads them as plain rows."""
-    heads = cache.records.shape[-2]
+def stage(ops: Launcher, cache: Cache, staging: Staging, dim: int) -> Tensor:
+    """Copies each chunk's pages to a new [kv heads, 2, positions, dim], where attention reads them as plain rows."""
+    heads, length = cache.records.shape[-2], staging.positions
     out = torch.empty((heads, 2, length, dim), dtype=ops.dtype, device=ops.device)
-    if pages:
-        ops.launch(
-            _stage, (len(pages), heads, 2), out, length, slot, pages.start, dropped,
-            streamed(cache), *resident(cache), dim, overlap=False,
-        )  # fmt: skip
+    ops.launch(
+        _stage, (length // PAGE.value, heads, 2), out, length, staging.table, streamed(cache), *resident(cache), dim,
+        overlap=False,
+    )  # fmt: skip
     return out

@@ -7,11 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from laguna_kernels import layout
 from laguna_kernels.layout import Cache, Heads, PagedCache, Queries, Rows, WindowCache, power_of_two
 from laguna_kernels.triton_ops.launch import (
+    CHUNK,
     COUNT,
     FIELDS,
+    FIRST,
+    OFFSET,
     PAGE,
     QUERY_HISTORY,
     SHIFT,
@@ -19,7 +21,6 @@ from laguna_kernels.triton_ops.launch import (
     START,
     Launcher,
     await_inputs,
-    cdiv,
 )
 from laguna_kernels.triton_ops.norm import load_parts
 from laguna_kernels.triton_ops.records import HeadShape, Resident, record_scales, resident, resident_record, stage
@@ -56,9 +57,9 @@ def _angles(
     tl.store(out + row * 2 * HALF + HALF + index, tl.sin(angle) * factor, index < HALF)
 
 
-@triton.jit(do_not_specialize=["width", "window_first"])
+@triton.jit(do_not_specialize=["width"])
 def _store(
-    source: Projection, control: tl.tensor, width: int, out: Outputs, window_first: int, window_length: int,
+    source: Projection, control: tl.tensor, width: int, out: Outputs, staging: tl.tensor, window_length: int,
     cache: Resident, PLACE: tl.constexpr, HEADS: tl.constexpr, TERMS: tl.constexpr, VECTORS: tl.constexpr,
     HALF: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -110,7 +111,8 @@ def _store(
             index = position % QUERY_HISTORY * KV * GROUP + query_head
             tl.store(history + index * DIM + dim, rounded, is_query & (from_end <= QUERY_HISTORY))
         if out.window is not None:
-            index = (head * 2 + vector) * window_length + position - window_first
+            entry = staging + tl.load(control + CHUNK) * FIELDS
+            index = (head * 2 + vector) * window_length + tl.load(entry + OFFSET) + position - tl.load(entry + FIRST)
             tl.store(out.window + index * DIM + dim, rounded, vector < 2)
 
     index, kept = vector * PAGE + position % PAGE, vector < 2
@@ -138,16 +140,14 @@ class RopeOps(Launcher):
         queries = self.empty(total, heads.queries, heads.dim)
         gates = self.empty(total, heads.queries, dtype=torch.float32)
         history = cache.history if isinstance(cache, PagedCache) else None
-        window, first, length = None, 0, 0
-        if rows.chunk is not None and isinstance(cache, WindowCache) and group:
-            first = layout.window_start(rows.chunk.start, cache.window)
-            length = cdiv(rows.chunk.start + total - first, layout.PAGE) * layout.PAGE
-            pages = range(first // layout.PAGE, cdiv(rows.chunk.start, layout.PAGE))
-            window = stage(self, cache, rows.chunk.slot, pages, 0, length, heads.dim)
+        window, table, length = None, None, 0
+        if rows.prefill and isinstance(cache, WindowCache) and group:
+            (staging,) = rows.stagings[cache.window]
+            window, table, length = stage(self, cache, staging, heads.dim), staging.table, staging.positions
         source = Projection(parts, parts.stride(0), parts.stride(1), angles, heads.q_norm, heads.k_norm, heads.eps)
         out = Outputs(queries, gates, history, 0 if history is None else history.stride(0), window)
         self.launch(
-            _store, (total, heads.kv), source, rows.control, rows.width, out, first, length, *resident(cache),
+            _store, (total, heads.kv), source, rows.control, rows.width, out, table, length, *resident(cache),
             HeadShape(heads.kv, group, heads.dim), parts.shape[0], power_of_two(group + 2), heads.rotated // 2,
             num_warps=2 if rows.prefill else 8, overlap=not rows.prefill,
         )  # fmt: skip

@@ -23,7 +23,7 @@ class Chunks:
 
     def end(self, start: int, prompt_length: int) -> int:
         if start < self.pool:
-            return min(start - start % self.size + self.size, self.pool, prompt_length)
+            return min(start + self.size, self.pool, prompt_length)
         question = self.question(prompt_length)
         return prompt_length if start >= question else min(self.floor(start) + self.paged_size, question)
 

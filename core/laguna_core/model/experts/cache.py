@@ -125,8 +125,11 @@ class ExpertCache:
         self._pin(min(self.plan.host_rows_for(self.absent + 1) + PINNED_AHEAD, self.plan.on_host))
 
     @contextmanager
-    def prefilling(self, rows: int, last: bool) -> Iterator[None]:
-        """A long chunk needs nearly every expert, so the absent ones stream through a few borrowed rows."""
+    def prefilling(self, rows: int, last: bool) -> Iterator[bool]:
+        """A long chunk needs nearly every expert, so the absent ones stream through a few borrowed rows.
+
+        Gives whether they do.
+        """
         whole = self.plan.capacity(self._pages)
         if rows >= STREAM_FROM and whole < self.plan.count:
             self._copy_to_host(self.plan.count - whole)
@@ -136,7 +139,7 @@ class ExpertCache:
             first, size = self._row_offset(whole - 1), borrowed * self.plan.row_bytes
             self._stream = Stream(self.ops, self._tables, self._spans, self.plan.sizes, self.absent, first, size)
         try:
-            yield
+            yield self._stream is not None
         finally:
             self._stream = None
         if last and self.capacity < whole - LEAST_GROWTH:

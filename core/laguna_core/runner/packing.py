@@ -1,0 +1,82 @@
+"""A prefill pass's integers on the device: in fixed buffers where a graph replays the pass, and else in new ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from laguna_core.kv.layout import Layout
+from laguna_core.platform.pinned import host_bytes
+from laguna_core.runner.batch import Block
+from laguna_core.runner.buffers import control_of
+from laguna_kernels.chunks import Room, prefill_rows, staged_positions
+from laguna_kernels.layout import COUNT, FIELDS, MAX_CHUNKS, START, Chunk, Rows
+
+GRAPH_ROWS = (128, 256, 384, 512, 768, 1024)  # past these, launching takes less time than the pass
+GRAPH_POSITIONS = 8192
+ROWS_PER_CHUNK = 16  # on average, or there is no graph
+
+
+@dataclass(frozen=True)
+class Packed:
+    tokens: Tensor
+    rows: Rows
+    ends: Tensor  # each chunk's last row
+    last: Rows  # those rows, for sampling
+
+
+def chunk_of(block: Block) -> Chunk:
+    return Chunk(block.view.slot, block.view.length, block.count, block.view.shift)
+
+
+def most_staged(chunks: Sequence[Chunk], layout: Layout) -> int:
+    return max(staged_positions(chunks, window, layout.streamed) for window in (0, *layout.window_sizes))
+
+
+def final_rows(rows: Rows, count: int) -> Rows:
+    """Of a pass that has one chunk and no padding."""
+    (chunk,), skipped = rows.chunks, max(rows.total - count, 0)
+    return Rows(rows.control[skipped:], 1, (replace(chunk, start=chunk.start + skipped, count=chunk.count - skipped),))
+
+
+class Packer:
+    def __init__(self, layout: Layout, slots: int, device: torch.device) -> None:
+        self.rooms = [
+            Room(rows, min(rows // ROWS_PER_CHUNK, slots, MAX_CHUNKS), GRAPH_POSITIONS) for rows in GRAPH_ROWS
+        ]
+        self._layout = layout
+        self._device = device
+        self._fixed: dict[tuple[Room, str], Tensor] = {}
+
+    def room_for(self, blocks: Sequence[Block]) -> Room | None:
+        if most_staged([*map(chunk_of, blocks)], self._layout) > GRAPH_POSITIONS:
+            return None
+        rows = sum(block.count for block in blocks)
+        return next((room for room in self.rooms if rows <= room.rows and len(blocks) <= room.chunks), None)
+
+    def pack(self, blocks: Sequence[Block], room: Room | None) -> Packed:
+        layout, upload = self._layout, partial(self._upload, room)
+        rows = prefill_rows(
+            [*map(chunk_of, blocks)], layout.window_sizes, layout.streamed, partial(upload, "rows"), room
+        )
+        count, end = room.chunks if room else len(blocks), 0
+        integers = np.zeros(count * (FIELDS + 1) + rows.total, np.int32)
+        control, tokens, ends = np.split(integers, [count * FIELDS, count * FIELDS + rows.total])
+        for number, (block, last) in enumerate(zip(blocks, control.reshape(count, FIELDS), strict=False)):
+            tokens[end : (end := end + block.count)], last[:] = block.tokens, control_of(block)
+            last[START], last[COUNT], ends[number] = block.view.length + block.count - 1, 1, end - 1
+        controls, *rest = upload("tokens", integers).split([count * FIELDS, rows.total, count])
+        return Packed(rest[0], rows, rest[1], Rows(controls.view(count, FIELDS), 1))
+
+    def _upload(self, room: Room | None, name: str, values: np.ndarray) -> Tensor:
+        """Through pinned memory, or the copy could wait for everything that is queued."""
+        staged = host_bytes(values.nbytes, self._device).view(torch.int32).view(values.shape)
+        staged.numpy()[...] = values
+        if room is None:
+            return staged.to(self._device, non_blocking=True)
+        if (room, name) not in self._fixed:
+            self._fixed[room, name] = torch.empty_like(staged, device=self._device)
+        return self._fixed[room, name].copy_(staged, non_blocking=True)

@@ -1,0 +1,88 @@
+"""Lays the chunks of several prompts end to end as the rows of one prefill pass.
+
+Each chunk's keys are staged from a fixed position, so a row's result depends neither on where its chunk begins nor on
+what it is packed with. A long context is staged one segment at a time, which bounds the memory; it must be alone.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+from torch import Tensor
+
+from laguna_kernels.layout import (
+    CHUNK,
+    COUNT,
+    FIELDS,
+    MAX_CHUNKS,
+    PAGE,
+    SHIFT,
+    SLOT,
+    START,
+    Chunk,
+    Rows,
+    Staging,
+    window_start,
+)
+
+SEGMENT = 16384
+# Columns of `Staging.table`, after SLOT, START, COUNT and SHIFT: the chunk's first row; the position of its first
+# staged key, where that goes in the buffer, and how many are staged; and how many pages of them come from the cache.
+ROW, FIRST, OFFSET, LIMIT, PAGES = range(SHIFT + 1, SHIFT + 6)
+
+
+@dataclass(frozen=True)
+class Room:
+    """Fixed sizes, for a pass that a graph replays."""
+
+    rows: int
+    chunks: int
+    positions: int  # staged, for any one layer
+
+
+def _pages(positions: int) -> int:
+    return -(-positions // PAGE)
+
+
+def _first(chunk: Chunk, window: int, streamed: bool) -> int:
+    return window_start(chunk.start, window) if window else 0 if streamed else chunk.shift
+
+
+def staged_positions(chunks: Iterable[Chunk], window: int, streamed: bool) -> int:
+    return PAGE * sum(_pages(chunk.start + chunk.count - _first(chunk, window, streamed)) for chunk in chunks)
+
+
+def _table(chunks: Sequence[Chunk], window: int, streamed: bool, segment: int) -> tuple[np.ndarray, int]:
+    table, offset = np.zeros((MAX_CHUNKS, FIELDS), np.int32), 0
+    for entry, chunk, row in zip(table, chunks, accumulate((each.count for each in chunks), initial=0), strict=False):
+        first = _first(chunk, window, streamed) + segment * SEGMENT
+        limit = chunk.start + chunk.count - first
+        limit = limit if window else min(limit, SEGMENT)
+        pages = _pages(chunk.start - first if window else limit)  # a window's own keys come straight from the pass
+        entry[: PAGES + 1] = chunk.slot, chunk.start, chunk.count, chunk.shift, row, first, offset, limit, pages
+        offset += _pages(limit) * PAGE
+    return table, offset
+
+
+def prefill_rows(
+    chunks: Sequence[Chunk], windows: Iterable[int], streamed: bool, upload: Callable[[np.ndarray], Tensor],
+    room: Room | None = None,
+) -> Rows:  # fmt: skip
+    """`windows` are the model's, and `streamed` says that full attention reads host pages too."""
+    total = room.rows if room else sum(chunk.count for chunk in chunks)
+    control, row = np.zeros((total, FIELDS), np.int32), 0
+    for number, chunk in enumerate(chunks):
+        own, row = control[row : row + chunk.count], row + chunk.count
+        own[:, SLOT], own[:, SHIFT], own[:, CHUNK] = chunk.slot, chunk.shift, number
+        own[:, START], own[:, COUNT] = np.arange(chunk.start, chunk.start + chunk.count), np.arange(chunk.count, 0, -1)
+    segments = -(-staged_positions(chunks, 0, streamed) // SEGMENT)
+    assert segments == 1 or len(chunks) == 1
+    kinds = [*((window, 0) for window in windows), *((0, segment) for segment in range(segments))]
+    tables = [_table(chunks, window, streamed, segment) for window, segment in kinds]
+    uploaded = upload(np.concatenate([control, *(table for table, _ in tables)]))
+    stagings: dict[int, list[Staging]] = {}
+    for (window, _), (_, positions), table in zip(kinds, tables, uploaded[total:].split(MAX_CHUNKS), strict=True):
+        sizes = (room.positions, room.chunks) if room else (positions, len(chunks))
+        stagings.setdefault(window, []).append(Staging(table, *sizes))
+    return Rows(uploaded[:total], 1, tuple(chunks), stagings)

@@ -29,7 +29,7 @@ from laguna_core.platform.compiler import require_compiler
 from laguna_core.platform.graphs import Graphs
 from laguna_core.platform.group import Group
 from laguna_core.runner.runner import Runner
-from laguna_core.runner.warmup import warm_up
+from laguna_core.runner.warmup import Work, warm_up
 from laguna_core.speculate.dflash import DFlash
 from laguna_kernels.ops import Ops
 from laguna_kernels.reference import ReferenceOps
@@ -83,7 +83,7 @@ def build_runner(
     return runner
 
 
-def _triton(device: torch.device) -> tuple[Ops, Callable[[Callable[[], object]], None]]:
+def _triton(device: torch.device) -> tuple[Ops, Callable[[Work, Work], None]]:
     try:
         from laguna_kernels.triton_ops import TritonOps
         from laguna_kernels.triton_ops.tiles import Card

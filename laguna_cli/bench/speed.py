@@ -16,7 +16,14 @@ from laguna_cli.startup import announce, start
 from laguna_cli.terminal import printable, stderr_console, stdout_console
 from laguna_core.bench.profile import Line, measure_ceilings
 from laguna_core.bench.routing import skewed
-from laguna_core.bench.speed import ContextResult, first_tokens_ms, measure_batch, measure_context, profile_context
+from laguna_core.bench.speed import (
+    ContextResult,
+    first_tokens_ms,
+    measure_batch,
+    measure_context,
+    measure_rows,
+    profile_context,
+)
 from laguna_core.errors import EngineError, UsageError
 from laguna_core.load import Setup, prepare, prepare_synthetic
 from laguna_core.platform.device import choose_device, device_name, link_bandwidth, release_cache
@@ -25,6 +32,8 @@ from laguna_core.settings import Sampling, Settings
 GPU_CONTEXTS = tuple(1024 * size for size in (1, 4, 8, 16, 32, 128, 256))
 GPU_BATCHES = (1, 4, 8, 16, 32)
 BATCH_CONTEXT = 1024
+ROW_FILES = ((600, 150, 8), (96, 300, 256))  # rows, and the tokens of each prompt and reply
+ROW_CONCURRENCY = 32  # as in `laguna run`
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,7 @@ class Work:
     sampling: Sampling
     profile: bool
     routings: tuple[str, ...] = ("uniform",)
+    rows: bool = False
 
 
 def run_speed(settings: Settings, work: Work, as_json: bool) -> None:
@@ -49,7 +59,9 @@ def run_speed(settings: Settings, work: Work, as_json: bool) -> None:
     ceilings = measure_ceilings(device) if work.profile else None
     link = link_bandwidth(device)[0] if on_gpu else None
     release_cache()
-    setup = (prepare_synthetic if work.synthetic else prepare)(replace(settings, concurrency=max(batches, default=1)))
+    setup = (prepare_synthetic if work.synthetic else prepare)(
+        replace(settings, concurrency=max((*batches, ROW_CONCURRENCY if work.rows else 1)))
+    )
     tokens = work.tokens or (256 if on_gpu else 32)
     contexts = _contexts(setup, work.contexts, tokens)
     announce(setup)
@@ -66,6 +78,7 @@ def run_speed(settings: Settings, work: Work, as_json: bool) -> None:
     for size in batches:
         stderr_console().print(f"Timing {size} at once", style="dim")
         throughput.append(measure_batch(engine, size, BATCH_CONTEXT, work.sampling))
+    report["rows"] = [asdict(measure_rows(engine, *each, work.sampling)) for each in ROW_FILES if work.rows]
     if ceilings is not None:
         report["ceilings"] = asdict(ceilings)
         for context in contexts:
@@ -133,6 +146,11 @@ def _print(report: dict[str, Any], results: Sequence[ContextResult], profiles: d
         "Several sequences at 1K, plain decode",
         ("concurrency", "running", "step ms", "total tok/s"),
         map(_throughput, report["concurrency"]),
+    )
+    print_table(
+        "A file of prompts",
+        ("rows", "prompt", "reply", "running", "rows/s", "reply tok/s"),
+        ([f"{value:,.0f}" for value in each.values()] for each in report["rows"]),
     )
     for name, lines in profiles.items():
         total = Line("total", sum(line.calls for line in lines), bytes=sum(line.bytes for line in lines))

@@ -13,7 +13,16 @@ from laguna_core.settings import KV_POLICIES, Sampling, Settings
 
 GROUPS = (*KV_POLICIES, "lookahead", "precision")
 SUITES = ("passcodes", "coding")
-SPEED_ONLY = ("--synthetic", "--concurrency", "--tokens", "--temperature", "--profile", "--draft-tokens", "--routing")
+SPEED_ONLY = (
+    "--synthetic",
+    "--concurrency",
+    "--tokens",
+    "--temperature",
+    "--profile",
+    "--draft-tokens",
+    "--routing",
+    "--rows",
+)
 RECALL_ONLY = ("--compare", "--tasks", "--resident", "--seed")
 
 
@@ -106,12 +115,13 @@ def _refuse(names: tuple[str, ...], reason: str) -> None:
     help="How --synthetic spreads tokens over the experts. uniform is the worst case for a card that lacks some; "
     "skewed simulates the real model.",
 )  # fmt: skip
+@click.option("--rows", is_flag=True, help="Also time two files of short prompts, as `laguna run` works through them.")
 @click.option("--profile", is_flag=True, help="Show where a step, a cycle and a prefill chunk spend their time (GPU).")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @model_options
 def command(
     settings: Settings, synthetic: bool, contexts: tuple[int, ...] | None, batches: tuple[int, ...] | None,
-    tokens: int | None, temperature: float, profile: bool, as_json: bool, routing: str,
+    tokens: int | None, temperature: float, profile: bool, as_json: bool, routing: str, rows: bool,
     recall: bool, groups: tuple[str, ...], suites: tuple[str, ...], percents: tuple[float, ...] | None, seed: int,
     agent: bool, turns: int | None, added: int | None,
 ) -> None:  # fmt: skip
@@ -139,7 +149,7 @@ def command(
     from laguna_cli.bench.speed import Work, run_speed
 
     routings = ("uniform", "skewed") if routing == "both" else (routing,)
-    work = Work(synthetic, contexts, batches, tokens, Sampling(temperature, top_k=20), profile, routings)
+    work = Work(synthetic, contexts, batches, tokens, Sampling(temperature, top_k=20), profile, routings, rows)
     run_speed(settings, work, as_json)
 
 

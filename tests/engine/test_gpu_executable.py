@@ -5,6 +5,7 @@ import random
 import shutil
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -38,12 +39,12 @@ def used_vram(pid):
     return int(used.get(str(pid), 0)) * MIB
 
 
-def watched_run(user, rows, *flags):  # noqa: F811
+def watched_run(user, rows, *flags, name="run"):  # noqa: F811
     """The results, and samples of what the driver counts for the process, its RAM, and the output's size."""
-    source, output = user.folder / "in.jsonl", user.folder / "out.jsonl"
+    source, output = user.folder / f"{name}-in.jsonl", user.folder / f"{name}-out.jsonl"
     source.write_text("".join(json.dumps(row) + "\n" for row in rows))
     samples = []
-    with (user.folder / "stderr").open("w+") as log:
+    with (user.folder / f"{name}.log").open("w+") as log:
         command = [*user.command, "run", str(source), "-o", str(output), *flags]
         process = psutil.Popen(command, env=user.env, stderr=log)
         while process.poll() is None:
@@ -68,16 +69,22 @@ def test_chat(user, xs):  # noqa: F811
     assert "cached" in terminal.text and all(answer for _, answer in user.turns())
 
 
-def test_256k_tokens_on_a_24_gb_card(user, xs):  # noqa: F811
+def test_256k_exact_tokens_on_24_and_12_gb_cards(user, xs):  # noqa: F811
     row = {"prompt_token_ids": random_tokens(261_000, vocab=XS.shape.vocab), "max_tokens": 1000, "ignore_eos": True}
-    flags = (*xs, "--vram", "24GiB")
-    (result,), samples = watched_run(user, [row], *flags)
-    vram, ram = (max(sample[part] for sample in samples) for part in (0, 1))
-    print(f"peak VRAM {vram / GIB:.2f} GiB, peak RAM {ram / GIB:.2f} GiB", result["stats"])
-    assert "balanced weights" in (user.folder / "stderr").read_text()
-    assert result["usage"]["completion_tokens"] == 1000 and result["stats"]["paged"]
-    assert result["stats"]["resident_tokens"] > 16384 - 64
-    assert 20 * GIB < vram < 23 * GIB
+
+    def run(card):
+        flags = (*xs, "--vram", f"{card}GiB", "--ram", "32GiB", "--token-ids", "--seed", "1")
+        (result,), samples = watched_run(user, [row], *flags, name=str(card))
+        vram, ram = (max(sample[part] for sample in samples) for part in (0, 1))
+        print(f"{card} GiB: peak VRAM {vram / GIB:.2f} GiB, peak RAM {ram / GIB:.2f} GiB", result["stats"])
+        assert "balanced weights" in (user.folder / f"{card}.log").read_text()
+        assert not result["stats"]["paged"] and result["stats"]["expert_miss_rate"] > 0
+        assert (card - 3) * GIB < vram <= (card - 1) * GIB
+        return result["token_ids"]
+
+    with ThreadPoolExecutor() as pool:
+        large, small = pool.map(run, (24, 12))
+    assert large == small and len(large) == 1000
 
 
 def test_a_mixed_batch_on_a_24_gb_card_does_not_grow(user, xs):  # noqa: F811
@@ -90,7 +97,7 @@ def test_a_mixed_batch_on_a_24_gb_card_does_not_grow(user, xs):  # noqa: F811
         rows.append(row | {"max_tokens": chance.choice((1, 4, 8, 16, 24)), "temperature": number % 2})
     results, samples = watched_run(user, rows, *xs, "--vram", "24GiB")
     assert [result["line"] for result in results] == list(range(1, 2001))
-    assert sum(result["stats"]["paged"] for result in results) == 4
+    assert not any(result["stats"]["paged"] for result in results)
     assert sum(result["usage"]["cached_tokens"] > 0 for result in results) > 150
     half = samples[-1][2] // 2
     early, late = (max(vram for vram, _, size in samples if (size > half) == second) for second in (False, True))

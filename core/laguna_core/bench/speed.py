@@ -64,6 +64,16 @@ class BatchResult:
     decode_tok_s: float  # in total, plain decode
 
 
+@dataclass(frozen=True)
+class RowsResult:
+    rows: int
+    prompt_tokens: int
+    reply_tokens: int
+    most_running: int
+    rows_s: float
+    reply_tok_s: float
+
+
 @contextmanager
 def drafting(engine: Engine, drafts: int | None, always: bool = False) -> Iterator[None]:
     before = engine.tune(draft_tokens=drafts, always_draft=always)
@@ -191,6 +201,21 @@ def measure_batch(engine: Engine, concurrency: int, context: int, sampling: Samp
     return BatchResult(concurrency, running, median(timings), 1000 * running / median(timings))
 
 
+def measure_rows(engine: Engine, rows: int, prompt: int, reply: int, sampling: Sampling) -> RowsResult:
+    """A whole file of different prompts, from the first request to the last token, with the default drafting."""
+    sampling, running = replace(sampling, max_tokens=reply, ignore_eos=True, seed=0), 0
+    requests = [Request(Prompt(code_tokens(engine.setup, prompt, 1000 + row)), sampling) for row in range(rows)]
+    began = time.perf_counter()
+    for request in requests:
+        engine.submit(request)
+    while engine.busy:
+        running = max(running, sum(isinstance(event, Generated) for event in engine.step()))
+    if engine.fault is not None:
+        raise engine.fault
+    seconds = time.perf_counter() - began
+    return RowsResult(rows, prompt, reply, running, rows / seconds, rows * reply / seconds)
+
+
 def profile_context(engine: Engine, context: int, ceilings: Ceilings) -> dict[str, list[Line]]:
     """Profiles a plain step, a cycle and a prefill chunk, none of which commits anything; or a page turn."""
     setup, runner, kept = engine.setup, engine.runner, engine.open_context()
@@ -211,7 +236,7 @@ def profile_context(engine: Engine, context: int, ceilings: Ceilings) -> dict[st
     passes: dict[str, Callable[[], object]] = {
         "decode step": lambda: cycle(plain, False),
         "cycle of 8 rows": lambda: cycle(eight, runner.dflash is not None),
-        f"prefill of {len(chunk):,} tokens": lambda: int(runner.prefill(earlier)[1]),
+        f"prefill of {len(chunk):,} tokens": lambda: runner.prefill(earlier)[1].tolist(),
     }
     profiles = {f"{name}, context {context:,}": profile_pass(engine, run, ceilings) for name, run in passes.items()}
     engine.close_context(kept)

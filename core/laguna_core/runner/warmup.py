@@ -1,5 +1,6 @@
 """Compiles every kernel and captures every graph before the first request, so that replies neither stall nor grow."""
 
+import threading
 from collections.abc import Callable
 from functools import partial
 
@@ -67,20 +68,25 @@ def _prefill(runner: Runner, room: Room) -> None:
 
 
 def warm_up(
-    runner: Runner, plan: Plan, draft_tokens: int | None, precompile: Callable[[Work], None], on_progress: OnProgress
+    runner: Runner,
+    plan: Plan,
+    draft_tokens: int | None,
+    precompile: Callable[[Work, Work], None],
+    on_progress: OnProgress,
 ) -> None:
-    kv, label = KVManager(runner.storage.layout, 1, plan.pages, 0), "kernels (slow only the first time)"
+    kv = KVManager(runner.storage.layout, 1, plan.pages, 0)
     kv.allocate(Context(), PAGE, PAGE)
     Runner.launch(runner, Batch(tuple(kv.take_commands())))  # every rank warms up by itself
     work = passes(runner, plan)
-    on_progress(Progress("compile", label, 0, None))
-    precompile(lambda: [each() for each in work])
+    first = threading.Semaphore()
+    compiling = Progress("compile", "kernels (slow only the first time)", 0, None)
+    precompile(lambda: [each() for each in work], lambda: first.acquire(blocking=False) and on_progress(compiling))
     if runner.graphs is not None:
         work += captures(runner, plan, draft_tokens)
     for done, each in enumerate(work, 1):
         each()
         runner.wait()
-        on_progress(Progress("compile", label, done, len(work)))
+        on_progress(Progress("load", "kernels", done, len(work)))
     # torch keeps this block and cuts prefill's temporaries from it, instead of asking the driver for each new size.
     torch.empty(plan.parts["workspace"], dtype=torch.uint8, device=runner.ops.device)
     runner.storage.checkpoint_buffers.expect()

@@ -50,14 +50,18 @@ class Launcher:
         options |= {"OVERLAP": overlap, "launch_pdl": overlap, "enable_fp_fusion": True}
         return kernel.run(*args, grid=grid, warmup=self._compile_only, **options)
 
-    def precompile(self, work: Callable[[], object]) -> None:
-        """Compiles the kernels that `work` launches, several at a time, and runs none of them."""
-        self._compile_only = True
+    def precompile(self, work: Callable[[], object], on_built: Callable[[], object]) -> None:
+        """Compiles the kernels that `work` launches, several at a time, and runs none of them.
+
+        `on_built` is called, on any thread, for each that Triton's cache did not have.
+        """
+        knobs, self._compile_only = triton.knobs.compilation, True
+        before, knobs.listener = knobs.listener, lambda cache_hit, **_: cache_hit or on_built()
         try:
             with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, triton.AsyncCompileMode(pool):
                 work()
         finally:
-            self._compile_only = False
+            self._compile_only, knobs.listener = False, before
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)

@@ -17,7 +17,7 @@ from laguna_core.platform.pinned import HUGE_PAGE
 from laguna_core.settings import MIN_KV_POOL, WEIGHT_LEVELS, Settings
 from laguna_kernels.layout import PAGE
 
-MARGIN = 96 * MIB
+MARGIN = 128 * MIB
 COLLECTIVES = 384 * MIB  # an allowance for NCCL's code and buffers
 HOST_RUNTIME = 2 * GIB  # Python, torch and the buffers of loading
 GOOD_POOL = 16384  # a level leaves room when this much of the context stays on the GPU

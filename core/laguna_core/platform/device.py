@@ -19,7 +19,7 @@ from laguna_core.platform.pinned import release_idle
 
 MIB, GIB = 1 << 20, 1 << 30
 CUDA_CONTEXT = 640 * MIB  # with the kernels' code
-OUTSIDE_TORCH = 112 * MIB  # the graphs themselves, and half of the plan's margin
+OUTSIDE_TORCH = 144 * MIB  # the graphs themselves, and part of the plan's margin
 KERNEL_CODE = 160 * MIB  # the part of the CUDA context that is loaded after the free memory is read
 
 

@@ -68,19 +68,23 @@ def build_runner(
         ops, precompile = _triton(device)
         graphs = Graphs() if setup.settings.graphs and setup.has_card_each else None
         runner = _runner(setup, ops, *sources, group, graphs, on_progress, kind)
+        _warm_up(runner, setup, precompile, on_progress)
     except torch.OutOfMemoryError as error:
         raise MachineError(
             "The GPU ran out of memory while loading; another program may have taken some since the plan was made. "
             "Run `laguna doctor` to see who holds it, or plan for less with --vram."
         ) from error
+    return runner
+
+
+def _warm_up(runner: Runner, setup: Setup, precompile: Callable[[Work, Work], None], on_progress: OnProgress) -> None:
     try:
         warm_up(runner, setup.plan, setup.settings.draft_tokens, precompile, on_progress)
-    except LagunaError:
+    except (LagunaError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # Triton, ptxas and the C compiler each fail in their own way
         cause = str(error).strip().rpartition("\n")[2]
         raise MachineError(f"The GPU kernels could not be built: {cause}\nRun `laguna doctor` for the fix.") from error
-    return runner
 
 
 def _triton(device: torch.device) -> tuple[Ops, Callable[[Work, Work], None]]:

@@ -222,7 +222,7 @@ class _Planner:
             return replace(plan, parts={}, host_parts=parts | host)
         if plan.ranks > 1:
             parts["collectives"] = COLLECTIVES
-        graphs = 64 * MIB + max(plan.step_rows * (12 * shape.vocab + 64 * queries), 1024 * row + 48 * MIB)
+        graphs = 64 * MIB + max(plan.step_rows * (12 * shape.vocab + 64 * queries), 1024 * row + 128 * MIB)
         parts |= {"graphs": graphs, "CUDA context": CUDA_CONTEXT, "margin": MARGIN}
         if not (cached or plan.experts):
             return replace(plan, parts=parts, host_parts=host)

@@ -234,6 +234,13 @@ def _gather(callback: Callback, flags: tuple[Callable[[Callback], Callback], ...
     return command
 
 
+server_option = click.option(
+    "--server/--no-server",
+    default=True,
+    help="Use your running `laguna serve` if it has the same model flags, and load nothing. On by default.",
+)
+
+
 def model_options(callback: Callback) -> Callback:
     """Add the model and memory flags; the command receives `settings: Settings`."""
     return _gather(callback, _MODEL_FLAGS, Settings, "settings")

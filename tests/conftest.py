@@ -13,6 +13,7 @@ if not torch.cuda.is_available():
 
 # No test may see the defaults of whoever runs it.
 os.environ["XDG_CONFIG_HOME"] = str(Path(__file__).parent / "no-config")
+os.environ["XDG_STATE_HOME"] = os.environ["XDG_CONFIG_HOME"]  # nor their server
 for _name in [name for name in os.environ if name.startswith("LAGUNA_")]:
     del os.environ[_name]
 

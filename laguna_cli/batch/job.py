@@ -25,6 +25,7 @@ from laguna_cli.batch.source import open_input
 from laguna_cli.batch.store import ResultFile
 from laguna_cli.batch.worklist import Worklist
 from laguna_cli.options import SamplingChoices, quiet
+from laguna_cli.remote.client import RemoteEngine, find_server
 from laguna_cli.terminal import printable, stderr_console
 from laguna_core.errors import UsageError
 from laguna_core.settings import Settings
@@ -50,6 +51,7 @@ class BatchOptions:
     template: str | None
     column: str | None
     input_format: str | None
+    server: bool
 
     @property
     def prompter(self) -> Prompter | None:
@@ -127,6 +129,11 @@ def _show_first(work: Worklist, setup: Setup) -> None:
 
 def _prepare(options: BatchOptions, settings: Settings, stack: ExitStack) -> tuple[Setup, Callable[[Setup], Answerer]]:
     """The setup, announced, and the function that loads it: in this process, or in workers that end with `stack`."""
+    use = options.server and options.replicas is None
+    if options.ray is None and (remote := find_server(settings, "run", use)):
+        stack.callback(remote.close)
+        startup.announce(remote.setup)
+        return remote.setup, lambda setup: remote
     if options.replicas is None:
         from laguna_core.load import prepare
 
@@ -155,7 +162,9 @@ def _answer(
     meter = Meter(stderr_console(), work.kept, work.rows, quiet())
     try:
         # The rows that wait in the engine's queue let it see which prefixes are worth keeping.
-        Runner(engine, 2 * concurrency, form, output, meter).run(work)
+        # A server's queue is left short, since other clients would wait behind it.
+        ahead = min(concurrency, engine.setup.plan.slots) if isinstance(engine, RemoteEngine) else 2 * concurrency
+        Runner(engine, ahead, form, output, meter).run(work)
     except BaseException as error:
         if not isinstance(error, BrokenPipeError):
             _say(meter.summary())

@@ -19,6 +19,7 @@ from laguna_cli.chat.transcript import Transcript, Turn
 from laguna_cli.defaults import is_default
 from laguna_cli.main import INTERRUPTED
 from laguna_cli.options import SamplingChoices, quiet
+from laguna_cli.remote.client import find_server
 from laguna_cli.startup import announce, start
 from laguna_core.errors import EngineError, MachineError, UsageError
 from laguna_core.settings import Settings
@@ -37,6 +38,7 @@ class ChatFlags:
     save_kv: bool = False
     stop_loops: bool | None = None
     stdin: bool = True
+    server: bool = True
 
 
 def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: SamplingChoices) -> int:
@@ -60,7 +62,8 @@ def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: Sa
 
     from laguna_core.load import prepare
 
-    setup = prepare(settings)
+    remote = find_server(settings, "chat", use=flags.server and not flags.save_kv)  # a server keeps its KV to itself
+    setup = remote.setup if remote else prepare(settings)
     announce(setup)
     display = Display(setup, flags.show_reasoning, messages.quiet)
     # At the prompt, /compact or /undo can mend a history that is too long.
@@ -69,7 +72,7 @@ def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: Sa
     if files.texts:
         display.note(f"{files.summary(len(setup.codec.encode(files.text)))}.")
     with keys_held(display.err, pastes=True) if interactive else nullcontext():
-        session = Session(start(setup), transcript, overrides, file if flags.save else None, display.warn)
+        session = Session(remote or start(setup), transcript, overrides, file if flags.save else None, display.warn)
         kv_state.restore(session, display, file)
     session.attached = [files.text] if files.texts else []
     return _hold(session, display, flags, None if interactive else message)

@@ -13,6 +13,7 @@ from laguna_cli.chat.files import Attachment
 from laguna_cli.chat.store import ChatFile
 from laguna_cli.chat.stream import Stream, View
 from laguna_cli.chat.transcript import Reply, Transcript, Turn
+from laguna_cli.remote.client import RemoteEngine
 from laguna_core.errors import ContextError, LagunaError, UsageError
 from laguna_core.events import Finished, Stats
 from laguna_core.settings import Sampling
@@ -21,6 +22,7 @@ from laguna_core.text.reply import continuation
 if TYPE_CHECKING:
     from laguna_core.engine import Engine
     from laguna_core.engine.saved import Restored
+    from laguna_core.kv.context import Context
     from laguna_core.load import Setup
     from laguna_core.text.codec import Prompt
 
@@ -60,7 +62,7 @@ class Session:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: Engine | RemoteEngine,
         transcript: Transcript,
         overrides: Overrides,
         file: ChatFile | None,
@@ -74,7 +76,7 @@ class Session:
         self._warn = warn
         self.take_engine(engine)
 
-    def take_engine(self, engine: Engine) -> None:
+    def take_engine(self, engine: Engine | RemoteEngine) -> None:
         self._engine, self.setup = engine, engine.setup
         self._context = engine.open_context()
         self._ids: tuple[int, ...] = ()  # the latest prompt and reply, as the KV context holds them
@@ -183,13 +185,13 @@ class Session:
 
         if not self.reusable_tokens():
             raise UsageError("This chat has no KV state yet. Get a reply first.")
-        return save_context(self._engine, self._context, path, self._ids)
+        return save_context(*self._own_kv(), path, self._ids)
 
     def restore_kv(self, path: Path) -> Restored:
         """Raises LagunaError when the file cannot be used."""
         from laguna_core.engine.saved import restore_context
 
-        restored = restore_context(self._engine, self._context, path)
+        restored = restore_context(*self._own_kv(), path)
         self._ids = restored.ids
         return restored
 
@@ -199,7 +201,12 @@ class Session:
 
         if not self.transcript.turns:
             return 0
-        return common_length(self._context.tokens, list(self.prompt_for(self.turns_with("")).token_ids))
+        return common_length(self._own_kv()[1].tokens, list(self.prompt_for(self.turns_with("")).token_ids))
+
+    def _own_kv(self) -> tuple[Engine, Context]:
+        if isinstance(self._engine, RemoteEngine) or self._context is None:
+            raise UsageError("A chat through the server has no KV state of its own. For one, start with --no-server.")
+        return self._engine, self._context
 
     def _unanswered(self) -> list[Turn]:
         if len(self.transcript.turns) == self.transcript.summarised:

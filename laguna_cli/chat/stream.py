@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from laguna_core.events import Event, Finished, Generated, Stats
 
 if TYPE_CHECKING:
+    from laguna_cli.remote.client import RemoteEngine
     from laguna_core.engine import Engine, Request
 
 FRAME_SECONDS = 0.04
@@ -36,7 +37,7 @@ class Stream:
     Ctrl-C cancels the reply. SIGTERM, SIGHUP and a failure of the view do too, and take their usual course on exit.
     """
 
-    def __init__(self, engine: Engine, view: View) -> None:
+    def __init__(self, engine: Engine | RemoteEngine, view: View) -> None:
         self._engine, self._view = engine, view
         self._pieces: list[Generated] = []
         self._unshown: deque[Event] = deque()

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from laguna_cli.commands.chats import complete_name
-from laguna_cli.options import TEXT, SamplingChoices, model_options, sampling_options
+from laguna_cli.options import TEXT, SamplingChoices, model_options, sampling_options, server_option
 from laguna_core.settings import Settings
 
 
@@ -45,6 +45,7 @@ from laguna_core.settings import Settings
     help="Add piped input to the message. On by default; turn it off inside a `while read` loop.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the reply as one JSON object.")
+@server_option
 @model_options
 @sampling_options
 def command(prompt: str | None, settings: Settings, choices: SamplingChoices, **flags: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from laguna_cli.options import TEXT, SamplingChoices, model_options, sampling_options
+from laguna_cli.options import TEXT, SamplingChoices, model_options, sampling_options, server_option
 from laguna_core.errors import UsageError
 from laguna_core.settings import Settings
 
@@ -57,6 +57,7 @@ MAX_REPLICAS = 256
     help="Put the replicas on this Ray cluster: HOST:PORT or auto. Without it they run on this machine.",
 )
 @click.option("--token-ids", is_flag=True, help="Add the generated token ids to each result.")
+@server_option
 @model_options
 @sampling_options
 def command(settings: Settings, choices: SamplingChoices, concurrency: int, **flags: Any) -> None:

@@ -163,7 +163,7 @@ def test_a_real_models_reply_equals_runs(tmp_path):
     flags = ["-m", "smol-135m", "--device", "cpu", "--max-context", "256"]
     messages, sampling = [{"role": "user", "content": "Name a city."}], {"temperature": 0.9, "seed": 5}
     row = json.dumps({"messages": messages, "max_tokens": 8, **sampling})
-    expected = json.loads(CliRunner().invoke(main, ["run", "-", *flags], input=row).stdout)["text"]
+    expected = json.loads(CliRunner().invoke(main, ["run", "-", "--no-server", *flags], input=row).stdout)["text"]
     with serving(tmp_path, *flags, "--concurrency", 1) as server:
         ours, theirs = clients(server.url)
         chat = ours.chat.completions.create(model="m", messages=messages, max_tokens=8, stream=True, **sampling)

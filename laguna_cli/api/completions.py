@@ -19,7 +19,7 @@ from laguna_cli.api.exchange import (
 )  # fmt: skip
 from laguna_cli.api.failures import Failure
 from laguna_cli.api.fields import UnsupportedError
-from laguna_cli.api.openai import chat_completion
+from laguna_cli.api.openai import chat_completion, usage
 from laguna_cli.api.toolbox import Toolbox, call_id, free_text, sent_back
 from laguna_core.events import ToolCall
 
@@ -176,5 +176,4 @@ def _reason(ending: Ending) -> str:
 
 
 def _usage(ending: Ending) -> Json:
-    usage = chat_completion(ending.reply, "", "")["usage"]
-    return usage | {"completion_tokens_details": {"reasoning_tokens": ending.reasoning_tokens}}
+    return usage(ending.reply.stats) | {"completion_tokens_details": {"reasoning_tokens": ending.reasoning_tokens}}

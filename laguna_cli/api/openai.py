@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from laguna_cli.api.fields import KNOWN_KEYS, Fields, UnsupportedError, likely_meant, read_fields
-from laguna_core.events import Finished
+from laguna_cli.api.toolbox import call_id
+from laguna_core.events import Finished, Stats
 
 # Keys that have no bearing on the reply.
 _BOOKKEEPING = frozenset(
@@ -31,24 +32,27 @@ def chat_completion(reply: Finished, model: str, name: str) -> dict[str, Any]:
         message["content"] = reply.text or None
         message["tool_calls"] = [
             {
-                "id": f"call_{name[:16]}_{number}",
+                "id": call_id(name, number),
                 "type": "function",
                 "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
             }
             for number, call in enumerate(reply.tool_calls)
         ]
     reason = reply.finish_reason if reply.finish_reason in ("stop", "tool_calls") else "length"
-    stats = reply.stats
     return {
         "id": f"chatcmpl-{name}",
         "object": "chat.completion",
         "created": int(time.time()),
         "model": model,
         "choices": [{"index": 0, "message": message, "logprobs": None, "finish_reason": reason}],
-        "usage": {
-            "prompt_tokens": stats.prompt_tokens,
-            "completion_tokens": stats.completion_tokens,
-            "total_tokens": stats.prompt_tokens + stats.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
-        },
+        "usage": usage(reply.stats),
+    }
+
+
+def usage(stats: Stats) -> dict[str, Any]:
+    return {
+        "prompt_tokens": stats.prompt_tokens,
+        "completion_tokens": stats.completion_tokens,
+        "total_tokens": stats.prompt_tokens + stats.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
     }

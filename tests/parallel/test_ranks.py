@@ -98,6 +98,14 @@ def test_ranks_give_the_tokens_of_one_process_and_stop_at_a_fault(model, alone, 
         engine.step()
 
 
+def test_a_rank_that_hangs_is_named(model, monkeypatch):
+    engine = engine_for(**model, tp=2, max_context=256)
+    monkeypatch.setattr("laguna_core.parallel.ranks.HUNG_BEATS", 3)
+    engine.runner.ranks.processes[0].send_signal(signal.SIGSTOP)
+    with pytest.raises(EngineError, match="Rank 1 of 2 failed.*hung for 3 s"):
+        engine.generate(request(SHORT))
+
+
 def test_the_executable_gives_the_same_rows_and_its_ranks_die_with_it(model, alone, tmp_path):
     rows, out = tmp_path / "rows.jsonl", tmp_path / "out.jsonl"
     prompts = [{"prompt_token_ids": LONG, "max_tokens": 30}, {"prompt_token_ids": SHORT, "max_tokens": 1900}]

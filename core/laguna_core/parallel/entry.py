@@ -6,21 +6,26 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from itertools import count
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from laguna_core.errors import LagunaError
 
 LINGER_SECONDS = 0.4  # if this rank failed because another died, that one must be seen to end first
+BEAT_SECONDS = 1.0
 
 
 def main() -> None:
     rank, channel, folder = int(sys.argv[1]), Connection(int(sys.argv[2])), Path(sys.argv[3])
     threading.Thread(target=_end_with_parent, args=(folder,), daemon=True).start()
+    groups: list[Any] = []
+    threading.Thread(target=_beat, args=(folder / f"{rank}.beat", groups), daemon=True).start()
     try:
         from laguna_core.parallel.follower import follow
 
-        follow(rank, channel, folder)
+        follow(rank, channel, folder, groups.append)
     except Exception as error:
         cause = str(error).strip()
         if not isinstance(error, LagunaError):
@@ -29,6 +34,15 @@ def main() -> None:
             (folder / f"{rank}.error").write_text(cause)
         time.sleep(LINGER_SECONDS)
     os._exit(LagunaError.exit_status)  # tearing down a collective would wait for the other ranks
+
+
+def _beat(path: Path, groups: list[Any]) -> None:
+    """Shows rank 0 that this process runs, and how far it has got."""
+    for beat in count():
+        with suppress(OSError):
+            path.with_suffix(".new").write_text(f"{groups[0].gathers if groups else 0} {beat}")
+            path.with_suffix(".new").replace(path)
+        time.sleep(BEAT_SECONDS)
 
 
 def _end_with_parent(folder: Path) -> None:

@@ -28,13 +28,14 @@ def join(setup: Setup, folder: Path, rank: int) -> Group:
     return Nccl(meeting, rank, size, setup.device_of(rank)) if setup.has_card_each else Gloo(meeting, rank, size)
 
 
-def follow(rank: int, channel: Connection, folder: Path) -> None:
+def follow(rank: int, channel: Connection, folder: Path, on_group: Callable[[Group], None]) -> None:
     """Returns only by raising."""
     start: Start = channel.recv()
     torch.set_num_threads(start.threads)
     start.setup.claim_device(rank)
     channel.send_bytes(b"")
-    runner = start.build(join(start.setup, folder, rank), no_progress)
+    on_group(group := join(start.setup, folder, rank))
+    runner = start.build(group, no_progress)
     channel.send_bytes(b"")
     while True:
         if isinstance(message := channel.recv(), Batch):

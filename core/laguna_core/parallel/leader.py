@@ -46,6 +46,7 @@ def lead(setup: Setup, build: Callable[..., Runner], on_progress: OnProgress) ->
             ) from error
         runner = build(ranks.group, report, partial(LeadRunner, ranks, all_threads))
         ranks.wait()
+        ranks.loaded = True
         return runner
 
 

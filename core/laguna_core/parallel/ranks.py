@@ -8,16 +8,19 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 from pathlib import Path
 
 from laguna_core.errors import EngineError, LagunaError
+from laguna_core.parallel.entry import BEAT_SECONDS
 from laguna_core.platform.group import Gloo, Group
 
 BLAME_SECONDS = 1.0  # a dead rank's sockets fail just before its exit is reported
 STUCK_SECONDS = 8.0
+HUNG_BEATS = 180
 
 
 class Ranks:
@@ -28,7 +31,9 @@ class Ranks:
         self.group: Group | None = None
         self.processes: list[subprocess.Popen[bytes]] = []
         self._channels = []
+        self.loaded = False
         self._size = size
+        self._steps = 0
         self._loss: EngineError | None = None
         self._lost, self._outside = threading.Event(), threading.Event()
         self._outside.set()
@@ -46,6 +51,7 @@ class Ranks:
             self._channels.append(ours)
         for rank, process in enumerate(self.processes, 1):
             threading.Thread(target=self._watch, args=(rank, process), name=f"rank {rank}", daemon=True).start()
+        threading.Thread(target=self._watch_for_hangs, name="hangs", daemon=True).start()
 
     def post(self, message: object) -> None:
         data = pickle.dumps(message)
@@ -65,6 +71,7 @@ class Ranks:
     def in_step(self) -> Iterator[None]:
         """Work that all ranks do together. If it is cut short they are out of step for good, so all are stopped."""
         self.check()
+        self._steps += 1
         self._outside.clear()
         try:
             yield
@@ -109,6 +116,31 @@ class Ranks:
             shutil.rmtree(self.folder, ignore_errors=True)
             os.write(2, f"Error: {self._loss}\n".encode())
             os._exit(EngineError.exit_status)
+
+    def _watch_for_hangs(self) -> None:
+        """Ends a rank that keeps this one waiting. It counts beats, so time spent suspended does not count."""
+        last: dict[int, object] = {}
+        unchanged: Counter[int] = Counter()
+        while not self._lost.wait(BEAT_SECONDS) and self._loss is None:
+            beats = {rank: self._beat_of(rank) for rank in range(1, self._size)}
+            for rank, beat in (beats | {0: (self._steps, self.group.gathers if self.group else 0)}).items():
+                idle = self._outside.is_set() or (rank == 0 and not self.loaded)  # loading has no steps to count
+                unchanged[rank] = 0 if idle or beat != last.get(rank) else unchanged[rank] + 1
+                last[rank] = beat
+            if max(unchanged.values()) >= HUNG_BEATS:
+                rank = min(beats, key=lambda rank: (unchanged[rank] < HUNG_BEATS // 2, beats[rank][0]))
+                cause = f"It hung for {HUNG_BEATS * BEAT_SECONDS:.0f} s. Check its card with `laguna doctor`."
+                with suppress(OSError):
+                    (self.folder / f"{rank}.error").write_text(cause)
+                self.processes[rank - 1].kill()
+                return
+
+    def _beat_of(self, rank: int) -> tuple[int, ...]:
+        """The gathers that it has begun, and its number of beats."""
+        try:
+            return tuple(map(int, (self.folder / f"{rank}.beat").read_text().split()))
+        except OSError:
+            return 0, 0
 
     def _ending_of(self, rank: int, status: int) -> str:
         with suppress(OSError):

@@ -12,7 +12,7 @@ from torch import distributed as dist
 
 from laguna_core.errors import MachineError, UsageError
 
-# Ranks watch each other's processes, so this ends only a wait for one that is suspended.
+# Rank 0 stops a rank that hangs, so this ends only a wait for rank 0 itself, which the user may have suspended.
 TIMEOUT = timedelta(days=1)
 ABORT_SECONDS = 3
 
@@ -20,6 +20,7 @@ ABORT_SECONDS = 3
 class Group(Protocol):
     rank: int
     size: int
+    gathers: int  # begun so far
 
     def gather(self, tensor: Tensor) -> Tensor:
         """[ranks, ...]: every rank's tensor, in the order of the ranks."""
@@ -45,12 +46,14 @@ class Gloo:
     def __init__(self, meeting: Path, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
+        self.gathers = 0
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         options._timeout, options._threads = TIMEOUT, 1
         self._group = dist.ProcessGroupGloo(dist.FileStore(str(meeting), size), rank, size, options)  # type: ignore
 
     def gather(self, tensor: Tensor) -> Tensor:
+        self.gathers += 1
         out = torch.empty(self.size, *tensor.shape, dtype=tensor.dtype)
         self._group.allgather([list(out)], [tensor.cpu().contiguous()]).wait()  # type: ignore
         return out.to(tensor.device)
@@ -65,6 +68,7 @@ class Nccl:
     def __init__(self, meeting: Path, rank: int, size: int, device: torch.device) -> None:
         self.rank = rank
         self.size = size
+        self.gathers = 0
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")  # raise, where the default kills the process
         store = dist.FileStore(str(meeting), size)
@@ -73,6 +77,7 @@ class Nccl:
         self._open = threading.Semaphore()
 
     def gather(self, tensor: Tensor) -> Tensor:
+        self.gathers += 1
         out = tensor.new_empty(self.size, *tensor.shape)
         self._gather(out.view(-1), tensor.reshape(-1))
         return out

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 
+from laguna_core.kv.prefix_cache import common_length
 from laguna_core.plan.estimate import PUBLISHED_TOKENS_PER_PASS
 
 
@@ -13,7 +14,9 @@ class Scripted:
     routing spread.
     """
 
-    def __init__(self, truth: Sequence[int], vocab: int, right: Callable[[], int]) -> None:
+    def __init__(self, truth: Sequence[int], vocab: int, right: Callable[[], int], fresh: bool = False) -> None:
+        """With `fresh`, all that follows a wrong draft is new each time, so no rejected row warms an expert cache."""
+        self._fresh = fresh
         self._truth = truth  # prompt and reply
         self._vocab = vocab
         self._right = right
@@ -27,7 +30,11 @@ class Scripted:
             while wrong < len(self._drafts):
                 self._drafts[wrong] = (self._drafts[wrong] + chance.randrange(1, self._vocab)) % self._vocab
                 wrong += self._right() + 1
-        return self._drafts[len(tokens) - self._first :][:count]
+        drafts = self._drafts[len(tokens) - self._first :][:count]
+        if not self._fresh:
+            return drafts
+        kept = common_length(drafts, self._truth[len(tokens) :][:count]) + 1
+        return drafts[:kept] + random.Random(len(tokens)).choices(range(self._vocab), k=len(drafts[kept:]))
 
 
 class Scattered:

@@ -52,6 +52,17 @@ def skewed(engine: Engine) -> Iterator[None]:
             bias.copy_(original)
 
 
+def forget_recent_experts(engine: Engine) -> None:
+    """Puts on the device the experts that the routers favour, so that a reply gains nothing from having been run."""
+    cache = engine.runner.experts
+    if cache is not None and cache.absent:
+        biases = torch.stack([layer.moe.bias for layer in engine.runner.target.stack.layers if layer.moe])
+        cache.stamps.copy_(biases.argsort(1).argsort(1) - biases.shape[1])
+        for capacity in (max(cache.fixed, 1), cache.capacity):
+            cache.resize(capacity)
+        engine.runner.wait()
+
+
 def load_gini(engine: Engine, request: Request) -> float | None:
     """How unevenly a request loads the experts, in the mean over layers: 0 is alike, and 1 is all on one."""
     loads: dict[int, Tensor] = {}

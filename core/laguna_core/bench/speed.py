@@ -12,7 +12,7 @@ from statistics import mean, median
 from laguna_core.bench.corpus import code_tokens
 from laguna_core.bench.profile import Ceilings, Line, profile_pass
 from laguna_core.bench.proposers import Scattered, Scripted, published_acceptance
-from laguna_core.bench.routing import load_gini
+from laguna_core.bench.routing import forget_recent_experts, load_gini
 from laguna_core.bench.trace import distinct_experts, reply_logits
 from laguna_core.engine import Engine, Request
 from laguna_core.engine.sequence import Sequence
@@ -91,6 +91,8 @@ def timed(
     """The reply, the milliseconds of each decode step but those that captured a graph or ended the reply, and the
     megabytes of experts that the mean step read from the host."""
     steps, before = list[float](), engine.runner.counts
+    if engine.setup.location is None and engine.setup.plan.ranks == 1:
+        forget_recent_experts(engine)
     with drafting(engine, drafts, always):
         engine.submit(request)
         graphs = [len(engine.runner.graphs or ())] * 3
@@ -123,8 +125,10 @@ def measure_context(
     plain, decode, decode_mb = timed(engine, request, 0)
     cache, sparse = engine.runner.experts, any(layer.experts for layer in setup.shape.layers)
     on_gpu = cache.capacity / cache.plan.count if cache else 1.0
+    fresh = on_gpu < 1  # a cycle that is queued ahead needs drafts that stay the same
+    overlap = engine.tune(overlap=engine.tune().overlap and not fresh).overlap
     truth, vocab = prompt + plain.token_ids, setup.shape.vocab
-    wrong = replace(request, proposer=Scripted(truth, vocab, lambda: 0))
+    wrong = replace(request, proposer=Scripted(truth, vocab, lambda: 0, fresh))
     wrong = replace(wrong, sampling=replace(wrong.sampling, max_tokens=max(tokens // 4, 16)))
     (eight, verify_8, _), (sixteen, verify_16, _) = (timed(engine, wrong, drafts) for drafts in (7, 15))
     cycled, cycle, _ = timed(engine, wrong, CYCLE_DRAFTS, always=True)
@@ -134,7 +138,7 @@ def measure_context(
         )
     same_logits = _same_logits(engine, request, truth)
     if synthetic:
-        request = replace(request, proposer=Scripted(truth, vocab, published_acceptance()))
+        request = replace(request, proposer=Scripted(truth, vocab, published_acceptance(), fresh))
     drafts = setup.settings.draft_tokens
     fast, steps, cycle_mb = timed(
         engine, request, CYCLE_DRAFTS if synthetic and drafts is None else drafts, always=synthetic
@@ -146,6 +150,7 @@ def measure_context(
         else None
     )
     engine.close_context(kept)
+    engine.tune(overlap=overlap)
     replies = (eight, sixteen, cycled, fast)
     return ContextResult(
         context, len(prompt), plain.stats.paged, plain.stats.prefill_tok_s, 1000 * plain.stats.ttft_seconds,

@@ -73,6 +73,11 @@ class ExpertCache:
     def absent(self) -> int:
         return self.plan.count - self.capacity
 
+    @property
+    def fixed(self) -> int:
+        """Those that have no host copy, and so cannot leave."""
+        return self.plan.count - len(self._host_rows)
+
     def load(self, layer: int, first: int, packed: Mlp) -> None:
         """Puts some of a layer's experts in their rows."""
         while len(self._host_rows) < self.absent:
@@ -133,7 +138,7 @@ class ExpertCache:
         whole = self.plan.capacity(self._pages)
         if rows >= STREAM_FROM and whole < self.plan.count:
             self._copy_to_host(self.plan.count - whole)
-            borrowed = self.plan.streaming_rows(whole, whole - (self.plan.count - len(self._host_rows)))
+            borrowed = self.plan.streaming_rows(whole, whole - self.fixed)
             if self.capacity != whole - borrowed:
                 self.resize(whole - borrowed)
             first, size = self._row_offset(whole - 1), borrowed * self.plan.row_bytes
@@ -172,7 +177,7 @@ class ExpertCache:
             self._pinning.append(self._pinner.submit(registered_bytes, self.plan.row_bytes, self.ops.device))
 
     def _take_host_row(self) -> int:
-        rank = self.plan.count - 1 - len(self._host_rows)
+        rank = self.fixed - 1
         row = self._host_rows[rank] = self._pinning.popleft().result()
         self.memory.buffers.append(row)
         experts = self._order[:, rank, None].to(self.ops.device, non_blocking=True)

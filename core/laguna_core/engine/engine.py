@@ -147,7 +147,8 @@ class Engine:
             self._outputs[number].end("cancelled")
         self._report(touched)
 
-        if overlap and not self._running and not cancelled and scheduler.queues.steady():
+        hurried = cancelled or (self._events and isinstance(self._events[0], Prefilled))
+        if overlap and not self._running and not hurried and scheduler.queues.steady():
             self._run(scheduler.schedule())
         elif not self._outputs:
             self.flush()

@@ -33,6 +33,7 @@ class Scheduled:
 class Scheduler:
     def __init__(self, layout: Layout, plan: Plan, tuning: Tuning) -> None:
         self._plan = plan
+        self._prompted: list[Sequence] = []  # their prompts are kept by the next batch, so that no first token waits
         self.kv = KVManager(layout, plan.slots, plan.pages, plan.host_pages)
         self.chunks = Chunks(plan.kv_pool_tokens, plan.chunk)
         self.queues = Queues(self.kv, self.chunks, plan)
@@ -40,6 +41,8 @@ class Scheduler:
 
     def schedule(self) -> Scheduled:
         """One cycle for all running sequences, and one pass over prompts. Nothing may be running on the device."""
+        while self._prompted:
+            self.queues.keep(self._prompted.pop())
         self.queues.admit()
         decoding = self.queues.reserve()
         commands = [command for sequence in decoding for command in self.turn_page(sequence)]
@@ -83,8 +86,10 @@ class Scheduler:
             # Choose once more, now that every layer has seen the question. At a boundary, decoding turns the page.
             if paged and context.length % PAGE:
                 kv.choose_for_reply(context, context.length)
-        if context.length in admitted.pauses or (chunk.last and not paged):
-            self.queues.keep(sequence, branch=not chunk.last)
+        if context.length in admitted.pauses:
+            self.queues.keep(sequence, branch=True)
+        elif chunk.last and not paged:
+            self._prompted.append(sequence)
         if chunk.last:
             if sequence.chat and not paged:
                 kv.checkpoint(context)

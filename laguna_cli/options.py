@@ -1,11 +1,14 @@
 """The flags that several commands share, and the parsing of sizes and token counts."""
 
+import csv
 import dataclasses
 import functools
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 import click
@@ -13,7 +16,7 @@ from click.shell_completion import CompletionItem
 
 from laguna_cli.defaults import provenance
 from laguna_core.errors import LagunaError, UsageError
-from laguna_core.settings import DTYPES, KV_POLICIES, MAX_DRAFT_TOKENS, WEIGHT_LEVELS, Sampling, Settings
+from laguna_core.settings import DTYPES, KV_POLICIES, MAX_DRAFT_TOKENS, WEIGHT_LEVELS, Constraint, Sampling, Settings
 
 _AMOUNT = re.compile(r"\s*(\d{1,18}(?:\.\d{1,9})?)\s*([a-z]*)\s*", re.ASCII)
 # A "24 GB" card holds 24 GiB, so both spellings are powers of 1,024.
@@ -22,6 +25,7 @@ _BYTE_UNITS = {"b": 1} | {
 }
 _COUNT_UNITS = {"": 1, "k": 1024, "m": 1024**2}
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
+_SCHEMA_BYTES = 8 << 20
 RANDOM_SEED = -1
 
 
@@ -58,6 +62,37 @@ def parse_text(text: str) -> str:
 def parse_stop(text: str) -> str:
     """A stop string. A shell hands over '\\n' as two characters, which are meant as a newline."""
     return re.sub(r"\\([nrt\\])", lambda match: _ESCAPES[match[1]], parse_text(text))
+
+
+def read_schema(name: str) -> str:
+    """The JSON in a file, on one line."""
+    try:
+        with Path(name).open("rb") as file:
+            data = file.read(_SCHEMA_BYTES)
+        if len(data) == _SCHEMA_BYTES:
+            raise UsageError(f"{name} has {_SCHEMA_BYTES >> 20} MiB or more, too much for a schema. Shorten it.")
+        return json.dumps(json.loads(data))
+    except OSError as error:
+        raise UsageError(f"Cannot read {name:.200}: {error.strerror}. Give the path of a JSON Schema file.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{name} is not valid JSON: {error}. Correct it.") from None
+
+
+def parse_choices(text: str) -> tuple[str, ...]:
+    """One line of CSV, so that a choice with a comma can be quoted."""
+    try:
+        return tuple(each.strip() for each in next(csv.reader([parse_text(text)], skipinitialspace=True))) or ("",)
+    except csv.Error:
+        raise UsageError("Give the choices on one line, with commas between them.") from None
+
+
+@functools.lru_cache(maxsize=4)
+def _constraint(schema: str | None, choices: tuple[str, ...]) -> Constraint:
+    from laguna_core.text import grammar
+
+    if schema is not None and choices:
+        raise UsageError("--schema and --choices both say what the answer is. Keep one.")
+    return grammar.choices(choices) if schema is None else grammar.json_schema(json.loads(schema))
 
 
 def complete_model(context: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
@@ -170,6 +205,9 @@ _SAMPLING_FLAGS = (
     click.option("--top-k", type=int, metavar="N", help="Sample from the N likeliest tokens. 0 is off."),
     click.option("--top-p", type=float, help="Sample from the likeliest tokens that sum to this probability."),
     click.option("--min-p", type=float, help="Drop tokens less likely than this share of the likeliest."),
+    click.option("--presence-penalty", type=float, help="Taken off the logit of each token that the reply has used."),
+    click.option("--frequency-penalty", type=float, help="Taken off a token's logit for each use in the reply."),
+    click.option("--repetition-penalty", type=float, help="Above 1, tokens of the prompt and reply are less likely."),
     click.option("--seed", type=int, metavar="N", help="Make sampling repeatable. -1 is a random seed."),
     click.option("--max-tokens", type=COUNT, help="Most tokens in one reply, reasoning included."),
     click.option(
@@ -181,6 +219,12 @@ _SAMPLING_FLAGS = (
     click.option("--system", type=TEXT, help="The system prompt."),
     click.option("--think/--no-think", default=None, help="Reason before answering, if the model can."),
     click.option("--think-budget", type=COUNT, help="Close the reasoning after this many tokens."),
+    click.option("--schema", type=_Parsed("file", read_schema), help="Answer in JSON that fits this JSON Schema."),
+    click.option(
+        "--choices",
+        type=_Parsed("list", parse_choices),
+        help='Answer with exactly one of these, such as good,bad. Put "double quotes" around one with a comma.',
+    ),
 )
 
 
@@ -198,6 +242,11 @@ class SamplingChoices:
     think_budget: int | None = None
     system: str | None = None
     think: bool | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    schema: str | None = None  # as JSON text
+    choices: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         self.apply(Sampling())  # refuses a bad value before any model is loaded
@@ -208,6 +257,8 @@ class SamplingChoices:
         given: dict[str, Any] = {name: value for name, value in values.items() if value not in (None, ())}
         if self.seed == RANDOM_SEED:
             given["seed"] = None
+        if self.schema is not None or self.choices:
+            given["constraint"] = _constraint(self.schema, self.choices or ())
         return dataclasses.replace(defaults, **given)
 
 

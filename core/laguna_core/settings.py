@@ -134,6 +134,10 @@ class Sampling:
                 raise UsageError(f"{name} must be true or false; got {getattr(self, name)!r:.60}.")
         self._check_steering()
 
+    def check_ids(self, vocab: int) -> None:
+        if any(token >= vocab for token, _ in self.logit_bias):
+            raise UsageError(f"logit_bias has an id outside the vocabulary. Ids go from 0 to {vocab - 1}.")
+
     def _check_steering(self) -> None:
         _number("presence_penalty", self.presence_penalty, 2, -2)
         _number("frequency_penalty", self.frequency_penalty, 2, -2)

@@ -39,6 +39,21 @@ class Fields(msgspec.Struct, frozen=True):
     add_generation_prompt: bool | None = None
     preserve_thinking: bool | None = None
     reasoning_effort: str | None = None  # Laguna has no levels: any but "none" turns thinking on
+    n: int | None = None
+    logprobs: bool | int | None = None  # chat completions' switch, or plain completions' number of alternatives
+    top_logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logit_bias: dict[str, float] | list[tuple[int, float]] | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_choice: list[str] | None = None
+    guided_regex: str | None = None
+    guided_grammar: str | None = None
 
 
 # Other programs' names for those fields.
@@ -50,22 +65,20 @@ _SPELLINGS = {
 _TEMPLATE_KEYS = {"enable_thinking": "think", "preserve_thinking": "preserve_thinking"}
 # What other engines can be asked for and laguna cannot, by the values that ask for nothing.
 _NEUTRAL_VALUES: tuple[tuple[tuple[object, ...], str], ...] = (
-    ((1,), "n best_of num_beams num_return_sequences repetition_penalty repeat_penalty length_penalty typical_p"),
-    ((0,), "top_logprobs n_probs presence_penalty frequency_penalty min_tokens min_new_tokens no_repeat_ngram_size"),
+    ((1,), "best_of num_beams num_return_sequences repeat_penalty length_penalty typical_p"),
+    ((0,), "n_probs min_tokens min_new_tokens no_repeat_ngram_size"),
     ((0,), "mirostat dry_multiplier xtc_probability dynatemp_range top_a"),
-    ((False,), "logprobs return_logprob use_beam_search include_stop_str_in_output no_stop_trim add_special_tokens"),
+    ((False,), "return_logprob use_beam_search include_stop_str_in_output no_stop_trim add_special_tokens"),
     ((True,), "parallel_tool_calls skip_special_tokens"),
-    (({}, []), "logit_bias stop_token_ids bad_words logits_processors images"),
-    (({},), "structured_outputs extra_body sampling_params generation_config generation_kwargs"),
-    ((), "guided_json guided_choice guided_regex guided_grammar structural_tag prompt_logprobs allowed_token_ids"),
+    (({}, []), "stop_token_ids bad_words logits_processors images"),
+    (({},), "extra_body sampling_params generation_config generation_kwargs"),
+    ((), "guided_whitespace_pattern structural_tag allowed_token_ids"),
     ((), "truncate_prompt_tokens prompt_embeds chat_template web_search_options lora_path do_sample"),
     ((-1,), "num_predict n_predict"),
-    (({"type": "text"},), "response_format"),
     ((["text"],), "modalities"),
-    (("auto", "none"), "tool_choice"),
 )
 _NEUTRAL = {key: values for values, keys in _NEUTRAL_VALUES for key in keys.split()}
-_READ_KEYS = ("id", *Fields.__struct_fields__, *_SPELLINGS, "tool_choice", "chat_template_kwargs")
+_READ_KEYS = ("id", *Fields.__struct_fields__, *_SPELLINGS, "chat_template_kwargs")
 KNOWN_KEYS = frozenset((*_READ_KEYS, *_NEUTRAL))
 # Request fields elsewhere, but as likely to be a data set's own columns.
 DOUBTFUL_KEYS = frozenset(
@@ -118,7 +131,7 @@ def _respell(values: dict[str, Any]) -> None:
 
 
 def _same(value: object, other: object) -> bool:
-    """Equality as JSON has it: `"logprobs": 0` asks for something, and `false` does not."""
+    """Equality as JSON has it: 0 is not false."""
     return value == other and isinstance(value, bool) == isinstance(other, bool)
 
 

@@ -2,12 +2,13 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from laguna_cli.api.fields import KNOWN_KEYS, Fields, UnsupportedError, likely_meant, read_fields
+from laguna_cli.api.logprobs import Spell, entries
 from laguna_cli.api.toolbox import call_id
-from laguna_core.events import Finished, Stats
+from laguna_core.events import Finished
 
 # Keys that have no bearing on the reply.
 _BOOKKEEPING = frozenset(
@@ -25,9 +26,41 @@ def read_body(body: Mapping[str, Any]) -> Fields:
     return read_fields(body)
 
 
-def chat_completion(reply: Finished, model: str, name: str) -> dict[str, Any]:
+def chat_completion(replies: Sequence[Finished], model: str, name: str, spell: Spell) -> dict[str, Any]:
     """`name` is unique to the request; the ids of the completion and its calls are made from it."""
+    completion = {
+        "id": f"chatcmpl-{name}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": model,
+        "choices": [_choice(index, reply, choice_name(name, index), spell) for index, reply in enumerate(replies)],
+        "usage": usage(replies),
+    }
+    if scored := replies[0].prompt_logprobs:
+        completion["prompt_logprobs"] = [None, *entries(scored, spell)]
+    return completion
+
+
+def choice_name(name: str, index: int) -> str:
+    """The ids of calls are made from its first 16 digits."""
+    return f"{int(name[:16], 16) ^ index:016x}{name[16:]}"
+
+
+def usage(replies: Sequence[Finished]) -> dict[str, Any]:
+    """Of replies to one prompt, which counts once."""
+    stats, generated = replies[0].stats, sum(reply.stats.completion_tokens for reply in replies)
+    return {
+        "prompt_tokens": stats.prompt_tokens,
+        "completion_tokens": generated,
+        "total_tokens": stats.prompt_tokens + generated,
+        "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
+    }
+
+
+def _choice(index: int, reply: Finished, name: str, spell: Spell) -> dict[str, Any]:
     message: dict[str, Any] = {"role": "assistant", "content": reply.text, "reasoning": reply.reasoning}
+    if reply.parsed is not None:
+        message["parsed"] = reply.parsed
     if reply.tool_calls:
         message["content"] = reply.text or None
         message["tool_calls"] = [
@@ -38,21 +71,6 @@ def chat_completion(reply: Finished, model: str, name: str) -> dict[str, Any]:
             }
             for number, call in enumerate(reply.tool_calls)
         ]
+    logprobs = {"content": entries(reply.logprobs, spell), "refusal": None} if reply.logprobs else None
     reason = reply.finish_reason if reply.finish_reason in ("stop", "tool_calls") else "length"
-    return {
-        "id": f"chatcmpl-{name}",
-        "object": "chat.completion",
-        "created": int(time.time()),
-        "model": model,
-        "choices": [{"index": 0, "message": message, "logprobs": None, "finish_reason": reason}],
-        "usage": usage(reply.stats),
-    }
-
-
-def usage(stats: Stats) -> dict[str, Any]:
-    return {
-        "prompt_tokens": stats.prompt_tokens,
-        "completion_tokens": stats.completion_tokens,
-        "total_tokens": stats.prompt_tokens + stats.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
-    }
+    return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": reason}

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from laguna_cli.api.logprobs import Spell, entries
 from laguna_core.events import Finished, Stats
+from laguna_core.settings import Sampling
 
 
 def reply_fields(reply: Finished | None) -> dict[str, Any]:
@@ -10,6 +12,18 @@ def reply_fields(reply: Finished | None) -> dict[str, Any]:
         return {"text": None, "reasoning": None, "tool_calls": [], "finish_reason": None}
     calls = [{"name": call.name, "arguments": call.arguments} for call in reply.tool_calls]
     return {"text": reply.text, "reasoning": reply.reasoning, "tool_calls": calls, "finish_reason": reply.finish_reason}
+
+
+def asked_fields(reply: Finished, sampling: Sampling, spell: Spell) -> dict[str, Any]:
+    """Those that a reply has only if its request asked for them."""
+    fields: dict[str, Any] = {}
+    if sampling.constraint is not None and sampling.constraint.answer in ("json", "text"):
+        fields["parsed"] = reply.parsed
+    if sampling.logprobs is not None:
+        fields["logprobs"] = entries(reply.logprobs, spell)
+    if sampling.prompt_logprobs is not None:
+        fields["prompt_logprobs"] = [None, *entries(reply.prompt_logprobs, spell)]
+    return fields
 
 
 def usage_fields(stats: Stats) -> dict[str, int]:

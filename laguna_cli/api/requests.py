@@ -6,10 +6,11 @@ import dataclasses
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from laguna_cli.api.constraints import constraint_of
 from laguna_cli.api.fields import Fields
 from laguna_cli.options import RANDOM_SEED, SamplingChoices
 from laguna_core.errors import UsageError
-from laguna_core.settings import Sampling
+from laguna_core.settings import MAX_CONCURRENCY, Sampling
 from laguna_core.text.codec import Prompt
 from laguna_core.text.messages import normalise_messages, normalise_tools
 
@@ -23,12 +24,24 @@ class Question:
 
     prompt: Prompt
     sampling: Sampling
+    n: int = 1  # replies
+
+    def samplings(self) -> list[Sampling]:
+        """One for each reply. Submitted together, they share the prompt's prefill through the prefix cache."""
+        first, seed = self.sampling, self.sampling.seed
+        seeds = [None if seed is None else (seed + number) % 2**64 for number in range(1, self.n)]
+        return [first, *(dataclasses.replace(first, seed=each, prompt_logprobs=None) for each in seeds)]
 
 
 def ask(fields: Fields, setup: Setup, choices: SamplingChoices) -> Question:
     """The request's own fields come first, then the flags, then the model's defaults."""
     sampling = _sampling(fields, choices.apply(setup.codec.defaults))
     tools = normalise_tools(fields.tools) if fields.tools else []
+    if (constraint := constraint_of(fields, tools, sampling.constraint)) != sampling.constraint:
+        sampling = dataclasses.replace(sampling, constraint=constraint)
+    if fields.n is not None and not 1 <= fields.n <= MAX_CONCURRENCY:
+        raise UsageError(f"n must be a whole number, from 1 to {MAX_CONCURRENCY}; got {fields.n!r:.60}.")
+    sampling.check_ids(setup.codec.vocab_size)
     if fields.prompt_token_ids is not None:
         prompt = Prompt(tuple(fields.prompt_token_ids), tools=tuple(tools))
     else:
@@ -44,7 +57,7 @@ def ask(fields: Fields, setup: Setup, choices: SamplingChoices) -> Question:
             preserve_thinking=fields.preserve_thinking,
         )
     setup.check_prompt(prompt.token_ids)
-    return Question(prompt, sampling)
+    return Question(prompt, sampling, fields.n or 1)
 
 
 def _sampling(fields: Fields, defaults: Sampling) -> Sampling:
@@ -56,7 +69,23 @@ def _sampling(fields: Fields, defaults: Sampling) -> Sampling:
         given["top_k"] = 0
     if fields.seed == RANDOM_SEED:
         given["seed"] = None
+    if isinstance(fields.logit_bias, dict):  # JSON's keys are text; `Sampling` refuses any that is no id
+        given["logit_bias"] = {_token_id(key): added for key, added in fields.logit_bias.items()}
+    if fields.logprobs is not None or fields.top_logprobs:
+        given["logprobs"] = _alternatives(fields.logprobs, fields.top_logprobs)
     return dataclasses.replace(defaults, **given)
+
+
+def _token_id(key: str) -> int | str:
+    return int(key) if key.isdecimal() and len(key) < 10 else key
+
+
+def _alternatives(logprobs: bool | int | None, top: int | None) -> int | None:
+    if logprobs is False and top:
+        raise UsageError("top_logprobs needs logprobs. Set logprobs to true.")
+    if logprobs is False:
+        return None
+    return top if top is not None else 0 if logprobs is True else logprobs
 
 
 def _messages(fields: Fields, default_system: str | None) -> list[dict[str, Any]]:

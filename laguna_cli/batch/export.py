@@ -3,12 +3,13 @@
 import csv
 import hashlib
 import itertools
+import math
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from laguna_cli.batch import tables
 from laguna_cli.batch.columns import as_text
@@ -21,10 +22,20 @@ _SUFFIXES = (".csv", ".tsv", ".parquet")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?", re.ASCII)
 _ARROW_TYPES = {frozenset({bool}): "bool", frozenset({int}): "int64", frozenset({float}): "float64"}
-_ALWAYS = ("answer", "finish_reason", "error")
+_ALWAYS = ("finish_reason", "error")
+_FIELD = "."  # marks a key of a JSON answer, among the answer's columns
+MAX_FIELDS = 1000  # with more different keys than this, JSON answers stay whole
 _GROUP_BYTES = 16 * 2**20
 
 Results = Callable[[], Iterator[Result]]
+
+
+class _Column(NamedTuple):
+    name: str
+    kind: str  # its Parquet type
+
+
+Added = dict[str, _Column]  # by the keys of `_answer`
 
 
 def is_table(name: str) -> bool:
@@ -59,7 +70,7 @@ class Table:
         """Replaces the table atomically, and returns any notes."""
         target = Path(os.path.realpath(self._path))
         draft = target.with_name(f".{target.name}.part")
-        given, added = _columns(results())
+        given, added = _columns(results)
         try:
             if self._path.suffix.lower() == ".parquet":
                 self._write_parquet(draft, results(), given, added)
@@ -92,7 +103,7 @@ class Table:
         last.write_bytes(new)
         return notes
 
-    def _write_csv(self, path: Path, results: Iterable[Result], given: Iterable[str], added: dict[str, str]) -> None:
+    def _write_csv(self, path: Path, results: Iterable[Result], given: Iterable[str], added: Added) -> None:
         """With the input's delimiter and byte-order mark, which suit the spreadsheet that saved it."""
         source, delimiter = self._source, "\t" if self._path.suffix.lower() == ".tsv" else ","
         if source.header is not None and self._path.suffix.lower() == f".{source.kind}":
@@ -101,14 +112,13 @@ class Table:
         with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
             # Unquoted, a cell could be split before a formula by a spreadsheet that expects another delimiter.
             writer = csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL)
-            writer.writerow(map(_inert, (*given, *added.values())))
+            writer.writerow(map(_inert, (*given, *(column.name for column in added.values()))))
+            spread = _is_spread(added)
             for result in results:
-                cells, answer = result.get("extra", {}), _answer(result)
+                cells, answer = result.get("extra", {}), _answer(result, spread)
                 writer.writerow(map(_inert, (*map(cells.get, given), *map(answer.get, added))))
 
-    def _write_parquet(
-        self, path: Path, results: Iterator[Result], given: dict[str, str], added: dict[str, str]
-    ) -> None:
+    def _write_parquet(self, path: Path, results: Iterator[Result], given: dict[str, str], added: Added) -> None:
         pyarrow = tables.import_pyarrow()
         chunks = self._from_parquet(results) if self._source.kind == "parquet" else _from_cells(results, given)
         batches = (_with_answers(batch, its, added) for batch, its in chunks)
@@ -151,33 +161,59 @@ def _checksum(path: Path) -> bytes:
         return hashlib.file_digest(file, "sha256").hexdigest().encode()
 
 
-def _answer(result: Result) -> dict[str, Any]:
+def _answer(result: Result, spread: bool) -> dict[str, Any]:
+    """With `spread`, a JSON object goes in a column for each key. What is cut off has no value, and stays text."""
     reply = reply_of(result)
+    parsed, logprobs = reply.get("parsed"), reply.get("logprobs")
+    fields = parsed if spread and isinstance(parsed, dict) else {}
     return {
-        "answer": reply["text"],
+        **{_FIELD + key: value for key, value in fields.items()},
+        "answer": None if fields else reply["text"],
+        "choices": [each["text"] for each in reply.get("choices", ())] or None,
+        "logprob": math.fsum(each["logprob"] for each in logprobs) if logprobs else None,
         "reasoning": reply["reasoning"] or None,
         "tool_calls": reply["tool_calls"] or None,
         "token_ids": result.get("token_ids"),
-        "paged": reply["paged"] or None,
+        "paged": "true" if reply["paged"] else None,
         "finish_reason": reply["finish_reason"],
         "error": result["error"] and result["error"]["message"],
     }
 
 
-def _columns(results: Iterable[Result]) -> tuple[dict[str, str], dict[str, str]]:
+def _columns(results: Results, spread: bool = True) -> tuple[dict[str, str], Added]:
     """The input's columns with their Parquet types, and the answer's with names that the input does not have."""
-    kinds: dict[str, set[type]] = {}
-    used: dict[str, bool] = {}
-    for result in results:
-        for key, value in result.get("extra", {}).items():
-            huge = type(value) is int and abs(value) >= 2**63
-            kinds.setdefault(key, set()).update(() if value is None else [str if huge else type(value)])
-        used = {key: used.get(key, key in _ALWAYS) or value is not None for key, value in _answer(result).items()}
-    added = {key: key for key in used if used[key]}
-    for key in added:
-        while added[key] in kinds:
-            added[key] = f"laguna_{added[key]}"
-    return {key: _ARROW_TYPES.get(frozenset(types), "string") for key, types in kinds.items()}, added
+    given: dict[str, set[type]] = {}
+    answers: dict[str, set[type]] = {}
+    for result in results():
+        _note_types(given, result.get("extra", {}))
+        _note_types(answers, _answer(result, spread))
+        if len(answers) > MAX_FIELDS:
+            return _columns(results, spread=False)
+    fields = [key for key in answers if key.startswith(_FIELD)]
+    always = _ALWAYS if fields else ("answer", *_ALWAYS)
+    own = [key for key in answers if key not in fields and (answers[key] or key in always)]
+    names, taken = {}, set(given)
+    for key in (*own, *fields):
+        names[key] = key.removeprefix(_FIELD)
+        while names[key] in taken:
+            names[key] = f"{'laguna' if key in own else 'answer'}_{names[key]}"
+        taken.add(names[key])
+    added = {key: _Column(names[key], _arrow_type(answers[key])) for key in (*fields, *own)}
+    return {key: _arrow_type(types) for key, types in given.items()}, added
+
+
+def _note_types(kinds: dict[str, set[type]], cells: dict[str, Any]) -> None:
+    for key, value in cells.items():
+        huge = type(value) is int and abs(value) >= 2**63
+        kinds.setdefault(key, set()).update(() if value is None else [str if huge else type(value)])
+
+
+def _arrow_type(types: set[type]) -> str:
+    return _ARROW_TYPES.get(frozenset(types), "string")
+
+
+def _is_spread(added: Added) -> bool:
+    return any(key.startswith(_FIELD) for key in added)
 
 
 def _inert(value: Any) -> str:
@@ -192,11 +228,11 @@ def _from_cells(results: Iterator[Result], given: dict[str, str]) -> Iterator[tu
         yield arrays, its
 
 
-def _with_answers(columns: Any, results: list[Result], added: dict[str, str]) -> Any:
+def _with_answers(columns: Any, results: list[Result], added: Added) -> Any:
     """`columns` is a batch, or its arrays by name."""
     arrays = columns if isinstance(columns, dict) else dict(zip(columns.schema.names, columns, strict=True))
-    answers = [_answer(result) for result in results]
-    arrays |= {name: _array([answer[key] for answer in answers], "string") for key, name in added.items()}
+    answers = [_answer(result, _is_spread(added)) for result in results]
+    arrays |= {name: _array([answer.get(key) for answer in answers], kind) for key, (name, kind) in added.items()}
     return tables.import_pyarrow().record_batch(list(arrays.values()), list(map(_encodable, arrays)))
 
 

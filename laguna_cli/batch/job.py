@@ -52,6 +52,8 @@ class BatchOptions:
     column: str | None
     input_format: str | None
     server: bool
+    n: int | None
+    logprobs: int | None
 
     @property
     def prompter(self) -> Prompter | None:
@@ -74,10 +76,12 @@ def run_batch(options: BatchOptions, settings: Settings, choices: SamplingChoice
         if choices.think and not setup.codec.can_think:
             raise UsageError(f"{setup.name} has no thinking mode. Leave out --think, or use a Laguna model.")
         own = {"token_ids": options.token_ids or None, "template": options.template, "column": options.column}
-        form = ResultFormat(setup.name, Provenance.of(setup.fingerprint, settings, choices, own), options.token_ids)
+        fields = {"n": options.n, "logprobs": options.logprobs}
+        provenance = Provenance.of(setup.fingerprint, settings, choices, own | fields)
+        form = ResultFormat(setup.name, provenance, options.token_ids, setup.codec.token_bytes)
         _say(*output.scan(form.provenance))
 
-        work = stack.enter_context(closing(Worklist(setup, choices, source.prompter, _say)))
+        work = stack.enter_context(closing(Worklist(setup, choices, fields, source.prompter, _say)))
         with closing(source.records()) as records:
             rows = identify(records, is_data=source.prompter is not None, whole=table is not None)
             work.check(rows, output, options.limit, options.retry_errors)

@@ -35,7 +35,7 @@ class Provenance:
     ) -> "Provenance":
         """`own` holds the flags of `laguna run` itself that shape a result; None is not given."""
         flags = dataclasses.asdict(choices) | dict(own)
-        flags |= {name: digest(flags[name]) for name in ("system", "template") if flags.get(name) is not None}
+        flags |= {name: digest(flags[name]) for name in ("system", "template", "schema") if flags.get(name) is not None}
         given = {"--" + name.replace("_", "-"): value for name, value in flags.items() if value not in (None, ())}
         values = {name: getattr(settings, name) for names in _SET_BY.values() for name in names}
         chosen = {name: value for name, value in values.items() if value != getattr(Settings, name)}

@@ -2,11 +2,13 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from laguna_cli.api.logprobs import Spell
 from laguna_cli.api.openai import chat_completion
-from laguna_cli.api.replies import reply_fields, stats_fields, usage_fields
+from laguna_cli.api.replies import asked_fields, reply_fields, stats_fields, usage_fields
+from laguna_cli.api.requests import Question
 from laguna_cli.batch.provenance import Provenance
 from laguna_cli.batch.rows import Problem, Row
 from laguna_core.events import Finished, Stats
@@ -40,7 +42,8 @@ def outcome(result: Result) -> Outcome:
         return Outcome(failed=True)
     reply = reply_of(result)
     empty = not reply["tool_calls"] and not (reply["text"] or "").strip()
-    return Outcome(False, reply["finish_reason"] in ("length", "loop"), empty, bool(reply["paged"]))
+    cut_off = any(each["finish_reason"] in ("length", "loop") for each in reply.get("choices", [reply]))
+    return Outcome(False, cut_off, empty, bool(reply["paged"]))
 
 
 def reply_of(result: Result) -> dict[str, Any]:
@@ -49,11 +52,15 @@ def reply_of(result: Result) -> dict[str, Any]:
         return result | {"paged": result["stats"]["paged"]}
     reply = reply_fields(None) | {"paged": result["laguna"]["stats"]["paged"]}
     if result["response"] is not None:
-        choice = result["response"]["body"]["choices"][0]
-        message = choice["message"]
-        reply |= {key: message.get(key) for key in ("reasoning", "tool_calls")}
-        reply |= {"text": message["content"], "finish_reason": choice["finish_reason"]}
+        choices = [*map(_own_form, result["response"]["body"]["choices"])]
+        reply |= choices[0] | ({"choices": choices} if len(choices) > 1 else {})
     return reply
+
+
+def _own_form(choice: dict[str, Any]) -> dict[str, Any]:
+    message, logprobs = choice["message"], (choice.get("logprobs") or {}).get("content")
+    reply = {key: message.get(key) for key in ("reasoning", "tool_calls", "parsed")}
+    return reply | {"text": message["content"], "finish_reason": choice["finish_reason"], "logprobs": logprobs}
 
 
 def result_id(result: Result) -> object:
@@ -66,27 +73,36 @@ def line_holder(result: Result) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
+class Answered:
+    question: Question
+    replies: list[Finished]  # `question.n` of them
+
+
+@dataclass(frozen=True)
 class ResultFormat:
     """Builds the results of one run."""
 
     model: str
     provenance: Provenance
     token_ids: bool
+    spell: Spell
 
-    def result(self, row: Row, reply: Finished | Problem) -> Result:
+    def result(self, row: Row, reply: Answered | Problem) -> Result:
         error = None
         if isinstance(reply, Problem):
             error = {"code": reply.code, "message": f"{row.place}: {reply.message}"}
-        finished = reply if isinstance(reply, Finished) else None
+        replies = reply.replies if isinstance(reply, Answered) else []
+        finished = replies[0] if replies else None
         stats = finished.stats if finished else Stats()
         mark = {"format": FORMAT, "row": row.digest, **vars(self.provenance)}
         if row.openai:
-            response = self._openai_response(row, finished) if finished else None
+            response = self._openai_response(row, replies) if finished else None
             result: Result = {"id": f"batch_req_{row.digest}", "custom_id": row.id, "response": response}
             mark |= {"line": row.line, "stats": stats_fields(stats)}
         else:
-            result = {"id": row.id, "line": row.line, **reply_fields(finished), "model": self.model}
-            result |= {"usage": usage_fields(stats), "stats": stats_fields(stats)}
+            result = {"id": row.id, "line": row.line, **self._own_fields(reply), "model": self.model}
+            total = replace(stats, completion_tokens=sum(each.stats.completion_tokens for each in replies))
+            result |= {"usage": usage_fields(total), "stats": stats_fields(stats)}
         result["error"] = error
         if self.token_ids:
             result["token_ids"] = list(finished.token_ids) if finished else []
@@ -94,6 +110,18 @@ class ResultFormat:
             result["extra"] = extra
         return result | {"laguna": mark}
 
-    def _openai_response(self, row: Row, reply: Finished) -> dict[str, Any]:
-        body = chat_completion(reply, self.model, row.digest)
+    def _own_fields(self, answered: Answered | Problem) -> dict[str, Any]:
+        """The first reply's, and with several, all of them as "choices"."""
+        if isinstance(answered, Problem):
+            return reply_fields(None)
+        pairs = zip(answered.replies, answered.question.samplings(), strict=True)
+        choices = [reply_fields(reply) | asked_fields(reply, sampling, self.spell) for reply, sampling in pairs]
+        if len(choices) == 1:
+            return choices[0]
+        for choice, reply in zip(choices, answered.replies, strict=True):
+            choice |= {"token_ids": list(reply.token_ids)} if self.token_ids else {}
+        return choices[0] | {"choices": choices}
+
+    def _openai_response(self, row: Row, replies: list[Finished]) -> dict[str, Any]:
+        body = chat_completion(replies, self.model, row.digest, self.spell)
         return {"status_code": 200, "request_id": row.digest, "body": body}

@@ -6,12 +6,13 @@ import signal
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from laguna_cli.api.requests import Question
 from laguna_cli.batch.output import Output
 from laguna_cli.batch.progress import Meter
-from laguna_cli.batch.results import ResultFormat, outcome
+from laguna_cli.batch.results import Answered, ResultFormat, outcome
 from laguna_cli.batch.rows import Problem, Row, problem_from
 from laguna_cli.batch.worklist import Job
 from laguna_core.errors import EngineError, LagunaError, UsageError
@@ -43,13 +44,22 @@ def step(engine: Answerer) -> list[Event]:
     return [event for event in events if not (isinstance(event, Finished) and event.finish_reason == "error")]
 
 
+@dataclass
+class _Open:
+    """A row that is with the engine."""
+
+    row: Row
+    question: Question
+    replies: dict[int, Finished] = field(default_factory=dict)  # by request number
+
+
 class Runner:
     """At most `ahead` rows are with the engine at once. `engine` may be None if every job is a problem."""
 
     def __init__(self, engine: Answerer | None, ahead: int, form: ResultFormat, output: Output, meter: Meter) -> None:
         self._engine, self._ahead = engine, ahead
         self._form, self._output, self._meter = form, output, meter
-        self._running: dict[int, Row] = {}
+        self._running: dict[int, _Open] = {}
 
     def run(self, jobs: Iterable[Job]) -> None:
         with _deferred_interrupt() as interrupted, self._meter.showing():
@@ -65,9 +75,10 @@ class Runner:
         from laguna_core.engine import Request
 
         assert self._engine is not None
-        request = Request(prompt=question.prompt, sampling=question.sampling)
+        waiting = _Open(row, question)
         try:
-            self._running[self._engine.submit(request)] = row
+            for sampling in question.samplings():  # they differ only in the seed, so the first is refused or none is
+                self._running[self._engine.submit(Request(prompt=question.prompt, sampling=sampling))] = waiting
         except UsageError as error:
             self._store(row, problem_from(error))
 
@@ -79,17 +90,25 @@ class Runner:
             for event in step(self._engine):
                 self._meter.observe(event)
                 if isinstance(event, Finished):
-                    self._store(self._running.pop(event.request), event)
+                    self._collect(self._running.pop(event.request), event)
             if self._engine.fault is not None:
                 raise self._engine.fault
             self._meter.refresh()
         if interrupted.is_set():
             raise KeyboardInterrupt
 
-    def _store(self, row: Row, reply: Finished | Problem) -> None:
-        if isinstance(reply, Finished) and reply.finish_reason == "error":
-            reply = Problem("generation_failed", str(reply.error))
-            self._meter.say(f"{row.place}: {reply.message}")
+    def _collect(self, waiting: _Open, reply: Finished) -> None:
+        waiting.replies[reply.request] = reply
+        if len(waiting.replies) < waiting.question.n:
+            return
+        row, replies = waiting.row, [waiting.replies[number] for number in sorted(waiting.replies)]
+        if failed := next((each for each in replies if each.finish_reason == "error"), None):
+            self._meter.say(f"{row.place}: {failed.error}")
+        self._store(
+            row, Problem("generation_failed", str(failed.error)) if failed else Answered(waiting.question, replies)
+        )
+
+    def _store(self, row: Row, reply: Answered | Problem) -> None:
         result = self._form.result(row, reply)
         self._output.write(row, result)
         self._meter.tally.add(outcome(result))

@@ -6,8 +6,10 @@ import dataclasses
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from laguna_cli.api.fields import DOUBTFUL_KEYS, KNOWN_KEYS, likely_meant, read_fields
 from laguna_cli.api.requests import Question, ask
@@ -35,8 +37,11 @@ class Worklist:
     """
 
     def __init__(
-        self, setup: Setup, choices: SamplingChoices, prompter: Prompter | None, say: Callable[[str], None]
-    ) -> None:
+        self, setup: Setup, choices: SamplingChoices, defaults: Mapping[str, Any], prompter: Prompter | None,
+        say: Callable[[str], None],
+    ) -> None:  # fmt: skip
+        """`defaults` are for the fields that a row leaves out."""
+        self._defaults = {key: value for key, value in defaults.items() if value is not None}
         self._setup, self._choices, self._prompter, self._say = setup, choices, prompter, say
         self._spool = Spool()
         self._last_ids: tuple[int, ...] = ()
@@ -85,7 +90,8 @@ class Worklist:
             return row.problem
         try:
             fields = read_fields(self._prompter.fields(row.fields)) if self._prompter else row.request()
-            return ask(fields, self._setup, choices)
+            absent = {key: value for key, value in self._defaults.items() if getattr(fields, key) is None}
+            return ask(msgspec.structs.replace(fields, **absent), self._setup, choices)
         except UsageError as error:
             return problem_from(error)
 

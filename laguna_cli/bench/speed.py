@@ -63,7 +63,7 @@ def run_speed(settings: Settings, work: Work, as_json: bool) -> None:
         replace(settings, concurrency=max((*batches, ROW_CONCURRENCY if work.rows else 1)))
     )
     tokens = work.tokens or (256 if on_gpu else 32)
-    contexts = _contexts(setup, work.contexts, tokens)
+    contexts = contexts_for(setup, work.contexts, tokens)
     announce(setup)
     engine = start(setup)
     report = describe(setup) | {"start_seconds": time.time() - psutil.Process().create_time(), "link_bytes_s": link}
@@ -111,7 +111,7 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]
         console.print(table)
 
 
-def _contexts(setup: Setup, asked: tuple[int, ...] | None, tokens: int) -> Sequence[int]:
+def contexts_for(setup: Setup, asked: tuple[int, ...] | None, tokens: int) -> Sequence[int]:
     limit = setup.plan.max_context
     if (longest := max((2 * tokens, *(asked or ())))) > limit:
         raise UsageError(

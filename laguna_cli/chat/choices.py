@@ -10,6 +10,7 @@ from laguna_cli.options import SamplingChoices
 from laguna_core.settings import Sampling
 
 _LASTING = ("system", "think")  # they shape the conversation itself, so a reopened chat takes them for good
+_PASSING = ("max_tokens", "schema", "choices")  # not even a new chat keeps them
 
 
 @dataclass
@@ -52,7 +53,7 @@ def settle(
     if reopened:
         lasting = {name: value for name, value in typed.items() if name in _LASTING}
     else:
-        lasting = {name: value for name, value in given.items() if name != "max_tokens"}
+        lasting = {name: value for name, value in given.items() if name not in _PASSING}
     store(transcript, lasting)
     passing = {name: value for name, value in typed.items() if name not in lasting}
     return Overrides(passing, None if "max_tokens" in typed else choices.max_tokens)

@@ -24,6 +24,7 @@ from laguna_cli.startup import announce, start
 from laguna_core.errors import EngineError, MachineError, UsageError
 from laguna_core.settings import Settings
 
+CUT_SHORT = 1
 _STATUS = {"cancelled": INTERRUPTED, "error": EngineError.exit_status}  # by finish reason
 
 
@@ -85,7 +86,9 @@ def _hold(session: Session, display: Display, flags: ChatFlags, message: str | N
 
         converse(session, display)
     else:
-        status = _STATUS.get(oneshot.answer(session, display, message, flags.as_json).finish_reason, 0)
+        reason = oneshot.answer(session, display, message, flags.as_json).finish_reason
+        unmet = session.sampling.constraint is not None and reason != "stop"  # a script must not take it for valid
+        status = _STATUS.get(reason, CUT_SHORT if unmet else 0)
     if flags.save_kv and status == 0 and session.transcript.turns:
         kv_state.save(session, display)
     return status

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from laguna_cli.api.replies import reply_fields, stats_fields, usage_fields
+from laguna_cli.api.replies import asked_fields, reply_fields, stats_fields, usage_fields
 from laguna_cli.chat.display import Display
 from laguna_cli.chat.screen import keys_held
 from laguna_cli.chat.session import Session
@@ -26,6 +26,7 @@ def _result(session: Session, finished: Finished) -> dict[str, Any]:
     """The fields of a `laguna run` result, and the name of the saved chat."""
     return {
         **reply_fields(finished),
+        **asked_fields(finished, session.sampling, session.setup.codec.token_bytes),
         "model": session.setup.name,
         "usage": usage_fields(finished.stats),
         "stats": stats_fields(finished.stats),

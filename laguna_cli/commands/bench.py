@@ -117,15 +117,22 @@ def _refuse(names: tuple[str, ...], reason: str) -> None:
 )  # fmt: skip
 @click.option("--rows", is_flag=True, help="Also time two files of short prompts, as `laguna run` works through them.")
 @click.option("--profile", is_flag=True, help="Show where a step, a cycle and a prefill chunk spend their time (GPU).")
+@click.option(
+    "--constrained", is_flag=True,
+    help="Time a cycle under a JSON Schema, with penalties and with log-probabilities instead, beside a free one.",
+)  # fmt: skip
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @model_options
 def command(
     settings: Settings, synthetic: bool, contexts: tuple[int, ...] | None, batches: tuple[int, ...] | None,
     tokens: int | None, temperature: float, profile: bool, as_json: bool, routing: str, rows: bool,
     recall: bool, groups: tuple[str, ...], suites: tuple[str, ...], percents: tuple[float, ...] | None, seed: int,
-    agent: bool, turns: int | None, added: int | None,
+    agent: bool, turns: int | None, added: int | None, constrained: bool,
 ) -> None:  # fmt: skip
     """Measure prefill, decode and speculation through the engine that chat uses, or recall under paging."""
+    if constrained:
+        others = ("--recall", "--agent", "--concurrency", "--profile", "--routing", "--rows", "--draft-tokens")
+        _refuse(others, "does not go with --constrained. Drop one of them.")
     if settings.tp > 1 and (recall or profile):
         raise UsageError(f"--{'recall' if recall else 'profile'} looks inside one process. Drop it, or drop --tp.")
     if not synthetic or settings.tp > 1:
@@ -146,11 +153,12 @@ def command(
         run_recall(settings, Comparison(contexts, groups, suites, percents, seed), as_json)
         return
     _refuse(RECALL_ONLY, "is for the recall benchmark. Drop it, or add --recall.")
+    from laguna_cli.bench.constrained import run_constrained
     from laguna_cli.bench.speed import Work, run_speed
 
     routings = ("uniform", "skewed") if routing == "both" else (routing,)
     work = Work(synthetic, contexts, batches, tokens, Sampling(temperature, top_k=20), profile, routings, rows)
-    run_speed(settings, work, as_json)
+    (run_constrained if constrained else run_speed)(settings, work, as_json)
 
 
 def _time_agent(

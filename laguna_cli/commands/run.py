@@ -7,7 +7,7 @@ import click
 
 from laguna_cli.options import TEXT, SamplingChoices, model_options, sampling_options, server_option
 from laguna_core.errors import UsageError
-from laguna_core.settings import Settings
+from laguna_core.settings import MAX_CONCURRENCY, MAX_TOP_LOGPROBS, Settings
 
 SOME_ROWS_FAILED = 1
 MAX_REPLICAS = 256
@@ -57,6 +57,15 @@ MAX_REPLICAS = 256
     help="Put the replicas on this Ray cluster: HOST:PORT or auto. Without it they run on this machine.",
 )
 @click.option("--token-ids", is_flag=True, help="Add the generated token ids to each result.")
+@click.option(
+    "-n", type=click.IntRange(1, MAX_CONCURRENCY), metavar="N", help="Sample N replies to each row, from one prefill."
+)
+@click.option(
+    "--logprobs",
+    type=click.IntRange(0, MAX_TOP_LOGPROBS),
+    metavar="N",
+    help="Add each generated token's log-probability, with the N likeliest alternatives.",
+)
 @server_option
 @model_options
 @sampling_options

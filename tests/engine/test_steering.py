@@ -2,14 +2,15 @@
 
 import json
 import re
+import threading
 from collections import Counter
 from dataclasses import replace
 
-import jsonschema
 import pytest
 import torch
 
-from laguna_core.engine import Request
+from laguna_core.engine import Request, guide
+from laguna_core.events import Finished
 from laguna_core.settings import Sampling
 from laguna_core.text import grammar
 from tests.support.engines import (
@@ -47,6 +48,12 @@ def ask(engine, constraint, think=False, tools=None, **sampling):
     )
 
 
+def validate(value):
+    import jsonschema  # here, so that the GPU's test runs without it
+
+    jsonschema.validate(value, SCHEMA)
+
+
 def same(reply, other):
     assert reply.token_ids == other.token_ids
     assert [each.logprob for each in reply.logprobs] == pytest.approx(
@@ -62,7 +69,7 @@ def test_each_kind_of_constraint_binds_the_answer(engine):
         grammar.lark('start: "(" ("x" | "yy") ")"'),
     ]
     value, choice, matched, derived = run_all(engine, [ask(engine, each) for each in kinds])
-    jsonschema.validate(value.parsed, SCHEMA)
+    validate(value.parsed)
     assert value.parsed == json.loads(value.text)
     assert choice.parsed in ("café", 'say "no"', "</think>")
     assert re.fullmatch(r"[0-9]{3}-[a-c/]{2}", matched.parsed)
@@ -108,3 +115,88 @@ def test_a_free_request_is_not_steered(tiny):
     batches = recording_batches(engine)
     engine.generate(request(PROMPT, 4))
     assert not any(each.draw or (each.decode and each.decode.steered) for each in batches)
+
+
+def test_the_reasoning_is_free_and_a_cut_answer_has_no_value(engine):
+    constraint = grammar.json_schema(SCHEMA)
+    thought, cut, stopped = run_all(
+        engine,
+        [
+            ask(engine, constraint, think=True, think_budget=6, logprobs=0),
+            ask(engine, constraint, max_tokens=9),
+            ask(engine, constraint, stop=("why",)),
+        ],
+    )
+    free = engine.generate(ask(engine, None, think=True, max_tokens=6))
+    assert thought.token_ids[:7] == (*free.token_ids, engine.setup.codec.think_end)
+    validate(thought.parsed)
+    prompt = (*ask(engine, None, think=True).prompt.token_ids, *thought.token_ids[:7])
+    scored = engine.generate(request(prompt, 1, prompt_logprobs=0)).prompt_logprobs
+    assert thought.logprobs[6].logprob == pytest.approx(scored[-1].logprob, abs=1e-4)
+    assert (cut.finish_reason, cut.text, cut.parsed) == ("length", '{"verdict', None)
+    assert (stopped.finish_reason, stopped.parsed) == ("error", None) and "stop string" in stopped.error
+
+
+def test_forced_tokens_are_free_drafts(tiny):
+    engine = engine_for(tiny, drafter="ngram", draft_tokens=15)
+    reply = engine.generate(ask(engine, grammar.choices(["The quick brown fox jumps over"])))
+    assert (reply.stats.completion_tokens, reply.stats.passes) == (30, 2)
+
+
+def test_a_grammar_that_is_slow_or_fails_holds_up_nobody(engine, monkeypatch):
+    go, compile_now = threading.Event(), guide._compile
+    monkeypatch.setattr(guide, "_compile", lambda *given: (go.wait(60), compile_now(*given))[1])
+    monkeypatch.delitem(vars(engine._steering), "_grammars", raising=False)
+    slow, dropped = (engine.submit(ask(engine, grammar.choices([word]))) for word in ("late", "never"))
+    broken = engine.submit(ask(engine, grammar.lark("start: <no_such_token>")))
+    free, finished = engine.submit(request(PROMPT, 3)), {}
+    engine.cancel(dropped)
+    while engine.busy:
+        finished |= {event.request: event for event in engine.step() if isinstance(event, Finished)}
+        if free in finished:
+            go.set()
+    assert list(finished)[:2] == [dropped, free] and finished[slow].parsed == "late"
+    assert "no_such_token" in finished[broken].error
+
+
+def test_preemption_changes_nothing(engine):
+    asked = request(PROMPT, 60, logprobs=0, prompt_logprobs=0, **STEERED["schema"], frequency_penalty=1.0)
+    engine.tune(draft_tokens=3, overlap=False)
+    plain, queues = engine.generate(asked), engine.scheduler.queues
+    engine.submit(asked)
+    for _ in range(12):
+        engine.step()
+    queues._restart(queues.decoding[0])
+    while engine.busy:
+        events = engine.step()
+    same(events[-1], plain)
+    assert len(events[-1].prompt_logprobs) == len(PROMPT) - 1
+
+
+def test_two_ranks_give_the_same_reply(engine, tiny):
+    asked = request(PROMPT, 16, logprobs=1, **STEERED["schema"], repetition_penalty=1.3)
+    split = engine_for(tiny, drafter="ngram", tp=2)
+    same(split.generate(asked), engine.generate(asked))
+    split.close()
+
+
+@pytest.mark.gpu
+def test_steered_xs_has_the_same_bits_at_every_width():
+    from tests.engine.test_gpu import VOCAB, xs
+
+    engine, prompt = xs(6, concurrency=4), random_tokens(300, vocab=VOCAB)
+    records = grammar.json_schema({"type": "array", "items": SCHEMA, "minItems": 2, "maxItems": 2})
+    for options in (STEERED["schema"] | {"constraint": records}, STEERED["penalties"]):
+        asked = request(prompt, 160, logprobs=5, prompt_logprobs=2, **options)
+        engine.tune(draft_tokens=0, overlap=False, graphs=False)
+        plain, free = engine.generate(asked), engine.generate(request(prompt[:50], 40))
+        assert len(plain.logprobs) == len(plain.token_ids) and len(plain.prompt_logprobs) == len(prompt) - 1
+        if "constraint" in options:
+            assert [each["verdict"] in ("good", "bad") for each in plain.parsed] == [True, True]
+        for width, overlap, scripted in ((0, True, 0), (3, True, 1), (7, True, 0), (7, False, 1), (15, True, 1)):
+            engine.tune(draft_tokens=width, overlap=overlap, graphs=True)
+            proposer = right_up_to(5, prompt, plain.token_ids, VOCAB) if scripted else None
+            *replies, other = run_all(engine, [replace(asked, proposer=proposer), asked, request(prompt[:50], 40)])
+            for reply in (*replies, engine.generate(asked)):
+                assert (reply.logprobs, reply.prompt_logprobs) == (plain.logprobs, plain.prompt_logprobs), width
+            assert other.token_ids == free.token_ids and (replies[0].stats.accepted > 20 or not scripted)

@@ -98,8 +98,9 @@ def timed(
         graphs = [len(engine.runner.graphs or ())] * 3
         while True:
             began = time.perf_counter()
-            event = engine.step()[-1]
-            elapsed = time.perf_counter() - began
+            if not (events := engine.step()):  # its grammar is being compiled
+                continue
+            event, elapsed = events[-1], time.perf_counter() - began
             if isinstance(event, Finished) and event.error:
                 raise EngineError(event.error)
             if isinstance(event, Finished):

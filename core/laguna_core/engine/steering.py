@@ -23,8 +23,7 @@ IDLE_WAIT = 0.02  # seconds that a step with nothing else to do waits for a gram
 
 def check_steering(sampling: Sampling, codec: Codec) -> None:
     """What `Sampling` cannot check without the model."""
-    if any(token >= codec.vocab_size for token, _ in sampling.logit_bias):
-        raise UsageError(f"logit_bias has an id outside the vocabulary. Ids go from 0 to {codec.vocab_size - 1}.")
+    sampling.check_ids(codec.vocab_size)
     if sampling.constraint is not None and not codec.stop_ids:
         raise UsageError("This model has no end token, which a constraint needs. Set eos_token_id in its config.json.")
 

@@ -87,6 +87,6 @@ def first_cause(message: str) -> str:
 
 @lru_cache(maxsize=64)
 def _fault(grammar: str) -> str:
-    """A warning means that something would be ignored, so it is a fault too."""
+    """A warning means that something would be ignored, so it is a fault too. Control tokens are checked later."""
     _, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
-    return first_cause(messages[0]) if messages else ""
+    return next((first_cause(each) for each in messages if not each.startswith("no tokenizer")), "")

@@ -55,14 +55,14 @@ class Parameters:
     def types(self, key: str) -> set[str]:
         """JSON's names for them; empty when the schema names none."""
         if key in self.named:
-            return self._types(self.named[key])
+            return self.types_of(self.named[key])
         verdicts = [(_matches(pattern, key), schema) for pattern, schema in self._patterns]
         if matched := [schema for verdict, schema in verdicts if verdict]:
-            return self._types(matched)
-        types = self._types([schema for verdict, schema in verdicts if verdict is None] + self._others)
+            return self.types_of(matched)
+        types = self.types_of([schema for verdict, schema in verdicts if verdict is None] + self._others)
         return {"string"} if "string" in types and any(verdict is None for verdict, _ in verdicts) else types
 
-    def _types(self, schemas: list[object]) -> set[str]:
+    def types_of(self, schemas: list[object]) -> set[str]:
         return {kind for branch in self._branches(schemas) for kind in _own_types(branch)}
 
     def _branches(self, schemas: list[object]) -> Iterator[Mapping[str, Any]]:
@@ -79,9 +79,9 @@ class Parameters:
                     waiting += options if isinstance(options := schema.get(keyword), list | tuple) else ()
                 for keyword in ("dependentSchemas", "dependencies"):
                     waiting += _mapping(schema.get(keyword)).values()
-                waiting += [schema.get("then"), schema.get("else"), self._follow(schema.get("$ref"))]
+                waiting += [schema.get("then"), schema.get("else"), self.follow(schema.get("$ref"))]
 
-    def _follow(self, reference: object) -> object:
+    def follow(self, reference: object) -> object:
         """The target of a JSON Pointer into this schema. Nothing outside it is ever fetched."""
         if not isinstance(reference, str) or not (reference == "#" or "#/" in reference):
             return None

@@ -71,7 +71,7 @@ class _Summariser:
     def _write(self, chat: Transcript, turns: list[Turn]) -> str:
         # Turning thinking off would change how earlier turns are rendered; a budget of 0 leaves them cached.
         sampling = dataclasses.replace(
-            self._session.sampling, max_tokens=self._room, stop=(), think_budget=0, stop_loops=True
+            self._session.sampling, max_tokens=self._room, stop=(), think_budget=0, stop_loops=True, constraint=None
         )
         finished = self._session.ask_aside(chat, turns, sampling, self._display.view())
         problem = {"cancelled": "Cancelled.", "loop": "The summary kept repeating itself.", "error": finished.error}

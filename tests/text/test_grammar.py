@@ -1,0 +1,106 @@
+"""What the grammars of tool calls let through, and what they refuse to enforce."""
+
+import random
+
+import jsonschema
+import pytest
+
+from laguna_core.engine.guide import Grammars, Guide
+from laguna_core.errors import UsageError
+from laguna_core.settings import Sampling
+from laguna_core.text import grammar
+from laguna_core.text.call_grammar import tool_calls
+from laguna_core.text.messages import normalise_tools
+from laguna_core.text.reply import ReplyParser
+from laguna_core.text.synthetic import synthetic_codec
+
+CODEC = synthetic_codec(256)
+GRAMMARS = Grammars(CODEC, 256)
+PARAMETERS = {
+    "type": "object",
+    "$defs": {"mode": {"enum": ["r", "w"]}, "span": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}},
+    "properties": {
+        "path": {"type": "string", "pattern": "^/[a-z]+$", "maxLength": 4},
+        "mode": {"$ref": "#/$defs/mode"},
+        "note": {"anyOf": [{"type": "string", "maxLength": 3}, {"type": "null"}]},
+        "size": {"type": "integer", "minimum": 1, "maximum": 9},
+        "span": {"$ref": "#/$defs/span"},
+    },
+    "required": ["path", "mode", "span"],
+    "additionalProperties": False,
+}
+WRITE = {"name": "write", "parameters": {"type": "object", "properties": {"text": {"type": "string"}}}}
+TOOLS = normalise_tools([{"name": "open", "parameters": PARAMETERS, "strict": True}, WRITE])
+OPEN = (
+    "<tool_call>open<arg_key>path</arg_key><arg_value>/a</arg_value><arg_key>mode</arg_key><arg_value>r</arg_value>"
+    "<arg_key>span</arg_key><arg_value>[]</arg_value></tool_call>"
+)
+
+
+def guide_for(constraint):
+    return Guide(GRAMMARS.matcher(constraint.grammar).result(), CODEC, 256, reasoning=False)
+
+
+def accepts(constraint, text):
+    guide = guide_for(constraint)
+    assert guide.error is None
+    return all(map(guide.push, CODEC._vocabulary.encode_rendered(text))) and guide.satisfied
+
+
+def test_any_walk_through_a_strict_tool_is_a_valid_call():
+    constraint, seen = tool_calls(TOOLS, name="open"), set()
+    for seed in range(20):
+        guide, chance = guide_for(constraint), random.Random(seed)
+        parser = ReplyParser(CODEC, (), Sampling(constraint=constraint), TOOLS)
+        while not guide.complete:
+            (mask,) = guide.masks(())
+            token = chance.choice([token for token in range(256) if mask[token >> 3] >> (token & 7) & 1])
+            assert guide.push(token)
+            parser.push(token)
+        parser.flush()
+        (call,) = parser.tool_calls
+        jsonschema.validate(call.arguments, PARAMETERS)
+        seen |= call.arguments.keys()
+    assert seen == PARAMETERS["properties"].keys()
+
+
+def test_tool_choice_decides_what_may_stand_beside_a_call():
+    code = '<tool_call>write<arg_key>text</arg_key><arg_value>if a < b:\n  "<p>"</arg_value></tool_call>'
+    replies = ("Hello", f"Hello\n{OPEN}", OPEN, f"{OPEN}\n{code}", code, '{"a": 1}', OPEN.replace("/a<", "a<"))
+
+    def accepted(constraint):
+        return [int(accepts(constraint, reply)) for reply in replies]
+
+    assert accepted(tool_calls(TOOLS)) == [1, 1, 1, 1, 1, 1, 0]
+    assert accepted(tool_calls(TOOLS, required=True)) == [0, 0, 1, 1, 1, 0, 0]
+    assert accepted(tool_calls(TOOLS, name="write")) == [0, 0, 0, 0, 1, 0, 0]
+    assert accepted(tool_calls(TOOLS, answer=grammar.json_object())) == [0, 0, 1, 1, 1, 1, 0]
+    assert tool_calls(normalise_tools([WRITE])) is None
+
+
+@pytest.mark.parametrize(
+    ("argument", "keyword"),
+    [({"type": "string", "format": "date"}, "format"), ({"type": "array", "uniqueItems": True}, "uniqueItems")],
+)
+def test_only_a_strict_tool_is_refused(argument, keyword):
+    tool = {"name": "f", "parameters": {"type": "object", "properties": {"a": argument}}}
+    assert accepts(tool_calls(normalise_tools([tool]), required=True), "<tool_call>f</tool_call>")
+    with pytest.raises(UsageError, match=f"strict tool 'f'.*{keyword}"):
+        tool_calls(normalise_tools([tool | {"strict": True}]))
+
+
+@pytest.mark.parametrize(
+    ("schema", "keyword"),
+    [
+        ({"not": {"type": "null"}}, "not"),
+        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
+        ({"type": "string", "format": "colour"}, "format"),
+        ({"type": "string", "pattern": "(?=a)b"}, "look-around"),
+        ({"$ref": "other.json"}, "other.json"),
+        (False, "Unsatisfiable"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_by_name(schema, keyword):
+    with pytest.raises(UsageError, match=keyword):
+        grammar.json_schema(schema)

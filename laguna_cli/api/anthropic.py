@@ -13,12 +13,12 @@ from laguna_cli.api.exchange import (
     Writer,
     checked,
     frame,
+    one_reply,
     refuse,
     served_fields,
     tool_result,
 )  # fmt: skip
 from laguna_cli.api.failures import Failure
-from laguna_cli.api.fields import UnsupportedError
 from laguna_cli.api.toolbox import Toolbox, call_id
 from laguna_core.events import ToolCall
 
@@ -47,6 +47,7 @@ class _Tool(msgspec.Struct):
     name: str = ""
     description: str | None = None
     input_schema: Json | None = None
+    strict: bool | None = None
 
 
 class _Thinking(msgspec.Struct):
@@ -56,6 +57,7 @@ class _Thinking(msgspec.Struct):
 
 class _ToolChoice(msgspec.Struct):
     type: str = "auto"
+    name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
@@ -71,13 +73,12 @@ class _Body(msgspec.Struct):
 
 def read_messages(body: Json) -> Asked:
     given = checked(body, _Body)
-    refuse(body, ("output_format", "mcp_servers", "container"))
-    if (given.output_config or {}).get("format"):
-        raise UnsupportedError("output_config.format is not supported. Remove it.")
+    refuse(body, ("mcp_servers", "container", "logprobs", "top_logprobs", "prompt_logprobs"))
+    one_reply(body)
     toolbox, choice = Toolbox(), given.tool_choice or _ToolChoice()
     for tool in given.tools or ():
         if tool.type in (None, "custom"):
-            toolbox.add_function(tool.name, tool.description, tool.input_schema)
+            toolbox.add_function(tool.name, tool.description, tool.input_schema, tool.strict)
         else:
             toolbox.left_out.append(tool.type)
     messages = _system(given.system)
@@ -87,9 +88,11 @@ def read_messages(body: Json) -> Asked:
     if given.thinking is not None:
         effort = "none" if given.thinking.type == "disabled" else "medium"
         thinking = {"reasoning_effort": effort, "think_budget": given.thinking.budget_tokens}
+    forced = {"any": "required", "tool": {"type": "function", "name": choice.name}}
+    form = (given.output_config or {}).get("format") or body.get("output_format")
     fields = served_fields(
         body, messages=messages if given.messages else [], system=None, tools=toolbox.functions,
-        tool_choice=choice.type, **thinking,
+        tool_choice=forced.get(choice.type, choice.type), response_format=form, **thinking,
     )  # fmt: skip
     return Asked(fields, bool(given.stream), toolbox, one_call=bool(choice.disable_parallel_tool_use))
 

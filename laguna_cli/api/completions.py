@@ -1,11 +1,15 @@
 """OpenAI's chat completions and plain completions, as a server reads and writes them."""
 
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from laguna_cli.api.exchange import (
     Asked,
+    Choice,
     Ending,
     Frames,
     Json,
@@ -18,10 +22,13 @@ from laguna_cli.api.exchange import (
     tool_result,
 )  # fmt: skip
 from laguna_cli.api.failures import Failure
-from laguna_cli.api.fields import UnsupportedError
-from laguna_cli.api.openai import chat_completion, usage
+from laguna_cli.api.fields import Fields, UnsupportedError
+from laguna_cli.api.logprobs import Columns, entries
+from laguna_cli.api.openai import chat_completion, choice_name, usage
 from laguna_cli.api.toolbox import Toolbox, call_id, free_text, sent_back
-from laguna_core.events import ToolCall
+from laguna_core.errors import UsageError
+from laguna_core.events import Logprob, ToolCall
+from laguna_core.settings import MAX_CONCURRENCY
 
 
 class _StreamOptions(msgspec.Struct):
@@ -45,12 +52,15 @@ class _Chat(_Body):
 
 class _Plain(_Body):
     prompt: str | list[Any]
+    echo: bool | None = None
 
 
 def read_chat(body: Json) -> Asked:
     chat = checked(body, _Chat)
     refuse(body, ("functions", "function_call"), "Use tools.")
     refuse(body, ("audio", "documents", "echo", "grammar", "json_schema", "regex"))
+    if chat.stream:
+        refuse(body, ("prompt_logprobs",), "Remove it, or do not stream.")
     toolbox = Toolbox().add_openai(chat.tools or [])
     fields = served_fields(body, messages=[*map(_message, chat.messages)], tools=toolbox.functions)
     return Asked(fields, bool(chat.stream), toolbox, one_call=chat.parallel_tool_calls is False, usage=chat.usage)
@@ -74,16 +84,26 @@ def _call(call: Json) -> Json:
 
 def read_plain(body: Json) -> Asked:
     plain = checked(body, _Plain)
-    refuse(body, ("echo", "suffix", "grammar", "json_schema", "regex", "tools", "system"))
-    prompt = plain.prompt
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-        if len(prompt) > 1:
-            raise UnsupportedError("A list of several prompts is not supported. Send one request for each.")
-        prompt = prompt[0]
+    refuse(body, ("suffix", "grammar", "json_schema", "regex", "tools", "system"))
+    listed = isinstance(plain.prompt, list) and plain.prompt and isinstance(plain.prompt[0], str | list)
+    prompts, echo = plain.prompt if listed else [plain.prompt], bool(plain.echo)
+    more: Json = {}
+    if echo and (logprobs := body.get("logprobs")) is not None and logprobs is not False:
+        more["prompt_logprobs"] = body.get("top_logprobs") or (0 if logprobs is True else logprobs)
+    if prompt_only := echo and body.get("max_tokens") == 0:
+        more["max_tokens"] = 1
+    if plain.stream and (more or body.get("prompt_logprobs") is not None):
+        raise UnsupportedError("A prompt is scored only in a whole reply. Turn stream off.")
+    first, *others = (_with_prompt(body, each, more) for each in prompts[: MAX_CONCURRENCY + 1])
+    if len(prompts) * (first.n or 1) > MAX_CONCURRENCY:
+        raise UsageError(f"A request takes at most {MAX_CONCURRENCY} replies, for all its prompts and n. Split it.")
+    stream = bool(plain.stream)
+    return Asked(first, stream, raw=True, usage=plain.usage, others=(*others,), echo=echo, prompt_only=prompt_only)
+
+
+def _with_prompt(body: Json, prompt: object, more: Json) -> Fields:
     text, ids = (prompt, None) if isinstance(prompt, str) else (None, prompt)
-    return Asked(
-        served_fields(body, prompt=text, prompt_token_ids=ids), bool(plain.stream), raw=True, usage=plain.usage
-    )
+    return served_fields(body, prompt=text, prompt_token_ids=ids, **more)
 
 
 class _Chunks(Writer):
@@ -92,19 +112,31 @@ class _Chunks(Writer):
     prefix: str
     kind: str
 
+    def __init__(self, asked: Asked, model: str, which: Choice) -> None:
+        super().__init__(asked, model, which)
+        self._unsent: list[Logprob] = []
+
+    def note(self, logprobs: Sequence[Logprob]) -> None:
+        self._unsent += logprobs
+
+    @abstractmethod
+    def scores(self, logprobs: Sequence[Logprob]) -> Json: ...
+
     def chunk(self, choices: list[Json], **more: Any) -> Json:
         head = {"id": f"{self.prefix}-{self.asked.name}", "object": self.kind, "created": self.asked.created}
         return {**head, "model": self.model, "choices": choices, **more}
 
     def choice(self, reason: str | None = None, **values: Any) -> Json:
-        return {"index": 0, **values, "logprobs": None, "finish_reason": reason}
+        logprobs, self._unsent = self.scores(self._unsent) if self._unsent else None, []
+        return {"index": self.which.index, **values, "logprobs": logprobs, "finish_reason": reason}
 
     def end(self, last: Json, ending: Ending) -> Frames:
         """A client that did not ask for usage may not expect a chunk with no choices."""
-        if self.asked.usage:
+        if self.asked.usage or not ending.last:
             yield frame(self.chunk([last]))
-        yield frame(self.chunk([] if self.asked.usage else [last], usage=_usage(ending)))
-        yield "data: [DONE]\n\n"
+        if ending.last:
+            yield frame(self.chunk([] if self.asked.usage else [last], usage=_usage(ending)))
+            yield "data: [DONE]\n\n"
 
     def fail(self, failure: Failure) -> Frames:
         yield frame(failure.for_openai())
@@ -114,7 +146,8 @@ class ChatWriter(_Chunks):
     prefix, kind = "chatcmpl", "chat.completion.chunk"
 
     def whole(self, ending: Ending) -> Json:
-        completion = chat_completion(ending.reply, self.model, self.asked.name)
+        completion = chat_completion([ending.reply], self.model, self._name, self.which.spell)
+        completion["choices"][0]["index"] = self.which.index
         message = completion["choices"][0]["message"]
         message["reasoning_content"] = message["reasoning"]
         for number, call in enumerate(ending.reply.tool_calls):
@@ -127,7 +160,7 @@ class ChatWriter(_Chunks):
 
     def open(self, part: Part) -> Frames:
         if part.kind == "call" and part.name not in self.asked.toolbox.free_form:
-            head = {"index": part.number, "id": call_id(self.asked.name, part.number), "type": "function"}
+            head = {"index": part.number, "id": call_id(self._name, part.number), "type": "function"}
             yield self._delta(tool_calls=[head | {"function": {"name": part.name, "arguments": ""}}])
 
     def add(self, part: Part, text: str) -> Frames:
@@ -145,23 +178,49 @@ class ChatWriter(_Chunks):
     def finish(self, ending: Ending) -> Frames:
         yield from self.end(self.choice(_reason(ending), delta={}), ending)
 
+    def scores(self, logprobs: Sequence[Logprob]) -> Json:
+        return {"content": entries(logprobs, self.which.spell), "refusal": None}
+
+    @property
+    def _name(self) -> str:
+        return choice_name(self.asked.name, self.which.index)
+
     def _delta(self, **delta: Any) -> str:
         return frame(self.chunk([self.choice(delta=delta)]))
 
     def _custom(self, number: int, call: ToolCall) -> Json:
         custom = {"name": call.name, "input": free_text(call)}
-        return {"id": call_id(self.asked.name, number), "type": "custom", "custom": custom}
+        return {"id": call_id(self._name, number), "type": "custom", "custom": custom}
 
 
 class PlainWriter(_Chunks):
     prefix, kind = "cmpl", "text_completion"
 
+    def __init__(self, asked: Asked, model: str, which: Choice) -> None:
+        super().__init__(asked, model, which)
+        self._columns = Columns(which.spell)
+
     def whole(self, ending: Ending) -> Json:
-        choice = self.choice(_reason(ending), text=ending.reply.text, reasoning_content=ending.reply.reasoning)
+        reply, asked = ending.reply, self.asked
+        if asked.prompt_only:
+            reply = replace(reply, text="", reasoning=None, logprobs=(), finish_reason="length")
+        choice = self.choice(_reason(Ending(reply)), text=self._echo() + reply.text, reasoning_content=reply.reasoning)
+        if ending.reply.logprobs:
+            echoed, first = (reply.prompt_logprobs, self.which.prompt[:1]) if asked.echo else ((), ())
+            choice["logprobs"] = self._columns.of((*echoed, *reply.logprobs), first)
+        if reply.prompt_logprobs and not (asked.echo and ending.reply.logprobs):
+            choice["prompt_logprobs"] = [None, *entries(reply.prompt_logprobs, self.which.spell)]
         return self.chunk([choice], usage=_usage(ending))
 
     def start(self, prompt_tokens: int) -> Frames:
-        yield from ()
+        if self.asked.echo:
+            yield frame(self.chunk([self.choice(text=self._echo())]))
+
+    def scores(self, logprobs: Sequence[Logprob]) -> Json:
+        return self._columns.of(logprobs)
+
+    def _echo(self) -> str:
+        return b"".join(map(self.which.spell, self.which.prompt)).decode(errors="replace") if self.asked.echo else ""
 
     def add(self, part: Part, text: str) -> Frames:
         values = {"text": text} if part.kind == "text" else {"text": "", "reasoning_content": text}
@@ -176,4 +235,4 @@ def _reason(ending: Ending) -> str:
 
 
 def _usage(ending: Ending) -> Json:
-    return usage(ending.reply.stats) | {"completion_tokens_details": {"reasoning_tokens": ending.reasoning_tokens}}
+    return usage([ending.reply]) | {"completion_tokens_details": {"reasoning_tokens": ending.reasoning_tokens}}

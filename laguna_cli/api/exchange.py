@@ -4,7 +4,7 @@ import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -12,9 +12,10 @@ import msgspec
 
 from laguna_cli.api.failures import Failure
 from laguna_cli.api.fields import Fields, UnsupportedError, read_fields
+from laguna_cli.api.logprobs import Spell
 from laguna_cli.api.toolbox import Toolbox
 from laguna_core.errors import UsageError
-from laguna_core.events import Finished, ToolCall
+from laguna_core.events import Finished, Logprob, ToolCall
 
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
 _SURROGATE = "The body has a lone surrogate, which is half of a character. Remove it."
@@ -33,6 +34,9 @@ class Asked:
     raw: bool = False  # `fields.prompt` is the whole prompt, with no chat template
     one_call: bool = False  # the client takes at most one tool call
     usage: bool = True  # the client wants usage in the stream, where the protocol leaves it the choice
+    others: tuple[Fields, ...] = ()  # a list's further prompts
+    echo: bool = False  # the prompt goes before the reply
+    prompt_only: bool = False  # and the reply is left out
     name: str = field(default_factory=lambda: secrets.token_hex(12))  # the ids in the reply are made from it
     created: int = field(default_factory=lambda: int(time.time()))
 
@@ -42,6 +46,7 @@ class Ending:
     reply: Finished
     reasoning_tokens: int = 0
     stop: str | None = None  # the stop string that ended it
+    last: bool = True  # of the request's replies; its counts are then those of them all
 
     @property
     def cut_off(self) -> bool:
@@ -57,17 +62,29 @@ class Part:
     name: str = ""
 
 
+@dataclass(frozen=True)
+class Choice:
+    """Which of a request's replies is written."""
+
+    index: int
+    prompt: Sequence[int]
+    spell: Spell
+
+
 class Writer(ABC):
     """One reply in one protocol: `whole`, or `start`, then parts one at a time, then `finish` or `fail`."""
 
-    def __init__(self, asked: Asked, model: str) -> None:
-        self.asked, self.model = asked, model
+    def __init__(self, asked: Asked, model: str, which: Choice) -> None:
+        self.asked, self.model, self.which = asked, model, which
 
     @abstractmethod
     def whole(self, ending: Ending) -> Json: ...
 
     @abstractmethod
     def start(self, prompt_tokens: int) -> Frames: ...
+
+    def note(self, logprobs: Sequence[Logprob]) -> None:  # noqa: B027
+        """Takes those of the tokens whose text comes next, if the protocol streams them."""
 
     def open(self, part: Part) -> Frames:
         yield from ()
@@ -112,6 +129,11 @@ def refuse(body: Mapping[str, Any], keys: tuple[str, ...], fix: str = "Remove it
     for key in keys:
         if body.get(key):
             raise UnsupportedError(f"{key} is not supported. {fix}")
+
+
+def one_reply(body: Mapping[str, Any]) -> None:
+    if body.get("n") not in (None, 1):
+        raise UnsupportedError("This route has room for one reply. Remove n, or use /v1/chat/completions.")
 
 
 def served_fields(body: Mapping[str, Any], **translated: Any) -> Fields:

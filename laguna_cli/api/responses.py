@@ -3,8 +3,9 @@
 from itertools import count
 from typing import Any
 
-from laguna_cli.api.exchange import Asked, Ending, Frames, Json, Part, Writer, frame
+from laguna_cli.api.exchange import Asked, Choice, Ending, Frames, Json, Part, Writer, frame
 from laguna_cli.api.failures import Failure
+from laguna_cli.api.logprobs import entries
 from laguna_cli.api.toolbox import call_id, free_text
 from laguna_core.events import ToolCall
 from laguna_core.text.preview import spell
@@ -13,8 +14,8 @@ _CONTENT = {"reasoning": "reasoning_text", "text": "output_text"}
 
 
 class ResponsesWriter(Writer):
-    def __init__(self, asked: Asked, model: str) -> None:
-        super().__init__(asked, model)
+    def __init__(self, asked: Asked, model: str, which: Choice) -> None:
+        super().__init__(asked, model, which)
         self._numbers = count()
         self._items: list[Json] = []  # the last may be open
         self._pieces: list[str] = []
@@ -119,6 +120,8 @@ class ResponsesWriter(Writer):
             "output_tokens_details": {"reasoning_tokens": ending.reasoning_tokens},
             "total_tokens": stats.prompt_tokens + stats.completion_tokens,
         }
+        if message := next((item for item in self._items if item["type"] == "message"), None):
+            message["content"][0]["logprobs"] = entries(ending.reply.logprobs, self.which.spell)
         response = self._response("incomplete" if ending.cut_off else "completed")
         details = {"reason": "max_output_tokens"} if ending.cut_off else None
         return response | {"output": self._items, "usage": usage, "incomplete_details": details}

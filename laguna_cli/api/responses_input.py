@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from laguna_cli.api.exchange import Asked, Json, checked, refuse, served_fields, tool_result
+from laguna_cli.api.exchange import Asked, Json, checked, one_reply, refuse, served_fields, tool_result
 from laguna_cli.api.fields import UnsupportedError
 from laguna_cli.api.toolbox import Toolbox, flat_name, sent_back
 
@@ -42,8 +42,8 @@ class _Said(msgspec.Struct):
 def read_responses(body: Json) -> Asked:
     given = checked(body, _Body)
     refuse(body, ("previous_response_id", "conversation", "prompt", "background"), _STATELESS)
-    if "message.output_text.logprobs" in (given.include or ()):
-        raise UnsupportedError("Log-probabilities are not supported. Remove them from include.")
+    refuse(body, ("prompt_logprobs",))
+    one_reply(body)
     toolbox = Toolbox().add_openai(given.tools or [])
     messages: list[Json] = [{"role": "system", "content": given.instructions}] if given.instructions else []
     items = [{"role": "user", "content": given.input}] if isinstance(given.input, str) else given.input
@@ -51,6 +51,7 @@ def read_responses(body: Json) -> Asked:
         _add(messages, item, toolbox, f"input[{number}]")
     fields = served_fields(
         body, messages=messages, tools=toolbox.functions, response_format=(given.text or {}).get("format"),
+        logprobs="message.output_text.logprobs" in (given.include or ()) or None,
         reasoning_effort=given.reasoning.effort if given.reasoning else None,
         continue_final_message=body.get("continue_final_message", False),  # here a last reply is history
     )  # fmt: skip

@@ -45,8 +45,8 @@ class Toolbox:
     namespaced: dict[str, dict[str, str]] = field(default_factory=dict)  # the name and namespace behind a flat name
     left_out: list[str] = field(default_factory=list)  # types of tool that only a vendor can run
 
-    def add_function(self, name: str, description: object, parameters: object) -> None:
-        function = {"name": name, "description": description, "parameters": parameters}
+    def add_function(self, name: str, description: object, parameters: object, strict: object = None) -> None:
+        function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
         function = {key: value for key, value in function.items() if value is not None}
         self.functions.append({"type": "function", "function": function})
 
@@ -74,7 +74,7 @@ class Toolbox:
             elif spec is not tool and not namespace:
                 self.functions.append(tool)  # untouched, so that the prompt is the one that `laguna run` makes
             else:
-                self.add_function(name, spec.get("description"), spec.get("parameters"))
+                self.add_function(name, spec.get("description"), spec.get("parameters"), spec.get("strict"))
         return self
 
 

@@ -99,7 +99,7 @@ class App:
             with guard.queued():
                 asked, prepared = await self._reading(body, read, service.prepare)
                 self._reporter.left_out(asked.toolbox.left_out)
-                answer = Answer(service, guard.limits, asked, prepared, writer(asked, service.setup.name), record)
+                answer = Answer(service, guard.limits, asked, prepared, writer, record)
                 return await answer.give(self._dispatcher, request, send)
 
     async def _count(self, request: Request, send: Send, record: Record) -> Json:

@@ -33,15 +33,16 @@ class Dispatcher:
         self.engine = engine
         self.generated = 0  # tokens since start-up
         self._jobs: dict[int, Job] = {}
-        self._inbox: SimpleQueue[tuple[Callable[[Job], None], Job]] = SimpleQueue()
+        self._inbox: SimpleQueue[tuple[Callable[[Job], None], tuple[Job, ...]]] = SimpleQueue()
         self._refusing = threading.Event()
 
-    def submit(self, job: Job) -> None:
-        self._inbox.put((self._start, job))
+    def submit(self, *jobs: Job) -> None:
+        """They reach the engine before the same step, so that it sees what their prompts share."""
+        self._inbox.put((self._start, jobs))
 
     def cancel(self, job: Job) -> None:
         """Harmless once the job has finished."""
-        self._inbox.put((self._cancel, job))
+        self._inbox.put((self._cancel, (job,)))
 
     def open_jobs(self) -> list[Job]:
         return list(self._jobs.copy().values())
@@ -55,8 +56,9 @@ class Dispatcher:
         with suppress(Empty):
             wait = not self._jobs
             while True:
-                action, job = self._inbox.get(wait, _IDLE_SECONDS)
-                action(job)
+                action, jobs = self._inbox.get(wait, _IDLE_SECONDS)
+                for job in jobs:
+                    action(job)
                 wait = False
         if self._refusing.is_set():
             for number in self._jobs:

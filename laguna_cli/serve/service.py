@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from laguna_cli.api.exchange import Asked, Ending
+from laguna_cli.api.fields import Fields
 from laguna_cli.api.requests import Question, ask
 from laguna_cli.options import SamplingChoices
 from laguna_cli.serve.turns import Place, Turns
@@ -24,8 +25,13 @@ _ENCODED_CHARACTERS = 8 << 20  # an agent sends its whole history with every tur
 
 @dataclass(frozen=True)
 class Prepared:
-    request: Request
+    requests: tuple[Request, ...]  # `n` for each prompt
     place: Place | None
+    n: int = 1
+
+    @property
+    def request(self) -> Request:
+        return self.requests[0]
 
 
 class Service:
@@ -44,15 +50,19 @@ class Service:
 
     def prepare(self, asked: Asked) -> Prepared:
         fields, limit, place = asked.fields, self.setup.plan.max_context, None
-        if asked.raw and fields.prompt is not None:
-            ids = self.setup.codec.raw(fields.prompt, limit=limit)
-            fields = msgspec.structs.replace(fields, prompt=None, prompt_token_ids=ids)
-        question = ask(fields, self.setup, self._choices)
+        question, *others = (self._question(each, asked.raw) for each in (fields, *asked.others))
         if self._turns is not None and fields.messages is not None:
             prompt, place = self._turns.restore(normalise_messages(fields.messages), question.prompt)
             if len(prompt.token_ids) < limit:  # reasoning that the client dropped may not fit any more
                 question = replace(question, prompt=prompt)
-        return Prepared(self.request(question), place)
+        singles = (Question(each.prompt, sampling) for each in (question, *others) for sampling in each.samplings())
+        return Prepared(tuple(map(self.request, singles)), place, question.n)
+
+    def _question(self, fields: Fields, raw: bool) -> Question:
+        if raw and fields.prompt is not None:
+            ids = self.setup.codec.raw(fields.prompt, limit=self.setup.plan.max_context)
+            fields = msgspec.structs.replace(fields, prompt=None, prompt_token_ids=ids)
+        return ask(fields, self.setup, self._choices)
 
     def count(self, asked: Asked) -> int:
         """Also of a prompt that is too long, though counting stops somewhere past the limit."""

@@ -110,19 +110,19 @@ def test_a_plain_prompt_has_one_bos_and_its_own_control_tokens(serve):
 def test_what_would_change_the_answer_is_refused_by_name(serve):
     it = serve()
     for route, more, named in [
-        (CHAT, {"n": 2}, "n = 2"),
+        (CHAT, {"best_of": 2}, "best_of = 2"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"functions": [{}]}, "functions"),
         (CHAT, {"messages": [{"role": "user", "content": [PICTURE]}]}, "only text"),
         (CHAT, {"messages": [{"role": "user", "content": "\ud83d"}]}, "surrogate"),
         (CHAT, {"messages": "hi"}, "messages"),
         (CHAT, {"stop": ["a"] * 300}, "stop strings"),
-        (PLAIN, {"prompt": ["a", "b"]}, "several prompts"),
+        (PLAIN, {"prompt": ["a", "b"], "n": 65}, "128 replies"),
         (PLAIN, {"prompt": [10**6]}, "vocabulary"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "whole history"),
-        (RESPONSES, {"text": {"format": {"type": "json_object"}}}, "json_object"),
+        (RESPONSES, {"text": {"format": {"type": "yaml"}}}, "yaml"),
         (MESSAGES, {"tool_choice": {"type": "any"}}, "tool_choice"),
-        (MESSAGES, {"output_config": {"format": {"type": "json_schema"}}}, "output_config.format"),
+        (MESSAGES, {"output_config": {"format": {"type": "json_schema"}}}, "schema"),
         (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "only text"),
     ]:
         answer = fetch(it.url, route, body_for(route, stream=True) | more)

@@ -335,7 +335,7 @@ def test_the_result_format(run):
 
 def test_openai_results_validate(run):
     completion = pytest.importorskip("openai.types.chat").ChatCompletion
-    rows = [openai_line("a", n=1, stream=False), openai_line("b", tools=TOOLS), openai_line("c", n=2)]
+    rows = [openai_line("a", n=1, stream=False), openai_line("b", tools=TOOLS), openai_line("c", best_of=2)]
     plain, called, failed = run(rows, reply=lambda request: CALL if request.prompt.tools else [19, 300, 24]).results
     choice = completion.model_validate(plain["response"]["body"], strict=True).choices[0]
     assert (plain["custom_id"], plain["response"]["status_code"], plain["error"]) == ("a", 200, None)

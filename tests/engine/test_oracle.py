@@ -62,6 +62,8 @@ def test_triton_back_end_in_the_interpreter(tmp_path):
     engine = engine_for(tmp_path, twins()[1], draft_tokens=4)
     reply = engine.generate(request(prompt, 6, proposer=right_up_to(2, prompt, expected)))
     assert reply.token_ids == expected and reply.stats.accepted == 3
+    steered = request(prompt, 3, proposer=right_up_to(2, prompt, expected), logprobs=1, logit_bias={40: 0.001})
+    assert tuple(each.top[0][0] for each in engine.generate(steered).logprobs) == expected[:3]
 
 
 @pytest.mark.hub
@@ -75,6 +77,9 @@ def test_smollm2_through_its_chat_template():
     assert list(prompt.token_ids) == ids["input_ids"]
     expected = oracle(torch.tensor([prompt.token_ids])).logits[0]
     torch.testing.assert_close(prompt_logits(engine, prompt.token_ids), expected, atol=1e-3, rtol=0)
-    reply = engine.generate(Request(prompt, Sampling(max_tokens=24)))
+    reply = engine.generate(Request(prompt, Sampling(max_tokens=24, logprobs=0, prompt_logprobs=0)))
+    scored = [each.logprob for each in (*reply.prompt_logprobs, reply.logprobs[0])]
+    following = [*prompt.token_ids[1:], reply.token_ids[0]]
+    assert scored == pytest.approx(expected.log_softmax(1)[range(len(scored)), following].tolist(), abs=1e-3)
     assert reply.token_ids == greedy(oracle, prompt.token_ids, len(reply.token_ids))
     assert "Paris" in reply.text

@@ -77,3 +77,13 @@ def test_propose_trims_by_confidence(ops):
         each.propose(logits, rows, tokens)
         assert rows.control[:, layout.COUNT].tolist() == [4, 5, 8]
         assert tokens.tolist() == [0, 101, 102, 7, 7, 105, 106, 107, 0, 109, 110, 111, 112] + [0] * 11
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("settings", [(0.0,), (0.5, 20), (1.0, 0, 0.9)])
+def test_a_forbidden_token_is_never_drawn(ops, settings):
+    allowed, rows = [5, 700, VOCAB - 1], sampling_rows(3, *settings)
+    logits = torch.full((3, VOCAB), layout.FORBIDDEN, device=DEVICE)
+    logits[:, allowed] = randn(3, 3, dtype=torch.float32) - 50
+    first, second = (draw(each, logits, rows).tolist() for each in ops)
+    assert first == second and set(first) <= set(allowed)

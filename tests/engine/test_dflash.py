@@ -1,6 +1,7 @@
 """The drafter against vLLM's logits, and its incremental state against a computation from scratch."""
 
 import shutil
+from dataclasses import replace
 
 import numpy
 import pytest
@@ -58,3 +59,10 @@ def test_its_proposals_are_the_ones_verified(tiny, drafter):
     expected = draft_logits(engine, context, anchor)[1:].argmax(1).tolist()
     (verified,) = engine.runner.decode(Decode((Block(context.view(), request([0]).sampling, (anchor,), 7),), True))()
     assert verified.tokens == (anchor, *expected[:7])
+
+
+def test_a_long_chunk_feeds_it_from_its_last_rows_alone(tiny, drafter):
+    engine, tokens = engine_for(tiny, drafter=drafter), random_tokens(1130)
+    expected = after_prefill(engine, tokens)
+    engine.scheduler.chunks = replace(engine.scheduler.chunks, size=2048)
+    torch.testing.assert_close(after_prefill(engine, tokens), expected, atol=2e-4, rtol=0)

@@ -16,9 +16,9 @@ from tests.support.stores import assert_owned
 XS = PINS["xs"]
 
 
-def scheduler_for(sequences, pages=None, chunk=1024, **flags):
+def scheduler_for(sequences, pages=None, chunk=1024, vram=80, **flags):
     flags = Settings(**{"max_context": 4096, "concurrency": len(sequences)} | flags)
-    plan = replace(plan_memory(Machine(80 * GIB, 64 * GIB), XS.shape, XS.drafter_shape, flags), chunk=chunk)
+    plan = replace(plan_memory(Machine(vram * GIB, 64 * GIB), XS.shape, XS.drafter_shape, flags), chunk=chunk)
     layout = layout_of(plan, XS.shape, XS.drafter_shape)
     if pages is not None:
         plan = replace(plan, pages=pages)
@@ -96,3 +96,10 @@ def test_no_block_crosses_a_page_turn_and_the_probe_comes_before_the_choice():
         do.Evict,
         do.ChooseForReply,
     ]
+
+
+def test_on_24_gib_further_sequences_wait_rather_than_put_experts_off_the_card():
+    scheduler = scheduler_for([sequence(number, 600) for number in range(32)], vram=23, max_context=262_144)
+    for _ in range(20):
+        step(scheduler)
+    assert 4 < len(scheduler.queues.decoding) < 32 and scheduler._plan.experts_on_gpu(scheduler.kv.pages.extent) == 1

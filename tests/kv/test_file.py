@@ -7,7 +7,7 @@ from safetensors import safe_open
 from laguna_core.engine.saved import restore_context, save_context
 from laguna_core.errors import UsageError
 from laguna_core.kv import file
-from tests.support.engines import engine_for, random_tokens, request
+from tests.support.engines import draft_logits, engine_for, random_tokens, request
 from tests.support.stores import assert_owned
 
 
@@ -43,6 +43,7 @@ def test_a_restored_chat_gives_the_same_tokens_and_drafts(tiny, drafter, tmp_pat
     assert restore_context(reopened, restored, tmp_path / "kv").note is None
     stores = [(engine.runner.storage, each) for engine, each in ((unbroken, context), (reopened, restored))]
     assert torch.equal(*(storage.windows(each.slot, 9) for storage, each in stores))
+    assert torch.equal(draft_logits(unbroken, context, 40), draft_logits(reopened, restored, 40))
     for prompt in prompts:
         wanted, got = turn(unbroken, context, prompt), turn(reopened, restored, prompt)
         assert (got.token_ids, got.stats.accepted) == (wanted.token_ids, wanted.stats.accepted)

@@ -202,3 +202,12 @@ def test_a_context_that_was_paged_and_rewound_to_nothing_can_be_swapped_out():
     ):
         step()
         machine.contents()
+
+
+def test_a_new_page_is_blank_whatever_lay_there():
+    """The kernels multiply what they cannot see by zero, and an expert's bytes may read as NaN."""
+    machine = Operations("recent", set())
+    machine.storage.pages.fill_(255)
+    machine.allocate(context := machine.contexts[0], 100)
+    machine.flush()
+    assert context.window_pages and not machine.storage.pages[context.pages + context.window_pages].any()

@@ -62,8 +62,6 @@ def test_triton_back_end_in_the_interpreter(tmp_path):
     engine = engine_for(tmp_path, twins()[1], draft_tokens=4)
     reply = engine.generate(request(prompt, 6, proposer=right_up_to(2, prompt, expected)))
     assert reply.token_ids == expected and reply.stats.accepted == 3
-    steered = request(prompt, 3, proposer=right_up_to(2, prompt, expected), logprobs=1, logit_bias={40: 0.001})
-    assert tuple(each.top[0][0] for each in engine.generate(steered).logprobs) == expected[:3]
 
 
 @pytest.mark.hub

@@ -185,8 +185,8 @@ def _columns(results: Results, spread: bool = True) -> tuple[dict[str, str], Add
     given: dict[str, set[type]] = {}
     answers: dict[str, set[type]] = {}
     for result in results():
-        _note_types(given, result.get("extra", {}))
-        _note_types(answers, _answer(result, spread))
+        _note_types(given, result.get("extra", {}), 2**63)
+        _note_types(answers, _answer(result, spread), 2**53)
         if len(answers) > MAX_FIELDS:
             return _columns(results, spread=False)
     fields = [key for key in answers if key.startswith(_FIELD)]
@@ -198,13 +198,16 @@ def _columns(results: Results, spread: bool = True) -> tuple[dict[str, str], Add
         while names[key] in taken:
             names[key] = f"{'laguna' if key in own else 'answer'}_{names[key]}"
         taken.add(names[key])
-    added = {key: _Column(names[key], _arrow_type(answers[key])) for key in (*fields, *own)}
+    added = {
+        key: _Column(names[key], _arrow_type({float} if answers[key] == {int, float} else answers[key]))
+        for key in (*fields, *own)
+    }
     return {key: _arrow_type(types) for key, types in given.items()}, added
 
 
-def _note_types(kinds: dict[str, set[type]], cells: dict[str, Any]) -> None:
+def _note_types(kinds: dict[str, set[type]], cells: dict[str, Any], too_large: int) -> None:
     for key, value in cells.items():
-        huge = type(value) is int and abs(value) >= 2**63
+        huge = type(value) is int and abs(value) >= too_large
         kinds.setdefault(key, set()).update(() if value is None else [str if huge else type(value)])
 
 

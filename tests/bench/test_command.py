@@ -105,3 +105,11 @@ def test_skewed_routing_loads_the_experts_unevenly_and_still_equals_plain(monkey
     assert uniform["equals_plain"] and skewed["equals_plain"]
     assert uniform["load_gini"] < 0.3 and 0.45 < skewed["load_gini"] < 0.65
     assert uniform["experts_per_layer"] > 52 and 30 < skewed["experts_per_layer"] < 48
+
+
+def test_constrained_cycles_are_timed_beside_a_free_one(small):
+    result = bench(small, "--constrained", "--context", "64", "--json")
+    assert result.exit_code == 0, result.output
+    free, _, records, *others = json.loads(result.stdout)["constrained"]
+    assert (free["kind"], free["of_free"], len(others)) == ("free", 1, 2)
+    assert records["tokens_per_pass"] > 2 > free["tokens_per_pass"]

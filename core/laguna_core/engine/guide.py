@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import count
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
@@ -56,8 +56,13 @@ class Grammars:
 
     def __init__(self, codec: Codec, vocab: int) -> None:
         pool = ThreadPoolExecutor(COMPILERS, "laguna-grammar")
-        compiling = partial(pool.submit, _compile, pool.submit(_tokenizer, codec, vocab))
-        self.matcher = lru_cache(KEPT_GRAMMARS)(compiling)
+        tokenizer = pool.submit(_tokenizer, codec, vocab)
+
+        @lru_cache(KEPT_GRAMMARS)
+        def matcher(grammar: str) -> Future[LLMatcher]:
+            return pool.submit(_compile, tokenizer, grammar)
+
+        self.matcher = matcher
 
 
 class Guide:

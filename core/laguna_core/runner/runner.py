@@ -109,9 +109,11 @@ class Runner:
         buffers = self._buffers[size]
         turn, work = buffers.write(cycle.blocks), partial(self.run_cycle, buffers.device, cycle)
 
-        def run(part: str, work: Callable[[], object]) -> object:
-            key = size, cycle.drafting, cycle.feeding, cycle.probing, part
-            return work() if graphs is None else graphs.run(key, work)
+        def run(part: str, work: Callable[[], object]) -> None:
+            if graphs is None:
+                work()
+            else:
+                graphs.run((size, cycle.drafting and part != "verify", cycle.feeding, cycle.probing, part), work)
 
         if cycle.steered:
             draft, verify = partial(self._draft, buffers.device, cycle), partial(self._verify, buffers.device, cycle)

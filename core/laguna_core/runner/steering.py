@@ -31,7 +31,6 @@ class Halfway:
 
     buffers: Buffers
     turn: int
-    sequences: int
     drafted: Callable[[], tuple[Verified, ...]]
     verified: Callable[[], tuple[Verified, ...]] | None = None
 
@@ -62,7 +61,12 @@ class Steering:
             self._hidden[rows.total] = torch.empty(rows.total, hidden, dtype=ops.dtype, device=ops.device)
         shown, shown_turn = self._shown[buffers], self._shown[buffers].write(())
         showing = replace(buffers.device, messages=shown.device.messages, turns=shown.device.turns)
-        run("draft", lambda: (draft(), ops.end_cycle(showing, self._no_carry)))
+
+        def draft_and_show() -> None:
+            draft()
+            ops.end_cycle(showing, self._no_carry)
+
+        run("draft", draft_and_show)
         wait = self._timeline.mark()
         run("verify", lambda: self._hidden[rows.total].copy_(verify()))
 
@@ -74,7 +78,7 @@ class Steering:
             assert halfway.verified is not None, "the cycle has been drawn"
             return halfway.verified()
 
-        self._halfway = halfway = Halfway(buffers, turn, sequences, drafted)
+        self._halfway = halfway = Halfway(buffers, turn, drafted)
         return verified
 
     def drafted(self) -> list[tuple[int, ...]]:
@@ -139,7 +143,7 @@ class Steering:
         vocab = logits.shape[1]
         if any(rule.seen for rule in rules):
             penalties = self._upload(np.array([[rule.repetition] for rule in rules], np.float32))
-            factors = torch.where(self._clear([rule.seen for rule in rules], 0, vocab), 1.0, penalties)
+            factors = penalties.expand_as(logits).masked_fill(self._clear([rule.seen for rule in rules], 0, vocab), 1)
             torch.where(logits > 0, logits / factors, logits * factors, out=logits)
         if any(rule.tokens for rule in rules):
             tokens = [np.frombuffer(rule.tokens, np.int32) + row * vocab for row, rule in enumerate(rules)]

@@ -81,6 +81,7 @@ def first_cause(message: str) -> str:
     """llguidance's message, without the listing and the place in a grammar that the user did not write."""
     lines = [line.strip() for line in message.strip().splitlines()]
     cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", lines[0] if lines else "")
+    cause = re.sub(r"are not supported\. Enable 'coerce_one_of'.*", "have branches that may overlap", cause)
     details = [line.removeprefix("error: ") for line in lines[1:] if line.startswith(("error: ", "while processing"))]
     return " ".join([cause[:300], *(line[:200] for line in details[:1])]).rstrip(".")
 

@@ -4,6 +4,7 @@ import random
 
 import jsonschema
 import pytest
+from llguidance import LLParserLimits
 
 from laguna_core.engine.guide import Grammars, Guide
 from laguna_core.errors import UsageError
@@ -104,3 +105,22 @@ def test_only_a_strict_tool_is_refused(argument, keyword):
 def test_a_schema_that_cannot_be_enforced_is_refused_by_name(schema, keyword):
     with pytest.raises(UsageError, match=keyword):
         grammar.json_schema(schema)
+
+
+def test_a_chain_of_references_that_would_overflow_the_stack_is_refused():
+    def chain(length):
+        links = {str(number): {"$ref": f"#/$defs/{number + 1}"} for number in range(length)}
+        return {"$defs": links | {str(length): {"type": "null"}}, "$ref": "#/$defs/0"}
+
+    with pytest.raises(UsageError, match="too deeply"):
+        grammar.json_schema(chain(15000))
+    assert accepts(grammar.json_schema({"anyOf": [{"const": number} for number in range(500)]}), "499")
+    assert accepts(grammar.json_schema(chain(50)), "null")
+
+
+def test_a_draft_that_is_too_much_for_the_matcher_leaves_it_as_it_was(monkeypatch):
+    monkeypatch.setattr("laguna_core.engine.guide.LIMITS", LLParserLimits(max_items_in_row=20, verbose_errors=False))
+    wide = " | ".join(f'"{number}" "x"' for number in range(10, 60))
+    guide = guide_for(grammar.lark(f'start: "a" ("b" | "c" ({wide}))'))
+    assert len(guide.masks(CODEC.encode("ac1"))) < 4 and guide.error
+    assert all(map(guide.push, CODEC.encode("ab"))) and guide.complete

@@ -81,6 +81,7 @@ class Constraint:
 
     grammar: str
     answer: AnswerKind = "text"
+    choices: tuple[str, ...] = ()  # all that the grammar allows, if it is a list; each keeps its usual tokens
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 from llguidance import LLParserLimits
 
+from laguna_core.engine.choices import only
 from laguna_core.engine.guide import Grammars, Guide
 from laguna_core.errors import UsageError
 from laguna_core.settings import Sampling
@@ -39,7 +40,7 @@ OPEN = (
 
 
 def guide_for(constraint):
-    return Guide(GRAMMARS.matcher(constraint.grammar).result(), CODEC, 256, reasoning=False)
+    return Guide(GRAMMARS.matcher(constraint).result(), CODEC, 256, reasoning=False)
 
 
 def accepts(constraint, text):
@@ -124,3 +125,14 @@ def test_a_draft_that_is_too_much_for_the_matcher_leaves_it_as_it_was(monkeypatc
     guide = guide_for(grammar.lark(f'start: "a" ("b" | "c" ({wide}))'))
     assert len(guide.masks(CODEC.encode("ac1"))) < 4 and guide.error
     assert all(map(guide.push, CODEC.encode("ab"))) and guide.complete
+
+
+def test_a_choice_has_only_its_usual_tokens():
+    codec = synthetic_codec(512)  # " ba" is one token too, but text is encoded byte by byte
+    grammars, first = Grammars(codec, 512), codec.encode(" ba")[0]
+    labels = [" ba", *(f" label {number}" for number in range(50))]
+    masks = [
+        Guide(grammars.matcher(each).result(), codec, 512, False).masks(codec.encode(" label 49"))
+        for each in (grammar.choices(labels), grammar.regex("|".join(labels)))
+    ]
+    assert masks[0][0] == only([first], 512) != masks[1][0] and len(masks[0]) == 10

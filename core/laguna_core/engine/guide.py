@@ -1,25 +1,20 @@
 """Follows a reply through its grammar, with llguidance, and says which tokens may come next."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from itertools import count
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
+from laguna_core.engine.choices import ChoiceMatcher, only
+from laguna_core.settings import Constraint
 from laguna_core.text.codec import Codec
 from laguna_core.text.grammar import LIMITS, first_cause
 
 COMPILERS = 4  # threads, so that a hard grammar holds up no easy one
 KEPT_GRAMMARS = 32
-
-
-def only(tokens: Iterable[int], vocab: int) -> bytes:
-    """A mask in llguidance's form: a bit for each token, in words of 32."""
-    mask = bytearray(-(-vocab // 32) * 4)
-    for token in tokens:
-        mask[token >> 3] |= 1 << (token & 7)
-    return bytes(mask)
+Matcher = LLMatcher | ChoiceMatcher
 
 
 class _Tokens:
@@ -45,8 +40,11 @@ def _tokenizer(codec: Codec, vocab: int) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Tokens(codec, vocab)))
 
 
-def _compile(tokenizer: Future[LLTokenizer], grammar: str) -> LLMatcher:
-    matcher = LLMatcher(tokenizer.result(), grammar, log_level=0, limits=LIMITS)
+def _compile(tokenizer: Future[LLTokenizer], constraint: Constraint) -> Matcher:
+    tokens = tokenizer.result()
+    if constraint.choices:
+        return ChoiceMatcher(map(tokens.tokenize_str, constraint.choices), tokens.eos_token, tokens.vocab_size)
+    matcher = LLMatcher(tokens, constraint.grammar, log_level=0, limits=LIMITS)
     matcher.compute_bitmask()  # the first is the slowest, and copies keep what it built
     return matcher
 
@@ -59,8 +57,8 @@ class Grammars:
         tokenizer = pool.submit(_tokenizer, codec, vocab)
 
         @lru_cache(KEPT_GRAMMARS)
-        def matcher(grammar: str) -> Future[LLMatcher]:
-            return pool.submit(_compile, tokenizer, grammar)
+        def matcher(constraint: Constraint) -> Future[Matcher]:
+            return pool.submit(_compile, tokenizer, constraint)
 
         self.matcher = matcher
 
@@ -68,7 +66,7 @@ class Grammars:
 class Guide:
     """The reasoning is free, but for the end tokens: a reply must get to its answer."""
 
-    def __init__(self, unused: LLMatcher, codec: Codec, vocab: int, reasoning: bool) -> None:
+    def __init__(self, unused: Matcher, codec: Codec, vocab: int, reasoning: bool) -> None:
         self.error = first_cause(unused.get_error()) if unused.is_error() else None
         self._unused, self._matcher = unused, unused.deep_copy()
         self._answer: list[int] = []

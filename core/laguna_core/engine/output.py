@@ -4,8 +4,7 @@ import time
 from collections import abc
 from dataclasses import replace
 
-from llguidance import LLMatcher
-
+from laguna_core.engine.guide import Matcher
 from laguna_core.engine.loops import LoopWatch
 from laguna_core.engine.request import Request
 from laguna_core.engine.rules import Rules
@@ -76,7 +75,7 @@ class Output:
             self.end("loop")
         return sample
 
-    def follow(self, matcher: LLMatcher) -> None:
+    def follow(self, matcher: Matcher) -> None:
         """Takes its constraint's compiled grammar."""
         if self.rules and (error := self.rules.follow(matcher)):
             self.end("error", error)

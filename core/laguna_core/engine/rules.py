@@ -4,9 +4,8 @@ import json
 from collections import abc
 from typing import Any
 
-from llguidance import LLMatcher
-
-from laguna_core.engine.guide import Guide, only
+from laguna_core.engine.choices import only
+from laguna_core.engine.guide import Guide, Matcher
 from laguna_core.engine.penalties import Penalties
 from laguna_core.engine.sequence import Sequence
 from laguna_core.events import Logprob
@@ -58,7 +57,7 @@ class Rules:
         self._ruled = range(0)  # the positions of the latest rules
         self._scores: abc.Sequence[Score] = ()
 
-    def follow(self, matcher: LLMatcher) -> str | None:
+    def follow(self, matcher: Matcher) -> str | None:
         """Takes the compiled grammar. Gives the error, if it cannot be used."""
         self.guide = guide = Guide(matcher, self._codec, self._vocab, self._reasoning)
         if isinstance(self._sequence.proposer, ForcedDrafts):

@@ -5,9 +5,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from functools import cached_property
 
-from llguidance import LLMatcher
-
-from laguna_core.engine.guide import Grammars
+from laguna_core.engine.guide import Grammars, Matcher
 from laguna_core.engine.output import Output
 from laguna_core.engine.rules import ForcedDrafts
 from laguna_core.engine.scheduler import Scheduled
@@ -33,7 +31,7 @@ class Steering:
         self._runner = runner
         self._codec = codec
         self._outputs = outputs
-        self._held: dict[Future[LLMatcher], list[Output]] = {}
+        self._held: dict[Future[Matcher], list[Output]] = {}
         self._undrawn: Scheduled | None = None
 
     @cached_property
@@ -43,7 +41,7 @@ class Steering:
     def hold(self, output: Output) -> bool:
         """Whether the request must wait for `release`."""
         if (constraint := output.sequence.sampling.constraint) is not None:
-            self._held.setdefault(self._grammars.matcher(constraint.grammar), []).append(output)
+            self._held.setdefault(self._grammars.matcher(constraint), []).append(output)
         return constraint is not None
 
     def release(self) -> list[Output]:

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -45,7 +46,9 @@ def choices(options: Sequence[str]) -> Constraint:
     """Exactly one of these texts."""
     if not isinstance(options, list | tuple) or not options or not all(isinstance(o, str) and o for o in options):
         raise UsageError(f"The choices must be a list of non-empty strings; got {options!r:.60}.")
-    return checked(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, dict.fromkeys(options)))}", "text", "choices")
+    texts = tuple(dict.fromkeys(options))
+    constraint = checked(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, texts))}", "text", "choices")
+    return replace(constraint, choices=texts)
 
 
 def regex(pattern: str) -> Constraint:

@@ -1,0 +1,67 @@
+"""A matcher for a list of choices, which allows each only in its usual tokens.
+
+A grammar would allow any spelling, so a likely fragment such as "b" could decide for "bad" against a likelier "good".
+"""
+
+from collections.abc import Iterable, Sequence
+
+Node = dict[int, "Node"]  # by the next token; the end token leads to an empty one
+
+
+def only(tokens: Iterable[int], vocab: int) -> bytes:
+    """A mask in llguidance's form: a bit for each token, in words of 32."""
+    mask = bytearray(-(-vocab // 32) * 4)
+    for token in tokens:
+        mask[token >> 3] |= 1 << (token & 7)
+    return bytes(mask)
+
+
+class ChoiceMatcher:
+    """With the methods of llguidance's `LLMatcher` that `Guide` uses."""
+
+    def __init__(self, spellings: Iterable[Sequence[int]], end: int, vocab: int) -> None:
+        self._end, self._vocab = end, vocab
+        self._path: list[Node] = [{}]
+        for tokens in spellings:
+            node = self._path[0]
+            for token in (*tokens, end):
+                node = node.setdefault(token, {})
+
+    def deep_copy(self) -> "ChoiceMatcher":
+        copy = ChoiceMatcher((), self._end, self._vocab)
+        copy._path = self._path.copy()
+        return copy
+
+    def compute_bitmask(self) -> bytes:
+        return only(self._path[-1], self._vocab)
+
+    def compute_ff_tokens(self) -> list[int]:
+        node, forced = self._path[-1], []
+        while len(node) == 1 and self._end not in node:
+            ((token, node),) = node.items()
+            forced.append(token)
+        return forced
+
+    def consume_token(self, token: int) -> bool:
+        if allowed := token in self._path[-1]:
+            self._path.append(self._path[-1][token])
+        return allowed
+
+    def consume_tokens(self, tokens: list[int]) -> bool:
+        return all(map(self.consume_token, tokens))
+
+    def rollback(self, count: int) -> bool:
+        del self._path[len(self._path) - count :]
+        return True
+
+    def is_accepting(self) -> bool:
+        return self._end in self._path[-1]
+
+    def is_stopped(self) -> bool:
+        return self._path[-1].keys() == {self._end}
+
+    def is_error(self) -> bool:
+        return False
+
+    def get_error(self) -> str:
+        return ""

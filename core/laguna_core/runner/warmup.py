@@ -79,8 +79,12 @@ def warm_up(
     Runner.launch(runner, Batch(tuple(kv.take_commands())))  # every rank warms up by itself
     work = passes(runner, plan)
     first = threading.Semaphore()
-    compiling = Progress("compile", "kernels (slow only the first time)", 0, None)
-    precompile(lambda: [each() for each in work], lambda: first.acquire(blocking=False) and on_progress(compiling))
+
+    def on_built() -> None:
+        if first.acquire(blocking=False):
+            on_progress(Progress("compile", "kernels (slow only the first time)", 0, None))
+
+    precompile(lambda: [each() for each in work], on_built)
     if runner.graphs is not None:
         work += captures(runner, plan, draft_tokens)
     for done, each in enumerate(work, 1):

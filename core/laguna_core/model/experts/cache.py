@@ -63,10 +63,13 @@ class ExpertCache:
         self._spans = on_device(torch.tensor([*zip(self._starts, plan.sizes, strict=False)]) // OFFSET_UNIT)
         self._counts = on_device(torch.zeros(3, dtype=torch.int64))
         self.counts = host_bytes(self._counts.nbytes, ops.device).view(torch.int64).zero_()  # see `ExpertTable`
-        by_layer = zip(
-            self.offsets, self.places, self.homes, self.stamps, self.uses, self._state, self._spans, strict=True
-        )
-        self._tables = [ExpertTable(*tensors, self._counts, self.memory) for tensors in by_layer]
+        self._tables = [
+            ExpertTable(
+                self.offsets[layer], self.places[layer], self.homes[layer], self.stamps[layer], self.uses[layer],
+                self._state[layer], self._spans[layer], self._counts, self.memory,
+            )
+            for layer in range(len(uses))
+        ]  # fmt: skip
         self._pin(plan.count - self.capacity)
 
     @property

@@ -14,7 +14,7 @@ from laguna_core.settings import Sampling
 from laguna_core.text.history import lift_reasoning
 from laguna_core.text.limit import join_within
 from laguna_core.text.messages import normalise_messages, normalise_tools
-from laguna_core.text.template import Template
+from laguna_core.text.template import Template, is_stub
 from laguna_core.text.vocabulary import MODEL_MARK, USER_MARK, Vocabulary, check_text, unquote
 
 _PROBE = "\ud802"  # stands for a user's text; like the marks, it cannot occur in real text
@@ -58,15 +58,27 @@ class Codec:
     @classmethod
     def load(cls, folder: Path) -> "Codec":
         folder = Path(folder)
-        if not (folder / "tokenizer.json").is_file():
+        path = folder / "tokenizer.json"
+        if (tokenizer := _read_text(path) if path.is_file() else None) is None:
             raise ModelError(f"{folder} has no tokenizer.json. Copy it there from the model's repository.")
-        vocabulary = Vocabulary(folder / "tokenizer.json")
+        vocabulary = Vocabulary(tokenizer, str(path))
         config, generation = _read_json(folder / "config.json"), _read_json(folder / "generation_config.json")
+        tokenizer_config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
+        source = _template_source(folder, tokenizer_config)
+        return cls.assemble(vocabulary, source, _token_names(tokenizer_config), config, generation)
+
+    @classmethod
+    def assemble(
+        cls,
+        vocabulary: Vocabulary,
+        source: str | None,
+        names: Mapping[str, str],
+        config: Mapping[str, Any],
+        generation: Mapping[str, Any],
+    ) -> "Codec":
+        """From the template's source and token names, and the contents of config.json and generation_config.json."""
         if config.get("model_type") == "laguna":
             generation = _LAGUNA_GENERATION | {key: value for key, value in generation.items() if value is not None}
-        tokenizer_config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
-        names = _token_names(tokenizer_config)
-        source = _template_source(folder, tokenizer_config)
         ends = [vocabulary.controls.get(name) for name in (names.get("eos_token", ""), "</assistant>")]
         for listed in (config.get("eos_token_id"), generation.get("eos_token_id")):
             ends += listed if isinstance(listed, list) else [listed]
@@ -260,7 +272,7 @@ def _template_source(folder: Path, tokenizer_config: Mapping[str, Any]) -> str |
     entry = tokenizer_config.get("chat_template")
     if isinstance(entry, list):
         entry = next((e.get("template") for e in entry if isinstance(e, dict) and e.get("name") == "default"), None)
-    if isinstance(entry, str) and "include" in entry and "chat_template.jinja" in entry:
+    if isinstance(entry, str) and is_stub(entry):
         raise ModelError(f"{folder} has no chat_template.jinja. Copy it there from the model's repository.")
     return entry if isinstance(entry, str) else None
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from laguna_core.text.codec import Codec
-from laguna_core.text.vocabulary import BYTE_LETTERS
+from laguna_core.text.vocabulary import BYTE_LETTERS, byte_level_spec
 
 _EOS = "〈|EOS|〉"
 _SPECIAL = {2: _EOS, 9: "〈|PAD|〉", 12: "〈|MASK|〉"}
@@ -71,27 +71,7 @@ def _tokenizer(vocab_size: int) -> dict[str, Any]:
         raise ValueError(f"A synthetic tokenizer needs at least {smallest} ids; got {vocab_size}.")
     pieces = itertools.chain((BYTE_LETTERS[byte] for byte in _UTF8_BYTES), _words())
     vocab = {controls.get(token) or next(pieces): token for token in range(vocab_size)}
-    matching = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-    bos = {"SpecialToken": {"id": _EOS, "type_id": 0}}
-    first, second = ({"Sequence": {"id": name, "type_id": index}} for index, name in enumerate("AB"))
-    return {
-        "version": "1.0",
-        "added_tokens": [
-            {"id": token, "content": controls[token], "special": token in _SPECIAL} | matching
-            for token in sorted(controls)
-        ],
-        "normalizer": None,
-        "pre_tokenizer": byte_level,
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": [bos, first],
-            "pair": [first, second],
-            "special_tokens": {_EOS: {"id": _EOS, "ids": [2], "tokens": [_EOS]}},
-        },
-        "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": vocab, "merges": []},
-    }
+    return byte_level_spec(vocab, {token: (text, token in _SPECIAL) for token, text in controls.items()}, _EOS)
 
 
 def write_text_files(folder: Path, vocab_size: int) -> None:

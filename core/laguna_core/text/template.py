@@ -36,6 +36,11 @@ def _refuse(message: str) -> NoReturn:
     raise UsageError(f"The model's chat template refuses these messages: {message}")
 
 
+def is_stub(source: str) -> bool:
+    """Whether it only includes the file with the real template."""
+    return re.search(r"\{%[-+]?\s*include\b[^%]*chat_template\.jinja", source) is not None
+
+
 class Template:
     """`variables` holds the names that the template reads, which tell what it can do."""
 

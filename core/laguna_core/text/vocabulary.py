@@ -12,7 +12,6 @@ import threading
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -53,6 +52,33 @@ def unquote(text: str) -> str:
     return text.replace(USER_MARK, "").replace(MODEL_MARK, "")
 
 
+def byte_level_spec(vocab: dict[str, int], added: dict[int, tuple[str, bool]], bos: str | None) -> dict[str, Any]:
+    """The tokenizer.json of a byte-level BPE with no merges. `added` gives a spelling and whether it is special."""
+    matching = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    first, second = ({"Sequence": {"id": name, "type_id": index}} for index, name in enumerate("AB"))
+    add_bos = None
+    if bos is not None:
+        add_bos = {
+            "type": "TemplateProcessing",
+            "single": [{"SpecialToken": {"id": bos, "type_id": 0}}, first],
+            "pair": [first, second],
+            "special_tokens": {bos: {"id": bos, "ids": [vocab[bos]], "tokens": [bos]}},
+        }
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": token, "content": content, "special": special} | matching
+            for token, (content, special) in sorted(added.items())
+        ],
+        "normalizer": None,
+        "pre_tokenizer": byte_level,
+        "post_processor": add_bos,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
+
+
 def _build(spec: dict[str, Any]) -> Any:
     """A tokenizer that neither cuts nor pads."""
     tokenizer: Any = Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
@@ -86,13 +112,14 @@ class _Memo:
 class Vocabulary:
     """Text to ids and back."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, source: str, origin: str) -> None:
+        """`source` is the text of a tokenizer.json, and `origin` names it in errors."""
+        self._source = source
         try:
-            self._source = path.read_text(encoding="utf-8")
-            spec = json.loads(self._source)
+            spec = json.loads(source)
             self._tokenizer = _build(spec)
         except Exception as error:  # tokenizers raises nothing narrower
-            raise ModelError(f"Cannot read {path}: {error}. Download the model again.") from None
+            raise ModelError(f"Cannot read {origin}: {error}. Download the model again.") from None
         self._byte_level = (spec.get("decoder") or {}).get("type") == "ByteLevel"
         self._added = self._tokenizer.added_tokens if _COMPILES else self._tokenizer.get_added_tokens_decoder()
         self._bytes: dict[int, bytes] = {}

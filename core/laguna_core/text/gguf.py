@@ -119,7 +119,7 @@ def _template_source(fields: Mapping[str, Any]) -> str | None:
 
 def _generation(fields: Mapping[str, Any]) -> dict[str, Any]:
     """The sampling keys under generation_config.json's names."""
-    generation = {}
+    generation: dict[str, Any] = {}
     for name, setting in _SAMPLING.items():
         if (value := fields.get(key := f"general.sampling.{name}")) is None:
             continue

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     Tensors = tuple[Tensor, Tensor | None]
+    Stored = dict[str, tuple[tuple[int, ...], str]]
 
 GROUPS = (32, 64, 128)
 
@@ -40,7 +41,7 @@ class WeightFormat(ABC):
         return max(32, 256 // self.bits)
 
     @abstractmethod
-    def stored(self, outputs: int, inputs: int) -> dict[str, tuple[tuple[int, int], str]]:
+    def stored(self, outputs: int, inputs: int) -> Stored:
         """A module's tensors in a checkpoint, by the last part of their names: shape and safetensors type."""
 
     def read(self, *stored: Tensor) -> Tensors:
@@ -64,7 +65,7 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def random(self, shape: tuple[int, ...], std: float, generator: torch.Generator) -> Tensors:
-        """Weights [..., outputs, inputs] of mean 0, as a checkpoint stores them."""
+        """Weights [..., outputs, inputs] of mean 0, as `read` gives them."""
 
 
 class Plain(WeightFormat):
@@ -72,7 +73,7 @@ class Plain(WeightFormat):
 
     kernel = 0
 
-    def stored(self, outputs: int, inputs: int) -> dict[str, tuple[tuple[int, int], str]]:
+    def stored(self, outputs: int, inputs: int) -> Stored:
         return {"weight": ((outputs, inputs), "BF16")}
 
     def size(self, values: int, element: int) -> int:
@@ -96,7 +97,7 @@ class Integer(WeightFormat):
 
     kernel = 1
 
-    def stored(self, outputs: int, inputs: int) -> dict[str, tuple[tuple[int, int], str]]:
+    def stored(self, outputs: int, inputs: int) -> Stored:
         return {
             "weight_packed": ((outputs, inputs * self.bits // 32), "I32"),
             "weight_scale": ((outputs, inputs // self.group), "BF16"),

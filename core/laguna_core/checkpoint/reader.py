@@ -45,6 +45,10 @@ class Checkpoint:
     def tensor(self, name: str) -> Tensor:
         return self._read([self._stored[EMBEDDING if name == HEAD and self.shape.tied else name]])[0]
 
+    def matrix(self, module: str) -> Matrix:
+        format = self.shape.format_of(module)
+        return Matrix(*format.read(*(self.tensor(f"{module}.{part}") for part in format.stored(0, 0))), format)
+
     def experts(self, layer: int, projection: str, which: range) -> Matrix:
         experts = self.shape.layers[layer].experts
         assert experts is not None

@@ -30,6 +30,10 @@ class Experts:
     shared_width: int
     scale: float  # multiplies the weighted sum of the routed experts
     format: WeightFormat = PLAIN  # of the routed experts, as stored
+    down_format: WeightFormat | None = None  # where it is not that of gate and up
+
+    def format_of(self, projection: str) -> WeightFormat:
+        return (projection == "down_proj" and self.down_format) or self.format
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,10 @@ class LayerShape:
     rope: Rope
     mlp_width: int  # of the dense MLP; 0 when the layer has experts
     experts: Experts | None = None
+    formats: tuple[tuple[str, WeightFormat], ...] = ()  # of the other modules that are stored quantised
+
+    def format_of(self, module: str) -> WeightFormat:
+        return dict(self.formats).get(module, PLAIN)
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,15 @@ class ModelShape:
     max_positions: int
     gated: bool  # Laguna's per-head output gate and QK norm; Llama has neither
     tied: bool  # the head is the embedding
+    head_format: WeightFormat = PLAIN
+    keeps_precision: bool = False  # only --weights may requantise it
+
+    def format_of(self, module: str) -> WeightFormat:
+        """Of the head or a layer's module, by its full name."""
+        if module == "lm_head":
+            return self.head_format
+        index, name = module.partition("layers.")[2].split(".", 1)
+        return self.layers[int(index)].format_of(name)
 
 
 @dataclass(frozen=True)

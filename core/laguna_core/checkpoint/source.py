@@ -19,6 +19,10 @@ class TensorSource(Protocol):
         """One unquantised tensor, by its full name."""
         ...
 
+    def matrix(self, module: str) -> Matrix:
+        """The weight of the head, or of a layer's attention or MLP, in its stored format."""
+        ...
+
     def experts(self, layer: int, projection: str, which: range) -> Matrix:
         """`gate_proj`, `up_proj` or `down_proj` of some routed experts, stacked as [experts, out, in]."""
         ...

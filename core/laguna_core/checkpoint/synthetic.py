@@ -21,6 +21,7 @@ from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
 from laguna_core.checkpoint.shards import DTYPES
 from laguna_core.checkpoint.tensors import Spec
 from laguna_core.text.synthetic import write_text_files
+from laguna_kernels.formats import PLAIN
 from laguna_kernels.matrix import Matrix, concatenate
 
 _WEIGHT_STD = 0.005
@@ -57,6 +58,12 @@ class RandomSource:
         values = torch.empty(spec.shape, dtype=DTYPES[spec.dtype], device=self._device)
         return values.normal_(mean, std, generator=self._generator(name))
 
+    def matrix(self, module: str) -> Matrix:
+        if (format := self.shape.format_of(module)) == PLAIN:
+            return Matrix(self.tensor(f"{module}.weight"))
+        shape = self._table.get(f"{module}.weight") or self._table[tensors.EMBEDDING]
+        return Matrix(*format.random(shape.shape, _WEIGHT_STD, self._generator(module)), format)
+
     def experts(self, layer: int, projection: str, which: range) -> Matrix:
         first = min(which) // _BLOCK * _BLOCK
         blocks = [self._block(layer, projection, start) for start in range(first, max(which) + 1, _BLOCK)]
@@ -71,7 +78,8 @@ class RandomSource:
         count = min(_BLOCK, experts.count - start)
         shape = (count, *tensors.sides(self.shape.hidden, experts.width, projection))
         generator = self._generator(tensors.expert_module(layer, start, projection))
-        return Matrix(*experts.format.random(shape, _WEIGHT_STD, generator), experts.format)
+        format = experts.format_of(projection)
+        return Matrix(*format.random(shape, _WEIGHT_STD, generator), format)
 
     def _generator(self, name: str) -> torch.Generator:
         digest = hashlib.sha256(f"{self._seed}:{name}".encode()).digest()

@@ -22,11 +22,15 @@ class Share:
         self._ranks = ranks
 
     def tensor(self, name: str) -> Tensor:
-        tensor, module = self._whole.tensor(name), name.split(".")[-2]
-        if module == "qkv_proj":
+        tensor = self._whole.tensor(name)
+        if name.endswith("qkv_proj.weight"):
             keys = self._shape.kv_heads * self._shape.head_dim
             return torch.cat([self._cut(part, 0) for part in tensor.split([len(tensor) - 2 * keys, keys, keys])])
-        return self._cut(tensor, _CUTS[module]) if module in _CUTS else tensor
+        return tensor
+
+    def matrix(self, module: str) -> Matrix:
+        matrix, dim = self._whole.matrix(module), _CUTS.get(module.split(".")[-1])
+        return matrix if dim is None else matrix.map(lambda tensor: self._cut(tensor, dim))
 
     def experts(self, layer: int, projection: str, which: range) -> Matrix:
         experts = self._shape.layers[layer].experts

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count, islice
-from operator import itemgetter
+from itertools import count, groupby, islice
+from operator import attrgetter, itemgetter
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from laguna_core.platform.group import Group
 from laguna_core.platform.pinned import registered_bytes
 from laguna_kernels.formats import WeightFormat
 from laguna_kernels.layout import Heads, Mlp, Weight
-from laguna_kernels.matrix import Matrix
+from laguna_kernels.matrix import Matrix, concatenate
 from laguna_kernels.ops import Ops
 
 ROW_SLICE = 4096
@@ -51,7 +51,9 @@ class Builder:
     def target(self, source: TensorSource, shape: ModelShape, routed: bool = True) -> Target:
         """Without `routed`, the routed experts are left for `fill`."""
         embedding = source.tensor("model.embed_tokens.weight")
-        head = self.dense(embedding if shape.tied else source.tensor("lm_head.weight"))
+        if shape.keeps_precision:  # it was dequantised
+            embedding = embedding.to(self._ops.dtype)
+        head = self.dense(source.matrix("lm_head"))
         if self._level.host_embedding and self._ops.device.type != "cpu":
             pinned = registered_bytes(embedding.nbytes, self._ops.device)
             embedding = pinned.view(embedding.dtype).view(embedding.shape).copy_(embedding)
@@ -82,11 +84,12 @@ class Builder:
     def vector(self, tensor: Tensor) -> Tensor:
         return self._keep([tensor.float()])
 
-    def dense(self, *parts: Tensor) -> Weight:
-        """One weight from matrices that share their inputs."""
-        joined = parts[0] if len(parts) == 1 else torch.cat([part.to(self._ops.device) for part in parts])
-        pieces = [self._ops.pack(self._dense_matrix(piece)) for piece in joined.split(ROW_SLICE)]
-        return replace(self._join(pieces), outputs=len(joined))
+    def dense(self, *parts: Matrix) -> Weight:
+        """One weight from matrices that share their inputs and their format."""
+        joined = parts[0] if len(parts) == 1 else concatenate([self._narrow(part, part.format) for part in parts])
+        slices = (itemgetter(slice(start, start + ROW_SLICE)) for start in range(0, joined.outputs, ROW_SLICE))
+        pieces = [self._ops.pack(self._dense_matrix(joined.map(rows))) for rows in slices]
+        return replace(self._join(pieces), outputs=joined.outputs)
 
     def _layer(
         self,
@@ -100,23 +103,26 @@ class Builder:
         def weight(name: str) -> Tensor:
             return source.tensor(f"{prefix}{name}.weight")
 
+        def matrix(name: str) -> Matrix:
+            return source.matrix(prefix + name)
+
         if fused:
             sizes = [heads * model.head_dim for heads in (shape.heads, model.kv_heads, model.kv_heads)]
-            q, k, v = weight("self_attn.qkv_proj").split(sizes)
+            q, k, v = map(Matrix, weight("self_attn.qkv_proj").split(sizes))
         else:
-            q, k, v = (weight(f"self_attn.{name}_proj") for name in "qkv")
-        gates = [weight("self_attn.g_proj")] if model.gated else []
+            q, k, v = (matrix(f"self_attn.{name}_proj") for name in "qkv")
+        gates = [matrix("self_attn.g_proj")] if model.gated else []
         q_norm, k_norm = (self.vector(weight(f"self_attn.{name}_norm")) if model.gated else None for name in "qk")
         mlp = "mlp" if shape.experts is None else "mlp.shared_expert"
-        gate, up = (self._dense_matrix(weight(f"{mlp}.{name}_proj")) for name in ("gate", "up"))
+        gate, up = (self._dense_matrix(matrix(f"{mlp}.{name}_proj")) for name in ("gate", "up"))
         return Layer(
             input_norm=self.vector(weight("input_layernorm")),
-            projection=self.dense(k, v, q, *gates),
+            projections=tuple(self.dense(*run) for _, run in groupby((k, v, q, *gates), attrgetter("format"))),
             heads=Heads(shape.heads, model.kv_heads, model.head_dim, shape.rope.dims, q_norm, k_norm, model.norm_eps),
             rope=shape.rope,
-            output=self.dense(weight("self_attn.o_proj")),
+            output=self.dense(matrix("self_attn.o_proj")),
             mlp_norm=self.vector(weight("post_attention_layernorm")),
-            mlp=Mlp(self._join([self._ops.pack_gated(gate, up)]), self.dense(weight(f"{mlp}.down_proj"))),
+            mlp=Mlp(self._join([self._ops.pack_gated(gate, up)]), self.dense(matrix(f"{mlp}.down_proj"))),
             moe=None if shape.experts is None else self._moe(source, shape.experts, prefix, slices),
         )
 
@@ -138,8 +144,8 @@ class Builder:
                 gate, up, down = (self._narrow(part, self._level.expert(part.format, part.inputs)) for part in some)
                 yield first + start, Mlp(self._ops.pack_gated(gate, up), self._ops.pack(down))
 
-    def _dense_matrix(self, tensor: Tensor) -> Matrix:
-        return self._narrow(Matrix(tensor), self._level.dense(tensor.shape[1]))
+    def _dense_matrix(self, matrix: Matrix) -> Matrix:
+        return self._narrow(matrix, self._level.dense(matrix.inputs, matrix.format))
 
     def _narrow(self, matrix: Matrix, format: WeightFormat) -> Matrix:
         return matrix.map(lambda tensor: tensor.to(self._ops.device)).quantised(format)

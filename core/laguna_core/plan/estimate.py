@@ -49,7 +49,7 @@ def estimate_speed(
         fetch_ms = 1000 * missed * experts.per_token * experts.row_bytes / link_bytes_per_second
     step_ms = 1000 * step / bytes_per_second + layers * LAYER_FIXED_MS + fetch_ms
     if drafter is not None:
-        head = scale.matrix(shape.vocab, shape.hidden)  # the target's, read a second time
+        head = scale.head(shape)  # the target's, read a second time
         cycle += scale.drafter(drafter) + head + _window_bytes(scale, drafter.body, context)
         layers += len(drafter.body.layers)
     cycle_ms = 1000 * cycle / bytes_per_second + layers * LAYER_FIXED_MS + CYCLE_EXPERT_SPREAD * fetch_ms

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
 from laguna_core.errors import ModelError
-from laguna_kernels.formats import PLAIN, WeightFormat, format_of, group_for
+from laguna_kernels.formats import GROUPS, PLAIN, WeightFormat, format_of, group_for
 from laguna_kernels.layout import OUTPUT_MULTIPLE
 
 
@@ -18,8 +19,8 @@ class Level:
     expert_bits: int
     host_embedding: bool
 
-    def dense(self, inputs: int) -> WeightFormat:
-        return _narrowed(PLAIN, self.dense_bits, inputs)
+    def dense(self, inputs: int, stored: WeightFormat = PLAIN) -> WeightFormat:
+        return _narrowed(stored, self.dense_bits, inputs)
 
     def expert(self, stored: WeightFormat, inputs: int) -> WeightFormat:
         return _narrowed(stored, self.expert_bits, inputs)
@@ -29,7 +30,7 @@ LEVELS = {"shipped": Level(16, 16, False), "balanced": Level(8, 16, True), "comp
 
 
 def _narrowed(stored: WeightFormat, bits: int, inputs: int) -> WeightFormat:
-    narrow = format_of(bits, stored.group or group_for(inputs))
+    narrow = format_of(bits, stored.group if stored.group in GROUPS else group_for(inputs))
     return narrow if narrow.bits < stored.bits and inputs % narrow.multiple == 0 else stored
 
 
@@ -45,20 +46,29 @@ def _matrices(shape: ModelShape, level: Level, ranks: int = 1) -> Iterator[_Matr
     """Those of the layers, fused as they are loaded."""
     hidden = shape.hidden
     for index, layer in enumerate(shape.layers):
-        fused = (layer.heads + 2 * shape.kv_heads) * shape.head_dim + layer.heads * shape.gated
+        keys, queries = shape.kv_heads * shape.head_dim, layer.heads * shape.head_dim
+        sizes = {"k": keys, "v": keys, "q": queries} | ({"g": layer.heads} if shape.gated else {})
+        sizes = {f"self_attn.{name}_proj": size for name, size in sizes.items()}
+        runs = [list(run) for _, run in groupby(sizes, layer.format_of)]
         mlp, width = ("mlp.shared_expert", layer.experts.shared_width) if layer.experts else ("mlp", layer.mlp_width)
         for name, outputs, inputs in (
-            ("self_attn.q_proj", fused, hidden),
-            ("self_attn.o_proj", hidden, layer.heads * shape.head_dim),
+            *((run[0], sum(sizes[name] for name in run), hidden) for run in runs),
+            ("self_attn.o_proj", hidden, queries),
             (f"{mlp}.gate_proj", 2 * width, hidden),
             (f"{mlp}.down_proj", hidden, width),
         ):
-            yield _Matrix(f"layers.{index}.{name}", outputs, inputs, level.dense(inputs))
+            yield _Matrix(f"layers.{index}.{name}", outputs, inputs, level.dense(inputs, layer.format_of(name)))
         if experts := layer.experts:
             yield _Matrix(f"layers.{index}.mlp.gate", experts.count * ranks, hidden, PLAIN)
             for name, outputs, inputs in (("gate", 2 * experts.width, hidden), ("down", hidden, experts.width)):
-                format = level.expert(experts.format, inputs)
+                format = level.expert(experts.format_of(f"{name}_proj"), inputs)
                 yield _Matrix(f"layers.{index}.mlp.experts.0.{name}_proj", outputs, inputs, format, experts.count)
+
+
+def requantises(shape: ModelShape, level: Level) -> bool:
+    """Whether the level changes any of the target's weights."""
+    stored = list(_matrices(shape, LEVELS["shipped"]))
+    return list(_matrices(shape, level)) != stored or level.dense(shape.hidden, shape.head_format) != shape.head_format
 
 
 def check_packable(shape: ModelShape, drafter: DrafterShape | None) -> None:
@@ -95,7 +105,10 @@ class Scale:
 
     def target(self, shape: ModelShape) -> int:
         embedding = 0 if self.level.host_embedding else self.embedding(shape)
-        return embedding + self._stack(shape) + self.matrix(shape.vocab, shape.hidden)
+        return embedding + self._stack(shape) + self.head(shape)
+
+    def head(self, shape: ModelShape) -> int:
+        return self.matrix(shape.vocab, shape.hidden, self.level.dense(shape.hidden, shape.head_format))
 
     def experts(self, shape: ModelShape) -> tuple[int, ...]:
         """One routed expert of each layer that has some."""

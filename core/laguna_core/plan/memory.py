@@ -9,7 +9,7 @@ from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
 from laguna_core.kv.layout import pages_for
 from laguna_core.kv.manager import MAX_CHECKPOINTS
 from laguna_core.plan.experts import ExpertPlan
-from laguna_core.plan.levels import LEVELS, Scale
+from laguna_core.plan.levels import LEVELS, Scale, requantises
 from laguna_core.plan.plan import Plan, layout_of
 from laguna_core.plan.split import sizes_for
 from laguna_core.platform.device import CUDA_CONTEXT, GIB, MIB, Machine
@@ -105,6 +105,8 @@ class _Planner:
         """
         settings = self.settings
         auto_levels = WEIGHT_LEVELS if self.on_gpu else WEIGHT_LEVELS[:1]
+        if self.shape.keeps_precision:
+            auto_levels = tuple(level for level in auto_levels if not requantises(self.shape, LEVELS[level]))
         levels = auto_levels if settings.weights == "auto" else (settings.weights,)
         sparse = self.on_gpu and any(layer.experts for layer in self.shape.layers)
         context = settings.max_context or self.shape.max_positions

@@ -46,4 +46,9 @@ def _divides(shape: ModelShape, ranks: int) -> bool:
     experts = [layer.experts for layer in shape.layers if layer.experts]
     widths = [*(layer.mlp_width for layer in shape.layers), *(each.shared_width for each in experts)]
     counts = [shape.kv_heads, *(each.count for each in experts)]
+    for layer in shape.layers:  # a quantised matrix is cut between its blocks
+        width = layer.experts.shared_width if layer.experts else layer.mlp_width
+        inputs = {"o_proj": layer.heads * shape.head_dim, "down_proj": width}
+        if any(inputs.get(name.split(".")[-1], 0) % (ranks * format.multiple) for name, format in layer.formats):
+            return False
     return not any(count % ranks for count in counts) and not any(width % (ranks * LEAST_GROUP) for width in widths)

@@ -11,6 +11,7 @@ from laguna_core.checkpoint.source import TensorSource
 from laguna_core.model.forward import LayerHook, Stack, Target
 from laguna_core.model.weights import Builder
 from laguna_kernels.layout import Rows, Weight, WindowCache
+from laguna_kernels.matrix import Matrix
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class DFlash:
             shape,
             builder.stack(source, shape.body, ""),
             [builder.vector(source.tensor(f"aux_hidden_norms.{tap}.weight")) for tap in range(len(shape.taps))],
-            builder.dense(source.tensor("fc.weight")),
+            builder.dense(Matrix(source.tensor("fc.weight"))),
             builder.vector(source.tensor("hidden_norm.weight")),
         )
 
@@ -50,7 +51,7 @@ class DFlash:
         context = ops.add_norm(zeros, ops.linear(taps, self.fc, rows.prefill), self.context_norm, body.norm_eps).float()
         for layer, ring in zip(self.stack.layers, rings, strict=True):
             x = ops.add_norm(context, None, layer.input_norm, body.norm_eps)
-            parts = ops.linear(x, layer.projection.first(2 * body.kv_heads * body.head_dim), rows.prefill)
+            parts = ops.linear(x, layer.projections[0].first(2 * body.kv_heads * body.head_dim), rows.prefill)
             ops.store(parts, replace(layer.heads, queries=0), angles[layer.rope], ring, rows)
 
     def logits(self, target: Target, block: Tensor, rows: Rows, rings: Sequence[WindowCache]) -> Tensor:

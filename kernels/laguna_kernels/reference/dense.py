@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from laguna_kernels.formats import PLAIN
 from laguna_kernels.layout import COUNT, ExpertTable, Mlp, Routing, Rows, Weight
 from laguna_kernels.matrix import Matrix, concatenate
 
@@ -24,7 +25,7 @@ class DenseOps:
 
     def pack(self, matrix: Matrix) -> Weight:
         matrix = matrix.map(lambda tensor: tensor.to(self.device))
-        data = matrix.data.to(self.dtype) if matrix.scales is None else matrix.data
+        data = matrix.data.to(self.dtype) if matrix.format == PLAIN else matrix.data
         return Weight(data, matrix.scales, matrix.format, matrix.outputs, matrix.inputs)
 
     def pack_gated(self, gate: Matrix, up: Matrix) -> Weight:

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from laguna_kernels import formats
 from laguna_kernels.layout import Weight
+from laguna_kernels.triton_ops.blocks import block_product
 
 PLAIN, INTEGER = map(tl.constexpr, (formats.Plain.kernel, formats.Integer.kernel))
 
@@ -75,6 +76,18 @@ def product(
     tile: tl.tensor, first: tl.tensor, count: tl.tensor, units: tl.tensor, FORM: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """float32 [TILE.outputs, rows], over `count` of the weight's `units` of inputs from `first`."""
+    if FORM.kernel == PLAIN or FORM.kernel == INTEGER:  # noqa: SIM109 (Triton has no `in`)
+        total = _product(x_rows, real, data, scales, tile, first, count, units, FORM, TILE)
+    else:
+        total = block_product(x_rows, real, data, scales, tile, first, count, units, FORM, TILE)
+    return total
+
+
+@triton.jit
+def _product(
+    x_rows: tl.tensor, real: tl.tensor, data: tl.tensor, scales: tl.tensor,
+    tile: tl.tensor, first: tl.tensor, count: tl.tensor, units: tl.tensor, FORM: tl.constexpr, TILE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     OUTPUTS: tl.constexpr = TILE.outputs
     GROUP: tl.constexpr = FORM.group
     WORDS: tl.constexpr = FORM.words

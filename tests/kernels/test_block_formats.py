@@ -1,0 +1,77 @@
+"""GGUF's types against the gguf package, NVFP4 against compressed-tensors, and their kernels against both."""
+
+import gguf
+import pytest
+import torch
+
+from laguna_kernels.block_formats import GGML, NVFP4
+from laguna_kernels.layout import Mlp
+from laguna_kernels.matrix import Matrix
+from tests.kernels.test_products import routing_for
+from tests.support.backends import DEVICE, DTYPE, assert_near, randn
+from tests.support.nvfp4 import compress, decompress
+
+FLOAT16_AT = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "Q8_0": (0,)}
+FORMATS = {**GGML, "NVFP4": NVFP4}
+
+
+def drawn(name, *shape):
+    """A matrix in which every code and scale is random, and its values by the format's own library."""
+    format = FORMATS[name]
+    if format == NVFP4:
+        spread = torch.randn(*shape[:-1], shape[-1] // 16, 1).mul(3).exp()  # down to E4M3's subnormal scales
+        weights = (torch.randn(*spread.shape[:-1], 16) * spread).view(-1, *shape[-2:])
+        modules = [compress(each / each.norm(dim=1).mean()) for each in weights]
+        stored = [torch.stack([each[part] for each in modules]) for part in format.stored(0, 0)]
+        stored, values = [each.view(*shape[:-2], *each.shape[1:]) for each in stored], map(decompress, modules)
+        values = torch.stack(list(values)).view(shape)
+    else:
+        kind = gguf.GGMLQuantizationType[name]
+        inputs, size = gguf.GGML_QUANT_SIZES[kind]
+        blocks = torch.randint(0, 256, (*shape[:-1], shape[-1] // inputs, size), dtype=torch.uint8)
+        for at in FLOAT16_AT[name]:
+            blocks[..., at : at + 2] = (torch.randn(*blocks.shape[:-1], 1) * 1e-4).half().view(torch.uint8)
+        stored = [blocks.flatten(-2)]
+        values = torch.from_numpy(gguf.dequantize(stored[0].numpy(), kind))
+    return Matrix(*format.read(*(each.to(DEVICE) for each in stored)), format), values.to(DEVICE)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_values_are_the_librarys(name):
+    matrix, values = drawn(name, 2, 8, 512)
+    assert (matrix.outputs, matrix.inputs) == (8, 512)
+    torch.testing.assert_close(matrix.dense(torch.float32), values, rtol=2e-7 if name == "NVFP4" else 0, atol=0)
+
+
+@pytest.mark.parametrize("prefill", [False, True])
+@pytest.mark.parametrize("name", FORMATS)
+def test_linear(ops, name, prefill):
+    (matrix, values), x = drawn(name, 128, 768 if prefill else 512), randn(3, 768 if prefill else 512)
+    for each in ops:
+        weight = each.pack(matrix)
+        assert_near(each.linear(x, weight, prefill).float().sum(0), x.float() @ values.T)
+    assert weight.data.nbytes + weight.scales.nbytes == matrix.format.size(values.numel(), DTYPE.itemsize)
+
+
+@pytest.mark.parametrize(("up", "down"), [("Q4_K", "Q6_K"), ("Q5_K", "Q8_0"), ("NVFP4", "NVFP4")])
+def test_experts_whatever_rows_are_beside_them(ops, up, down):
+    def mlps(*stack):
+        gate, other, last = (drawn(name, *stack, 256, 256)[0] for name in (up, up, down))
+        return [Mlp(each.pack_gated(gate, other), each.pack(last)) for each in ops]
+
+    routed, shared, x, routing = mlps(2), mlps(), randn(2, 256), routing_for(2, 2, 1)
+    expected, actual = (each.experts(x, routing, routed[at], shared[at], False) for at, each in enumerate(ops))
+    assert_near(actual.float().sum(0), expected.float().sum(0))
+    alone = type(routing)(routing.experts[:, :1].contiguous(), routing.weights[:, :1].contiguous())
+    assert ops[1].experts(x[:1], alone, routed[1], shared[1], False).equal(actual[:, :1])
+
+
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+def test_random_weights_have_the_spread_asked_for(format):
+    values = Matrix(*format.random((256, 512), 0.005, torch.Generator(DEVICE)), format).dense(torch.float32)
+    assert 0.0045 < values.std() < 0.0055 and values.mean().abs() < 1e-4

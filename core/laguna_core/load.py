@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 
 from laguna_core.checkpoint.download import fetch_weights
-from laguna_core.checkpoint.reader import open_drafter, open_model
+from laguna_core.checkpoint.local import open_target
+from laguna_core.checkpoint.reader import open_drafter
 from laguna_core.checkpoint.shapes import ModelShape
 from laguna_core.checkpoint.source import TensorSource
 from laguna_core.checkpoint.synthetic import RandomSource
@@ -104,7 +105,7 @@ def _sources(
         return Share(source, shape, group.rank, group.size) if group else source
 
     folder, drafter_folder = folders
-    target = open_model(folder, setup.shape, device) if folder else RandomSource(setup.shape, device)
+    target = open_target(folder, setup.shape, device) if folder else RandomSource(setup.shape, device)
     if target.shape.layers != setup.shape.layers:
         raise MachineError(
             f"The experts of {setup.name} are not stored as its config says, so the memory plan must be made again. "

@@ -21,6 +21,7 @@ from laguna_cli.batch.processes import local_workers
 from laguna_cli.batch.progress import count
 from laguna_cli.batch.worker import Handle, Prepared, cause
 from laguna_cli.options import quiet
+from laguna_core.checkpoint.local import read_codec
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.errors import LagunaError, MachineError, UsageError
 from laguna_core.settings import Settings
@@ -131,7 +132,7 @@ def memory_notes(hosts: list[str], prepared: list[Prepared]) -> list[str]:
 def _absolute(name: str, reserved: tuple[str, ...]) -> str:
     """A worker on a cluster has another working folder."""
     path = os.path.expanduser(name)
-    return os.path.abspath(path) if name != "auto" and name not in reserved and os.path.isdir(path) else name
+    return os.path.abspath(path) if name != "auto" and name not in reserved and os.path.exists(path) else name
 
 
 def _codec(files: dict[str, bytes]) -> Codec:
@@ -139,7 +140,7 @@ def _codec(files: dict[str, bytes]) -> Codec:
         with tempfile.TemporaryDirectory() as folder:
             for name, content in files.items():
                 Path(folder, name).write_bytes(content)
-            return Codec.load(Path(folder))
+            return read_codec(Path(folder))
     except OSError as error:
         raise MachineError(f"Cannot keep a copy of the tokenizer: {error.strerror}. Set TMPDIR.") from None
 

@@ -67,10 +67,10 @@ class Worker:
     def text_files(self) -> dict[str, bytes]:
         """The tokenizer, template and configs, for a driver that has neither the model's folder nor the hub."""
         from laguna_core.checkpoint.download import fetch_metadata
+        from laguna_core.checkpoint.local import text_files
 
         assert self._setup.location is not None
-        paths = fetch_metadata(self._setup.location).iterdir()
-        return {path.name: path.read_bytes() for path in paths if path.suffix in (".json", ".jinja") and path.is_file()}
+        return text_files(fetch_metadata(self._setup.location))
 
     def load(self) -> tuple[bool, Progress | None]:
         """Starts the load or waits a little for it. Gives whether it is done, and how far it is."""

@@ -1,8 +1,8 @@
 """Refuses a text that no plan could hold, before the seconds and the memory that importing torch takes."""
 
 from laguna_core.checkpoint import cache
-from laguna_core.checkpoint.config import read_model
 from laguna_core.checkpoint.download import locate
+from laguna_core.checkpoint.local import read_codec, read_shape
 from laguna_core.errors import ContextError, LagunaError
 from laguna_core.settings import Settings
 
@@ -13,12 +13,10 @@ def check(settings: Settings, text: str) -> None:
     """Raises only ContextError. Whatever else is wrong, or not yet downloaded, is left to the full start-up."""
     if len(text) < _SUSPECT:
         return
-    from laguna_core.text.codec import Codec
-
     try:
         location = locate(_largest_model(settings))
         if folder := cache.metadata_folder(location.repo) if location.repo else location.folder:
-            Codec.load(folder).encode(text, limit=settings.max_context or read_model(folder).max_positions)
+            read_codec(folder).encode(text, limit=settings.max_context or read_shape(folder).max_positions)
     except ContextError:
         raise
     except LagunaError:

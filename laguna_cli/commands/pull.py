@@ -27,7 +27,7 @@ def command(name: str | None, settings: Settings) -> None:
 
     model = name or settings.model
     if model != "auto" and download.locate(model).folder is not None:
-        raise click.UsageError(f"{model} is a folder, so there is nothing to download. Pass it as --model.")
+        raise click.UsageError(f"{model} is on this machine, so there is nothing to download. Pass it as --model.")
     model = _plan(replace(settings, model=model))
     target, drafter = download.locate(model), download.locate_drafter(model) if settings.drafter == "auto" else None
     # What laguna cannot run is refused before its weights are fetched.

@@ -10,6 +10,8 @@ from laguna_cli.doctor.check import Check
 from laguna_cli.startup import format_size
 from laguna_core.checkpoint.cache import metadata_folder
 from laguna_core.checkpoint.download import Location, is_cached, locate, locate_drafter, pinned_size
+from laguna_core.checkpoint.gguf_files import is_gguf
+from laguna_core.checkpoint.gguf_header import read_header
 from laguna_core.checkpoint.index import weight_files
 from laguna_core.checkpoint.inventory import Download
 from laguna_core.errors import LagunaError, UsageError
@@ -54,6 +56,9 @@ def _left_to_fetch(location: Location) -> int:
 def _check_shards(location: Location, model: str) -> Check | None:
     """A failure that names every bad shard. One that the cache lacks is merely not downloaded yet."""
     if (folder := local_folder(location)) is None:
+        return None
+    if is_gguf(folder):
+        read_header(folder)  # raises if a part is cut short
         return None
     paths = [folder / name for name in weight_files(folder) if location.repo is None or (folder / name).exists()]
     bad = {path: damage for path in paths if (damage := _damage(path))}

@@ -68,13 +68,14 @@ class TorchChecks:
 
     def check_tensors(self) -> Check:
         """Opens the model as loading does, which reads no weights."""
-        from laguna_core.checkpoint.reader import open_drafter, open_model
+        from laguna_core.checkpoint.local import open_target
+        from laguna_core.checkpoint.reader import open_drafter
         from laguna_core.plan.setup import shapes_of
 
         if self._plan is None or not is_cached(target := locate(self._model)):
             return Check(files.NAME, "skip", "the model is not on this machine")
         shape, drafter_shape = shapes_of(self._model, self._settings)
-        open_model(files.local_folder(target) or fetch_metadata(target), shape)
+        open_target(files.local_folder(target) or fetch_metadata(target), shape)
         if drafter_shape and (drafter := files.drafter_location(self._model, self._settings.drafter)):
             if not is_cached(drafter):
                 return Check(files.NAME, "skip", "the drafter is not on this machine")

@@ -15,10 +15,10 @@ from laguna_cli.options import quiet
 from laguna_cli.remote import wire
 from laguna_cli.remote.registry import Entry, running
 from laguna_cli.terminal import printable, stderr_console
+from laguna_core.checkpoint.local import read_codec
 from laguna_core.errors import EngineError, LagunaError
 from laguna_core.events import Event, Finished, Generated, Stats
 from laguna_core.settings import Settings
-from laguna_core.text.codec import Codec
 
 if TYPE_CHECKING:
     from laguna_core.engine import Request
@@ -61,7 +61,7 @@ class RemoteEngine:
         if not self._connection.poll(_HELLO_SECONDS):
             raise TimeoutError
         setup, folder = pickle.loads(self._connection.recv_bytes())  # from this user's own process
-        self.setup: Setup = replace(setup, codec=Codec.load(folder))
+        self.setup: Setup = replace(setup, codec=read_codec(folder))
         self.fault: LagunaError | None = None
         self._url, self._command = entry.url, command
         self._numbers = count()

@@ -51,7 +51,7 @@ def test_unknown_models_list_the_choices(model):
 def test_files_are_not_models(small_folder):
     with pytest.raises(UsageError, match="is a file"):
         locate(str(small_folder / SHARD))
-    with pytest.raises(ModelError, match="GGUF"):
+    with pytest.raises(UsageError, match="no GGUF file"):
         locate("laguna-Q4_K_M.gguf")
 
 

@@ -57,13 +57,9 @@ def read_drafter(folder: Path, target: ModelShape) -> DrafterShape:
     return DrafterShape(body, tuple(taps), dflash.block_size, dflash.mask_token_id)
 
 
-def refuse_gguf(source: str) -> ModelError:
-    return ModelError(f"{source} holds GGUF weights, which laguna does not support. Use the INT4 or BF16 release.")
-
-
 def _read_config(folder: Path) -> Object:
     if any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors")):
-        raise refuse_gguf(str(folder))
+        raise ModelError(f"{folder} holds GGUF weights, which only a target may have. Use the BF16 release.")
     if not (folder / "config.json").exists():
         raise ModelError(f"{folder} has no config.json. Give the folder that holds it and the safetensors files.")
     return read_json(folder / "config.json")

@@ -12,8 +12,8 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from laguna_core.checkpoint import cache
-from laguna_core.checkpoint.config import refuse_gguf
 from laguna_core.checkpoint.fields import read_json
+from laguna_core.checkpoint.gguf_files import find_gguf, is_gguf, parts, refuse_remote
 from laguna_core.checkpoint.index import weight_files
 from laguna_core.checkpoint.pins import PINS, Repo
 from laguna_core.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, drafter_tensors, payload_bytes
@@ -30,6 +30,7 @@ _SMALL_FILES = (
     INDEX_FILE,
 )
 _REPO = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w.-]*(?:/\w[\w.-]*)*))?", re.ASCII)
+_GGUF_BUILD = re.compile(r"(\w[\w.-]*/\w[\w.-]*):([\w-]+)", re.ASCII)
 _CONNECTIONS = 5
 _REPORT_SECONDS = 0.2
 _SPARE_BYTES = 100 * 10**6
@@ -37,7 +38,7 @@ _SPARE_BYTES = 100 * 10**6
 
 @dataclass(frozen=True)
 class Location:
-    """Exactly one of `repo` and `folder` is set."""
+    """Exactly one of `repo` and `folder` is set. The `folder` of a GGUF model is its first file."""
 
     label: str
     repo: Repo | None
@@ -49,15 +50,20 @@ def locate(model: str) -> Location:
     if model in PINS:
         return Location(model, PINS[model].target, None)
     path = Path(os.path.expanduser(model))
+    if model and (file := find_gguf(path)):
+        return Location(model, None, file)
     if model and os.path.isdir(path):
         return Location(model, None, path.resolve())
     if model.lower().endswith(".gguf"):
-        raise refuse_gguf(model)
+        raise UsageError(f"There is no GGUF file {model!r:.200}. Check the path.")
     if os.path.isfile(path):
-        raise UsageError(f"{model} is a file. Give the folder that holds config.json and the safetensors files.")
+        raise UsageError(f"{model} is a file, and not GGUF. Give the folder that holds config.json and the weights.")
     if match := _REPO.fullmatch(model):
         return Location(model, Repo(match[1], match[2] or "main"), None)
-    raise UsageError(f"There is no model {model!r:.200}. Give {', '.join(PINS)}, a folder, or OWNER/REPO[@REV].")
+    if match := _GGUF_BUILD.fullmatch(model):
+        raise refuse_remote(match[1], match[2])
+    choices = f"{', '.join(PINS)}, a folder, a GGUF file, or OWNER/REPO[@REV]"
+    raise UsageError(f"There is no model {model!r:.200}. Give {choices}.")
 
 
 def locate_drafter(name: str) -> Location | None:
@@ -68,6 +74,8 @@ def locate_drafter(name: str) -> Location | None:
 def is_cached(location: Location) -> bool:
     """Whether the small files and the weights are all on disk."""
     folder = location.folder if location.repo is None else cache.metadata_folder(location.repo)
+    if folder is not None and is_gguf(folder):
+        return True  # `locate` has found every part
     return folder is not None and (folder / "config.json").exists() and not cache.missing_weights(folder)
 
 
@@ -138,17 +146,19 @@ def identity(location: Location, folder: Path) -> str:
     if location.repo:
         return f"{location.repo.name}@{folder.name}"
     digest = hashlib.sha256()
-    for name in (*_SMALL_FILES, *weight_files(folder)):
+    for file in (
+        parts(folder) if is_gguf(folder) else [folder / name for name in (*_SMALL_FILES, *weight_files(folder))]
+    ):
         with suppress(FileNotFoundError):
-            status = (folder / name).stat()
-            digest.update(f"{name}:{status.st_size}:{status.st_mtime_ns}\n".encode())
+            status = file.stat()
+            digest.update(f"{file.name}:{status.st_size}:{status.st_mtime_ns}\n".encode())
     return f"{folder.name}@{digest.hexdigest()[:16]}"
 
 
 def _check_listing(repo: Repo, files: set[str]) -> None:
     if not files & {SINGLE_FILE, INDEX_FILE}:
         if any(name.endswith(".gguf") for name in files):
-            raise refuse_gguf(repo.name)
+            raise refuse_remote(repo.name)
         raise ModelError(f"{repo.name} has neither {SINGLE_FILE} nor {INDEX_FILE}. laguna reads only safetensors.")
     if "config.json" not in files:
         raise ModelError(f"{repo.name} has no config.json. Choose a repository in transformers' format.")

@@ -23,12 +23,12 @@ from laguna_core.errors import ModelError
 from laguna_core.platform.pinned import host_bytes
 
 CPU = torch.device("cpu")
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I32": torch.int32}
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I32": torch.int32, "U8": torch.uint8}
 _MAX_HEADER = 100_000_000  # safetensors' own limit
 _MOST_PINNED = 128 << 20  # larger tensors are too few to repay the pinning
 
 
-class _Shard:
+class Shard:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.file = path.open("rb", buffering=0)
@@ -54,7 +54,7 @@ class _Shard:
 
 
 class Stored(NamedTuple):
-    shard: _Shard
+    shard: Shard
     offset: int  # in the file
     name: str  # as the file spells it
     dtype: str
@@ -111,7 +111,7 @@ def _open(path: Path) -> list[Stored]:
     if not path.exists():
         raise ModelError(f"The shard {path} is missing. Fetch the model again.")
     try:
-        shard = _Shard(path)
+        shard = Shard(path)
         with safe_open(path, framework="numpy"):
             start, header = _header(shard.file)
     except SafetensorError as error:

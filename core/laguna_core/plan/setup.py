@@ -6,10 +6,11 @@ from pathlib import Path
 
 import torch
 
-from laguna_core.checkpoint.config import read_drafter, read_model
+from laguna_core.checkpoint.config import read_drafter
 from laguna_core.checkpoint.download import Location, fetch_metadata, identity, is_cached, locate, locate_drafter
+from laguna_core.checkpoint.gguf_files import is_gguf
+from laguna_core.checkpoint.local import open_target, read_codec, read_shape
 from laguna_core.checkpoint.pins import PINS
-from laguna_core.checkpoint.reader import open_model
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
 from laguna_core.errors import ContextError, MachineError, UsageError
 from laguna_core.plan.levels import check_packable
@@ -109,9 +110,9 @@ def prepare(settings: Settings) -> Setup:
         _fitting(name, _plan(machine, *shapes_of(name, settings), settings))
     location, drafter_location = locate(name), _locate_drafter(name, settings)
     folder = fetch_metadata(location)
-    shape = read_model(folder)
+    shape = read_shape(folder)
     if is_cached(location):
-        shape = open_model(folder, shape).shape  # the headers have the last word on the experts' widths
+        shape = open_target(folder, shape).shape  # the headers have the last word on the experts' widths
     drafter_shape, drafter_identity = None, ""
     if drafter_location is not None:
         drafter_folder = fetch_metadata(drafter_location)
@@ -121,7 +122,7 @@ def prepare(settings: Settings) -> Setup:
         )
     plan = _fitting(name, _plan(machine, shape, drafter_shape, settings))
     return Setup(
-        settings, location.label, identity(location, folder), Codec.load(folder), plan, str(device),
+        settings, location.label, identity(location, folder), read_codec(folder), plan, str(device),
         _drafter_kind(settings, drafter_shape), (*notes, *_plan_notes(settings, device, shape, plan)),
         shape, drafter_shape, location, drafter_location, drafter_identity,
         None if device.type == "cpu" else device_name(device),
@@ -186,18 +187,32 @@ def _locate_drafter(name: str, settings: Settings) -> Location | None:
     if settings.drafter in ("ngram", "none"):
         return None
     if settings.drafter == "auto":
-        return locate_drafter(name)
+        return locate_drafter(_drafter_pin(name))
     if not (folder := Path(settings.drafter).expanduser()).is_dir():
         raise UsageError(f"There is no drafter {settings.drafter!r:.200}. Give auto, ngram, none or a folder.")
     return Location(settings.drafter, None, folder.resolve())
 
 
+def _drafter_pin(name: str) -> str:
+    """Whose drafter `auto` means. XS's GGUF builds are made from its BF16 release."""
+
+    def sizes(shape: ModelShape) -> object:
+        return (
+            shape.vocab,
+            shape.hidden,
+            [(layer.heads, layer.experts and layer.experts.count) for layer in shape.layers],
+        )
+
+    model = locate(name).folder
+    return "xs-bf16" if model and is_gguf(model) and sizes(read_shape(model)) == sizes(PINS["xs-bf16"].shape) else name
+
+
 def shapes_of(name: str, settings: Settings) -> tuple[ModelShape, DrafterShape | None]:
     """Needs no network for a pinned model."""
-    shape = PINS[name].shape if name in PINS else read_model(fetch_metadata(locate(name)))
+    shape = PINS[name].shape if name in PINS else read_shape(fetch_metadata(locate(name)))
     if (drafter := _locate_drafter(name, settings)) is None:
         return shape, None
-    return shape, PINS[name].drafter_shape if drafter.folder is None else read_drafter(drafter.folder, shape)
+    return shape, read_drafter(drafter.folder, shape) if drafter.folder else PINS[_drafter_pin(name)].drafter_shape
 
 
 def _drafter_kind(settings: Settings, drafter: DrafterShape | None) -> str:

@@ -1,0 +1,64 @@
+"""Finds the files of a GGUF model. Its first file stands where another model's folder does. Imports no torch."""
+
+import os
+import re
+from pathlib import Path
+
+from laguna_core.errors import ModelError, UsageError
+
+MAGIC = b"GGUF"
+_PART = re.compile(r"(.+)-\d{5}-of-(?!00000)(\d{5})(\.gguf)", re.IGNORECASE)
+
+
+def is_gguf(model: Path) -> bool:
+    """Of a located model."""
+    return os.path.isfile(model)
+
+
+def find_gguf(path: Path) -> Path | None:
+    """The first file of the GGUF model that a file belongs to, or that a folder holds in place of safetensors.
+
+    A link keeps its own name, by which the other parts are found.
+    """
+    if os.path.isfile(path):
+        return parts(path.parent.resolve() / path.name)[0] if _looks_like_gguf(path) else None
+    if not os.path.isdir(path) or any(path.glob("*.safetensors")):
+        return None
+    models = sorted({_names(file)[0] for file in path.resolve().glob("*.gguf") if file.is_file()})
+    if len(models) > 1:
+        names = ", ".join(model.name for model in models)
+        raise UsageError(f"{path} holds {len(models)} GGUF models ({names:.400}). Give one of the files as --model.")
+    return parts(models[0])[0] if models else None
+
+
+def parts(file: Path) -> list[Path]:
+    """Every file of the model, in order."""
+    files = _names(file)
+    if missing := next((each for each in files if not os.path.isfile(each)), None):
+        raise ModelError(f"{missing} is missing. Put every part of the model in that folder, under its own name.")
+    return files
+
+
+def refuse_remote(repo: str, build: str = "Q4_K_M") -> ModelError:
+    return ModelError(
+        f"laguna reads GGUF files from disk and does not download them. Run `hf download {repo} --include "
+        f"'*{build}*.gguf' --local-dir FOLDER`, then give the file as --model."
+    )
+
+
+def _names(file: Path) -> list[Path]:
+    if not (match := _PART.fullmatch(file.name)):
+        return [file]
+    stem, count, suffix = match.groups()
+    return [file.with_name(f"{stem}-{number:05}-of-{count}{suffix}") for number in range(1, int(count) + 1)]
+
+
+def _looks_like_gguf(file: Path) -> bool:
+    """Ollama's files have no suffix."""
+    if file.suffix.lower() == ".gguf":
+        return True
+    try:
+        with file.open("rb") as opened:
+            return opened.read(len(MAGIC)) == MAGIC
+    except OSError:
+        return False

@@ -1,0 +1,97 @@
+"""Reads the keys and the tensor table of a GGUF model, once for each state of its files. Imports no torch."""
+
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from laguna_core.checkpoint.gguf_files import MAGIC, parts
+from laguna_core.errors import ModelError
+
+_MOST_VALUES = 5_000_000  # a vocabulary of 262,144 tokens takes 2 million; a damaged length would take all RAM
+
+
+class Entry(NamedTuple):
+    file: Path
+    offset: int
+    name: str
+    type: str  # as ggml names it
+    shape: tuple[int, ...]  # the inputs last
+    size: int
+
+
+class Header(NamedTuple):
+    path: Path
+    fields: dict[str, Any]
+    tensors: dict[str, Entry]
+
+
+def read_header(path: Path) -> Header:
+    """The result is shared, and must not be changed."""
+    files = tuple(parts(path))
+    try:
+        return _read(files, tuple((status.st_size, status.st_mtime_ns) for status in map(Path.stat, files)))
+    except OSError as error:
+        raise ModelError(f"Cannot read {error.filename or path}: {error.strerror}. Check its permissions.") from error
+
+
+@lru_cache(maxsize=2)
+def _read(files: tuple[Path, ...], _state: object) -> Header:
+    headers = [_read_file(file) for file in files]
+    tensors: dict[str, Entry] = {}
+    for number, (file, fields, entries) in enumerate(headers):
+        if (fields.get("split.no", 0), fields.get("split.count") or 1) != (number, len(files)):
+            raise ModelError(
+                f"{file} is not the part of the model that its name says. "
+                "Put every part in one folder, named as in NAME-00001-of-00002.gguf."
+            )
+        if twice := entries.keys() & tensors.keys():
+            _damaged(file, f"holds the tensor {min(twice)!r:.200}, and so does an earlier part")
+        tensors |= entries
+    return headers[0]._replace(tensors=tensors)
+
+
+def _read_file(file: Path) -> Header:
+    with file.open("rb") as opened:
+        lead = opened.read(8)
+    if lead == b"version ":
+        _damaged(file, "is a Git LFS pointer, not the weights")
+    if lead[:4] != MAGIC:
+        _damaged(file, "is not a GGUF file")
+    if len(lead) == 8 and int.from_bytes(lead[4:], "little") not in (2, 3):
+        raise ModelError(f"{file} is not little-endian GGUF of version 2 or 3. Choose another build.")
+    try:
+        reader = _open(file)
+        fields = {key: field.contents() for key, field in reader.fields.items()}
+    except (ValueError, LookupError, ArithmeticError, RecursionError) as error:
+        if "GGMLQuantizationType" in str(error):
+            raise ModelError(f"{file} has a tensor type that laguna does not know. Choose another build.") from error
+        _damaged(file, f"has a damaged header ({error!s:.200})")
+    entries = (
+        Entry(file, each.data_offset, each.name, each.tensor_type.name, tuple(each.shape.tolist()[::-1]), each.n_bytes)
+        for each in reader.tensors
+    )
+    return Header(file, fields, {entry.name: entry for entry in entries})
+
+
+def _open(file: Path) -> Any:
+    import numpy as np
+    from gguf import GGUFReader
+
+    class Reader(GGUFReader):
+        """The library reads past the end without noticing, and slices a memmap, which is slow, for every value."""
+
+        values = 0
+
+        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: object = None) -> Any:
+            self.values += 1
+            if self.values > _MOST_VALUES:
+                raise ValueError("an array does not end")
+            if (end := int(offset) + int(count) * np.dtype(dtype).itemsize) > len(self.data):
+                _damaged(file, f"is truncated: it has {len(self.data):,} bytes and needs at least {end:,}")
+            return np.frombuffer(self.data, dtype, int(count), int(offset))
+
+    return Reader(file)
+
+
+def _damaged(file: Path, problem: str) -> NoReturn:
+    raise ModelError(f"{file} {problem}. Delete it and fetch it again.")

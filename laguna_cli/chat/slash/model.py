@@ -25,7 +25,8 @@ def model(session: Session, display: Display, argument: str) -> None:
 
     old, old_name, chat = session.setup.settings, session.setup.name, session.transcript
     if not argument or argument == old_name or (name := lasting_name(argument)) == chat.model:
-        display.say(f"The model is {old_name}. /model takes {', '.join(NAMES)}, a folder or OWNER/REPO[@REV].", "dim")
+        choices = f"{', '.join(NAMES)}, a folder, a GGUF file or OWNER/REPO[@REV]"
+        display.say(f"The model is {old_name}. /model takes {choices}.", "dim")
         return
     drafter = old.drafter if old.drafter in ("ngram", "none") else "auto"  # a folder belongs to the old model
     new = dataclasses.replace(old, model=argument, drafter=drafter)

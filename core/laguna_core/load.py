@@ -106,9 +106,9 @@ def _sources(
 
     folder, drafter_folder = folders
     target = open_target(folder, setup.shape, device) if folder else RandomSource(setup.shape, device)
-    if target.shape.layers != setup.shape.layers:
+    if (target.shape.layers, target.shape.head_format) != (setup.shape.layers, setup.shape.head_format):
         raise MachineError(
-            f"The experts of {setup.name} are not stored as its config says, so the memory plan must be made again. "
+            f"The weights of {setup.name} are not stored as its config says, so the memory plan must be made again. "
             "The download is complete: run the same command once more."
         )
     if (shape := setup.drafter_shape) is None:

@@ -136,7 +136,7 @@ def test_a_class_target_with_an_ignore_list():
         ("quantization_config.quant_method", "fp8", "FP8"),
         ("quantization_config.quant_method", "gptq", "gptq"),
         ("quantization_config.quant_algo", "NVFP4", "NVFP4 weights"),
-        ("quantization_config.format", "nvfp4-pack-quantized", "NVFP4"),
+        ("quantization_config.format", "mxfp4-pack-quantized", "MXFP4"),
         ("quantization_config.sparsity_config.format", "sparse-24-bitmask", "sparse"),
         ("quantization_config.ignore", ["re:("], "patterns"),
         (
@@ -144,7 +144,7 @@ def test_a_class_target_with_an_ignore_list():
             {"config_groups": {"R": {"apply": [{"location": "input"}]}}},
             "online",
         ),
-        (f"{GROUP}.weights.type", "float", "NVFP4"),
+        (f"{GROUP}.weights", {"type": "float", "num_bits": 4, "group_size": 32}, "other than NVFP4"),
         (f"{GROUP}.weights", {"type": "float", "num_bits": 8}, "FP8"),
         (f"{GROUP}.weights.symmetric", False, "asymmetric"),
         (f"{GROUP}.weights.actorder", "group", "act-order"),
@@ -161,7 +161,7 @@ def test_refusals_name_the_key(path, value, words):
     assert words in str(error.value)
 
 
-def test_quantised_attention_is_refused():
+def test_integer_attention_is_refused():
     with pytest.raises(ModelError, match="config_groups.*outside the routed experts.*q_proj"):
         parse_model(changed(model_config(XS.shape), f"{GROUP}.targets", ["re:.*q_proj$"]))
 

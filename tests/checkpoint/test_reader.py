@@ -115,7 +115,7 @@ def test_a_tied_head_is_the_embedding_unless_one_is_stored(tmp_path, stored, sma
         (f"{LATER}.weight_packed", torch.ones(64, 8, dtype=torch.int32), "shape [64, 8], not [64, 4]"),
         (NORM, torch.ones(64, dtype=torch.int32), "type I32"),
         (f"{LATER}.weight_packed", torch.ones(64, 4), "type F32"),
-        (f"{FIRST}.weight_packed", torch.ones(32, 32, dtype=torch.uint8), "NVFP4"),
+        (f"{FIRST}.weight_packed", torch.ones(32, 32, dtype=torch.uint8), "type U8"),
         ("model.layers.1.self_attn.q_proj.weight", torch.ones(128, 64).to(torch.float8_e4m3fn), "FP8"),
     ],
 )

@@ -15,7 +15,7 @@ def test_it_plans_for_a_card_that_is_not_there(user, doctor):
 
 
 def test_the_report_shows_the_parts_and_what_would_fit(user):
-    done = user.run("doctor", "--model", "xs", "--weights", "shipped", "--vram", "22GiB")
+    done = user.run("doctor", "--model", "xs", "--weights", "shipped", "--vram", "22GiB", "--ram", "5GiB")
     assert done.returncode == 3 and "\x1b" not in done.stdout
     assert all(words in done.stdout for words in ("xs does not fit", "--weights", "GPU memory for xs", "total"))
 

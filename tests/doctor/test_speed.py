@@ -47,7 +47,7 @@ def test_a_nearly_full_card_is_measured_as_far_as_it_can_be(monkeypatch, free, s
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: (free, GIB))
     monkeypatch.setattr(torch.cuda, "synchronize", lambda card: None)
     monkeypatch.setattr(bandwidth, "LEAST_BUFFER", MIB)
-    monkeypatch.setattr(bandwidth, "link_bandwidth", lambda card: (25e9, 24e9))
+    monkeypatch.setattr("laguna_core.platform.device.link_bandwidth", lambda card: (25e9, 24e9))
     checks = TorchChecks(Settings(model="xs", vram=24 * GIB), True)
     checks.check_plan()
     checks._card = torch.device("cpu")

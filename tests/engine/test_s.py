@@ -83,7 +83,7 @@ def recording_residuals(stack, first):
             on_output(layer, residual)
 
         hidden = forward(residual, rows, caches, on_queries, keep)
-        if start + rows.width > first:
+        if start + rows.total > first:
             residuals.update(enumerate(torch.stack(layers, 1), start))
         return hidden
 

@@ -11,15 +11,18 @@ import pytest
 from tests.support.terminal import ROOT
 
 SHARED_MEMORY = 101_376
-MODELS = ("xs", "xs-cached", "xs-shipped", "s", "smol")
+MODELS = ("xs", "xs-cached", "xs-shipped", "s", "smol", "blocks")
+FEW = ("xs-cached", "xs-shipped")  # these launch every kernel
 
 
-@pytest.mark.parametrize("capability", [86, 89, 120])
-def test_consumer_cards(capability):
+@pytest.mark.parametrize(
+    ("capability", "models"), [(86, MODELS), (89, FEW), (120, MODELS[:-1])], ids=["86", "89", "120"]
+)
+def test_consumer_cards(capability, models):
     pytest.importorskip("triton")
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     env["PYTHONPATH"] = os.pathsep.join(str(ROOT / part) for part in (".", "core", "kernels"))
-    command = [sys.executable, "-m", "tests.support.compile_for", str(capability), *MODELS]
+    command = [sys.executable, "-m", "tests.support.compile_for", str(capability), *models]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]

@@ -17,8 +17,8 @@ from laguna_core.settings import Settings
 S = PINS["s"]
 
 
-def s_on(vram, **flags):
-    return plan_memory(Machine(vram * GIB, 64 * GIB), S.shape, S.drafter_shape, Settings(model="s", **flags))
+def s_on(vram, ram=64, **flags):
+    return plan_memory(Machine(vram * GIB, ram * GIB), S.shape, S.drafter_shape, Settings(model="s", **flags))
 
 
 @pytest.fixture
@@ -42,9 +42,10 @@ def cards(monkeypatch):
 
 
 def test_one_small_card_is_told_how_many_would_hold_s():
-    assert "4 such cards would hold it, with --tp 4." in s_on(23).problem
-    assert "for each of 2 ranks" in s_on(23, tp=2).problem and "--tp 4" in s_on(23, tp=2).problem
-    assert "--tp 2" in s_on(47).problem
+    """With more RAM, the experts that do not fit would wait there."""
+    assert "4 such cards would hold it, with --tp 4." in s_on(23, 16).problem
+    assert "for each of 2 ranks" in s_on(3, tp=2).problem and "--tp 4" in s_on(23, 16, tp=2).problem
+    assert "--tp 2" in s_on(47, 16).problem
 
 
 def test_s_on_four_cards():

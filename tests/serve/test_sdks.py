@@ -140,7 +140,7 @@ def test_errors_are_the_ones_that_each_sdk_knows(process):
 def test_the_terminal_and_the_metrics_have_figures_and_no_prompt(process):
     process.script(rule("</think>secret reply"))
     assert fetch(process.url, "/v1/completions", {"prompt": "secret prompt"}).status == 200
-    assert "secret" in fetch(process.url, "/v1/completions", {"prompt": "a", "stop": [["secret"]], "n": "secret"}).text
+    assert "secret" in fetch(process.url, "/v1/completions", {"prompt": "a", "chat_template_kwargs": "secret"}).text
     process.wait_for(r"completions 200 stop · prompt 14 \(\d+ cached\) · first token .*\n.* 400 unsupported_parameter")
     assert "secret" not in process.log()
     metrics = fetch(process.url, "/metrics").text

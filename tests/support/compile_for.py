@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.shards import DTYPES
 from laguna_core.checkpoint.synthetic import RandomSource
+from laguna_core.checkpoint.tensors import EMBEDDING, sides
 from laguna_core.kv.storage import Storage
 from laguna_core.model.experts.cache import ExpertCache
 from laguna_core.model.weights import Builder
@@ -28,6 +29,8 @@ from laguna_core.runner import warmup
 from laguna_core.runner.runner import Runner
 from laguna_core.settings import Settings
 from laguna_core.speculate.dflash import DFlash
+from laguna_kernels.block_formats import GGML, NVFP4
+from laguna_kernels.layout import Mlp, Routing
 from laguna_kernels.matrix import Matrix
 from laguna_kernels.triton_ops import TritonOps
 from laguna_kernels.triton_ops.tiles import Card
@@ -63,12 +66,20 @@ class Shapes(RandomSource):
     def tensor(self, name):
         return torch.empty(self._table[name].shape, dtype=torch.bfloat16, device="meta")
 
+    def matrix(self, module):
+        return _empty(
+            self.shape.format_of(module), (), *self._table.get(f"{module}.weight", self._table.get(EMBEDDING)).shape
+        )
+
     def experts(self, layer, projection, which):
         experts, hidden = self.shape.layers[layer].experts, self.shape.hidden
-        outputs, inputs = (hidden, experts.width) if projection == "down_proj" else (experts.width, hidden)
-        stored = experts.format.stored(outputs, inputs).values()
-        parts = (torch.empty(len(which), *shape, dtype=DTYPES[dtype], device="meta") for shape, dtype in stored)
-        return Matrix(*experts.format.read(*parts), experts.format)
+        return _empty(experts.format_of(projection), (len(which),), *sides(hidden, experts.width, projection))
+
+
+def _empty(format, stack, outputs, inputs):
+    stored = format.stored(outputs, inputs).values()
+    parts = (torch.empty(*stack, *shape, dtype=DTYPES[dtype], device="meta") for shape, dtype in stored)
+    return Matrix(*format.read(*parts), format)
 
 
 class Recorder(TritonOps):
@@ -110,6 +121,22 @@ def record(ops, name):
     ops.device = torch.device("meta")
 
 
+def record_blocks(ops):
+    """The products of XS's shapes in each block format, for the fewest rows, the most in a cycle, and a prefill."""
+    for format in (GGML["Q4_K"], GGML["Q5_K"], GGML["Q6_K"], NVFP4):
+        routed, shared = (
+            Mlp(ops.pack_gated(*[_empty(format, stack, 512, 2048)] * 2), ops.pack(_empty(format, stack, 2048, 512)))
+            for stack in ((256,), ())
+        )
+        for rows, ops.prefill in ((8, False), (32, False), (512, True)):
+            x, routing = (
+                ops.empty(rows, 2048),
+                Routing(*(ops.empty(8, rows, dtype=t) for t in (torch.int32, torch.float))),
+            )
+            ops.mlp(x, shared, ops.prefill)
+            ops.experts(x, routing, routed, shared, ops.prefill)
+
+
 def resources(kernel):
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
@@ -122,7 +149,7 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver(int(sys.argv[1])))
     recorder = Recorder(Card(int(sys.argv[1])))
     for model in sys.argv[2:]:
-        record(recorder, model)
+        record_blocks(recorder) if model == "blocks" else record(recorder, model)
     for compiled, prefill in recorder.kernels.values():
         line = {
             "kernel": compiled.name,

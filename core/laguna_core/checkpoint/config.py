@@ -10,9 +10,10 @@ from laguna_core.checkpoint.fields import Object, read_json
 from laguna_core.checkpoint.quantisation import Quantisation
 from laguna_core.checkpoint.schema import FULL, SLIDING, ModelKeys
 from laguna_core.checkpoint.shapes import DrafterShape, Experts, LayerShape, ModelShape, Rope, Yarn
-from laguna_core.checkpoint.tensors import plain_tensors
+from laguna_core.checkpoint.tensors import dense_modules, with_formats
 from laguna_core.errors import ModelError
-from laguna_kernels.formats import format_of
+from laguna_kernels.block_formats import NVFP4
+from laguna_kernels.formats import PLAIN
 
 _HEAD_SIZES = (4, 8, 16, 32, 64, 128, 256)  # paging rotates keys by a Hadamard matrix
 _BEFORE_ROPE_THETA = re.compile(r"4\.([12]\d|3[0-2])\.")  # these transformers releases had no key for it
@@ -94,10 +95,12 @@ def _model(config: Object) -> ModelShape:
         gated=gated,
         tied=keys.tie_word_embeddings,
     )
-    for name in plain_tensors(shape):
-        if name.endswith(("_proj.weight", "lm_head.weight")):
-            quantisation.require_plain(name.removesuffix(".weight"))
-    return shape
+    modules = dense_modules(shape)
+    formats = {module: quantisation.of_dense(module) for module in modules}
+    for module, (_, inputs) in modules.items():
+        if formats[module] != PLAIN and inputs % formats[module].multiple:
+            keys.unsupported("quantization_config", f"NVFP4 rows that are no multiple of {NVFP4.multiple} ({module})")
+    return with_formats(shape, formats)
 
 
 def _laguna_layers(model: ModelKeys, quantisation: Quantisation) -> tuple[LayerShape, ...]:
@@ -130,13 +133,14 @@ def _experts(model: ModelKeys, layer: int, quantisation: Quantisation) -> Expert
     keys = schema.ExpertKeys.parse(model.given)
     if keys.num_experts_per_tok > keys.num_experts:
         keys.invalid("num_experts_per_tok", f"at most num_experts, {keys.num_experts}")
-    bits, group = quantisation.of(f"model.layers.{layer}.mlp.experts.0.gate_proj")
+    format = quantisation.of(f"model.layers.{layer}.mlp.experts.0.gate_proj")
+    group = format.multiple if format == NVFP4 else format.group
     for key in ("hidden_size", "moe_intermediate_size"):
         if group and keys.given[key] % group:
             keys.invalid(key, f"a multiple of the quantisation group, {group}")
     widths = keys.moe_intermediate_size, keys.shared_expert_intermediate_size
     scale = keys.moe_routed_scaling_factor
-    return Experts(keys.num_experts, keys.num_experts_per_tok, *widths, scale, format_of(bits, group))
+    return Experts(keys.num_experts, keys.num_experts_per_tok, *widths, scale, format)
 
 
 def _rope_values(model: ModelKeys, kind: str | None) -> tuple[Object, str]:

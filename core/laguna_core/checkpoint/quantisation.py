@@ -3,16 +3,18 @@
 import re
 
 from laguna_core.checkpoint.fields import Count, Object, Section
-from laguna_kernels.formats import GROUPS
+from laguna_kernels.block_formats import NVFP4
+from laguna_kernels.formats import GROUPS, PLAIN, Integer, WeightFormat
 
-UNQUANTISED = (16, 0)
-_OTHER_FORMATS = "formats other than pack-quantized"
+_NVFP4 = "nvfp4-pack-quantized"
+_OTHER_FORMATS = f"formats other than pack-quantized and {_NVFP4}"
+_RELEASES = "it runs the INT4, NVFP4 and BF16 releases"
 
 
 class _Config(Section, kw_only=True):
     ONLY = {
         "quant_method": (("compressed-tensors",), "quantisation other than compressed-tensors"),
-        "format": (("pack-quantized", "mixed-precision", "dense"), _OTHER_FORMATS),
+        "format": (("pack-quantized", _NVFP4, "mixed-precision", "dense"), _OTHER_FORMATS),
     }
     quant_method: str
     ignore: list[str] = []
@@ -42,21 +44,47 @@ class _Transforms(Section, kw_only=True):
 
 class _Group(Section, kw_only=True):
     ONLY = {
-        "format": (("pack-quantized", "dense"), _OTHER_FORMATS),
-        **dict.fromkeys(("input_activations", "output_activations"), ((), "quantised activations")),
+        "format": (("pack-quantized", _NVFP4, "dense"), _OTHER_FORMATS),
+        "output_activations": ((), "quantised activations"),
     }
     targets: list[str] = []
     weights: Object = {}
 
+    def weight_format(self) -> WeightFormat:
+        path = f"{self.path}weights."
+        if self.weights.get("type") == "float":  # its activations stay unquantised, which is only more precise
+            _Floats.parse(self.weights, path).need("num_bits", "strategy", "group_size")
+            return NVFP4
+        if "input_activations" in self.given:
+            self.unsupported("input_activations", "quantised activations")
+        if not self.weights:
+            return PLAIN
+        weights = _Integers.parse(self.weights, path)
+        return Integer(weights.num_bits, weights.group_size)
 
-class _Weights(Section, kw_only=True):
+
+_ANY_WEIGHTS = {
+    "symmetric": ((True,), "asymmetric quantisation"),
+    # "weight" and its alias "static" only order the calibration; the stored layout is the usual one.
+    "actorder": ((False, "weight", "static"), "act-order quantisation"),
+    "dynamic": ((False,), "dynamic scales"),
+}
+
+
+class _Floats(Section, kw_only=True):
     ONLY = {
-        "type": (("int",), "NVFP4 or FP8 weights (it runs the INT4 and BF16 releases)"),
+        "num_bits": ((4,), f"FP8 weights ({_RELEASES})"),
+        **_ANY_WEIGHTS,
+        "strategy": (("tensor_group",), "4-bit floats other than NVFP4"),
+        "group_size": ((NVFP4.group,), "4-bit floats other than NVFP4"),
+    }
+
+
+class _Integers(Section, kw_only=True):
+    ONLY = {
+        "type": (("int",), "weights other than integers and floats"),
         "num_bits": ((4, 8), "widths other than 4 and 8 bits"),
-        "symmetric": ((True,), "asymmetric quantisation"),
-        # "weight" and its alias "static" only order the calibration; the stored layout is the usual one.
-        "actorder": ((False, "weight", "static"), "act-order quantisation"),
-        "dynamic": ((False,), "dynamic scales"),
+        **_ANY_WEIGHTS,
         "strategy": (("group",), "scales other than one per group"),
         "group_size": (GROUPS, "groups other than 32, 64 and 128"),
     }
@@ -65,34 +93,39 @@ class _Weights(Section, kw_only=True):
 
 
 class Quantisation:
-    """Refuses every form but symmetric, grouped, weight-only 4-bit and 8-bit integers."""
+    """Refuses every form but NVFP4 and symmetric, grouped, weight-only 4-bit and 8-bit integers."""
 
     def __init__(self, values: Object) -> None:
         raw = Section.parse(values, "quantization_config.")
+        if "NVFP4" in str(values.get("quant_algo")).upper():
+            raw.unsupported("quant_algo", "NVFP4 weights in ModelOpt's layout (it reads compressed-tensors')")
         for key in ("quant_algo", "format", "quant_method"):
-            if name := re.search("NVFP4|MXFP4|FP8|GGUF", str(values.get(key)).upper()):
-                raw.unsupported(key, f"{name[0]} weights (it runs the INT4 and BF16 releases)")
+            if name := re.search("MXFP4|FP8|GGUF", str(values.get(key)).upper()):
+                raw.unsupported(key, f"{name[0]} weights ({_RELEASES})")
         self._config = config = _Config.parse(values or {"quant_method": "compressed-tensors"}, raw.path)
         _Transforms.parse(config.transform_config, f"{config.path}transform_config.").check()
         _Sparsity.parse(config.sparsity_config, f"{config.path}sparsity_config.")
         self._ignored = _Modules(config, "ignore")
-        self._schemes: list[tuple[_Modules, tuple[int, int]]] = []
+        self._schemes: list[tuple[_Modules, WeightFormat]] = []
         for label, entry in config.config_groups.items():
             group = _Group.parse(entry, f"{config.path}config_groups.{label}.")
-            weights = _Weights.parse(group.weights, f"{group.path}weights.") if group.weights else None
-            scheme = (weights.num_bits, weights.group_size) if weights else UNQUANTISED
-            self._schemes.append((_Modules(group, "targets"), scheme))
+            self._schemes.append((_Modules(group, "targets"), group.weight_format()))
 
-    def of(self, module: str) -> tuple[int, int]:
-        """Bits and group of a linear module. The most specific target wins, as in compressed-tensors."""
+    def of(self, module: str) -> WeightFormat:
+        """The format of a linear module. The most specific target wins, as in compressed-tensors."""
         matches = [(modules.rank(module), scheme) for modules, scheme in self._schemes]
-        rank, scheme = max(matches, key=lambda match: match[0], default=(0, UNQUANTISED))
-        return scheme if rank and not self._ignored.rank(module) else UNQUANTISED
+        rank, scheme = max(matches, key=lambda match: match[0], default=(0, PLAIN))
+        return scheme if rank and not self._ignored.rank(module) else PLAIN
 
-    def require_plain(self, module: str) -> None:
+    def of_dense(self, module: str) -> WeightFormat:
+        """The format of a module that is no routed expert."""
         spellings = {module, module.replace(".shared_expert.", ".shared_experts.")}
-        if all(self.of(name) != UNQUANTISED for name in spellings):
-            self._config.unsupported("config_groups", f"quantised weights outside the routed experts ({module})")
+        formats = set(map(self.of, spellings))
+        if NVFP4 in formats and not any(map(self._ignored.rank, spellings)):
+            return NVFP4
+        if PLAIN not in formats:
+            self._config.unsupported("config_groups", f"integer weights outside the routed experts ({module})")
+        return PLAIN
 
 
 class _Modules:

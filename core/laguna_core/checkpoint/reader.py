@@ -1,6 +1,7 @@
 """Opens a checkpoint, checks every header against its shape, and serves its tensors."""
 
 import gc
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,18 +19,21 @@ from laguna_core.checkpoint.tensors import (
     HEAD,
     PROJECTIONS,
     Spec,
+    dense_modules,
     drafter_tensors,
     expert_module,
     expert_parts,
     model_tensors,
+    with_formats,
 )
 from laguna_core.errors import ModelError
-from laguna_kernels.formats import FORMATS, PLAIN
+from laguna_kernels.block_formats import NVFP4
+from laguna_kernels.formats import FORMATS, PLAIN, WeightFormat
 from laguna_kernels.matrix import Matrix
 
 _FLOATS = ("BF16", "F16", "F32")
-# Known, and of no use here: scales for an FP8 cache, and the RoPE table that old Llama files carry.
-_IGNORED = (".self_attn.k_scale", ".self_attn.v_scale", ".self_attn.rotary_emb.inv_freq")
+# Known, and of no use here: scales for an FP8 cache and 4-bit activations, and old Llama files' RoPE table.
+_IGNORED = (".self_attn.k_scale", ".self_attn.v_scale", ".input_global_scale", ".self_attn.rotary_emb.inv_freq")
 
 
 class Checkpoint:
@@ -77,13 +81,18 @@ def _collector_paused() -> Iterator[None]:
 
 @_collector_paused()
 def open_model(folder: Path, shape: ModelShape, bound_for: torch.device = CPU) -> Checkpoint:
-    """The headers decide each layer's expert width, and a stored head is used even when the config ties it."""
+    """The headers decide each module's format, and a stored head is used even when the config ties it."""
     stored = open_shards(folder)
     layers = tuple(
         replace(layer, experts=_as_stored(stored, index, layer.experts, shape.hidden)) if layer.experts else layer
         for index, layer in enumerate(shape.layers)
     )
     shape = replace(shape, layers=layers, tied=shape.tied and HEAD not in stored)
+    formats = {module: _dense_format(stored, module, inputs) for module, (_, inputs) in dense_modules(shape).items()}
+    for gate, format in formats.items():
+        if gate.endswith("gate_proj") and format != formats[up := gate.replace("gate_proj", "up_proj")]:
+            _refuse(folder, f"{gate} and {up} are stored in different formats")
+    shape = with_formats(shape, formats)
     _check(folder, stored, _expected(shape, stored))
     return Checkpoint(stored, shape, bound_for)
 
@@ -98,11 +107,17 @@ def _fused(layer: int, name: str) -> str:
     return f"model.layers.{layer}.mlp.experts.{name}"
 
 
+def _dense_format(stored: dict[str, Stored], module: str, inputs: int) -> WeightFormat:
+    return NVFP4 if f"{module}.weight_global_scale" in stored and inputs % NVFP4.multiple == 0 else PLAIN
+
+
 def _as_stored(stored: dict[str, Stored], layer: int, experts: Experts, hidden: int) -> Experts:
     """The format that the layer's first expert fits, or else the config's. `_check` then holds every expert to it."""
     if _fused(layer, "gate_up_proj") in stored:
         return replace(experts, format=PLAIN)
     module = expert_module(layer, 0, "gate_proj")
+    if _dense_format(stored, module, math.gcd(hidden, experts.width)) == NVFP4:
+        return replace(experts, format=NVFP4)
     for format in FORMATS:
         parts = [(stored.get(f"{module}.{part}"), spec) for part, spec in format.stored(experts.width, hidden).items()]
         whole_groups = not format.group or hidden % format.group == experts.width % format.group == 0
@@ -127,8 +142,8 @@ def _expected(shape: ModelShape, stored: dict[str, Stored]) -> dict[str, Spec]:
 def _check(folder: Path, stored: dict[str, Stored], table: dict[str, Spec]) -> None:
     for name, spec in table.items():
         if (found := stored.get(name)) and not name.endswith(_IGNORED):
-            _check_type(folder, found, ("I32",) if spec.dtype == "I32" else _FLOATS)
-            if found.shape != spec.shape:
+            _check_type(folder, found, _FLOATS if spec.dtype in _FLOATS else (spec.dtype,))
+            if (found.shape or (1,)) != spec.shape:
                 _refuse(folder, f"the tensor {found.name} has shape {list(found.shape)}, not {list(spec.shape)}")
     missing = [name for name in table if name not in stored and not name.endswith(_IGNORED)]
     unknown = [
@@ -145,7 +160,7 @@ def _check(folder: Path, stored: dict[str, Stored], table: dict[str, Spec]) -> N
 
 def _check_type(folder: Path, found: Stored, allowed: tuple[str, ...]) -> None:
     if found.dtype not in allowed:
-        note = " (FP8 and NVFP4 weights are not supported)" if found.dtype.startswith(("F8", "F4", "U8")) else ""
+        note = " (FP8 weights are not supported)" if found.dtype.startswith("F8") else ""
         _refuse(folder, f"the tensor {found.name} has type {found.dtype}, not {' or '.join(allowed)}{note}")
 
 

@@ -23,7 +23,8 @@ from laguna_core.errors import ModelError
 from laguna_core.platform.pinned import host_bytes
 
 CPU = torch.device("cpu")
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I32": torch.int32, "U8": torch.uint8}
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I32": torch.int32}
+DTYPES |= {"U8": torch.uint8, "F8_E4M3": torch.float8_e4m3fn}
 _MAX_HEADER = 100_000_000  # safetensors' own limit
 _MOST_PINNED = 128 << 20  # larger tensors are too few to repay the pinning
 

@@ -1,15 +1,16 @@
 """The tensors that a checkpoint of a given shape holds, as poolside publishes them. Imports no torch."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from laguna_core.checkpoint.shapes import DrafterShape, Experts, LayerShape, ModelShape
-from laguna_kernels.formats import PLAIN
+from laguna_kernels.formats import PLAIN, WeightFormat
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 INDEX_FILE, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
-ITEM_BYTES = {"BF16": 2, "F32": 4, "I32": 4}
+ITEM_BYTES = {"BF16": 2, "F32": 4, "I32": 4, "U8": 1, "F8_E4M3": 1}
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ def payload_bytes(table: dict[str, Spec]) -> int:
 
 def model_tensors(shape: ModelShape) -> dict[str, Spec]:
     table = plain_tensors(shape)
+    for module, size in dense_modules(shape).items():
+        if (format := shape.format_of(module)) != PLAIN:
+            del table[f"{module}.weight"]
+            table |= {f"{module}.{part}": Spec(*spec) for part, spec in format.stored(*size).items()}
     for index, layer in enumerate(shape.layers):
         if layer.experts:
             for projection in PROJECTIONS:
@@ -39,7 +44,7 @@ def model_tensors(shape: ModelShape) -> dict[str, Spec]:
 
 
 def plain_tensors(shape: ModelShape) -> dict[str, Spec]:
-    """Everything but the routed experts."""
+    """Everything but the routed experts, as it would be unquantised."""
     quantised = any(layer.experts and layer.experts.format != PLAIN for layer in shape.layers)
     table = {EMBEDDING: Spec((shape.vocab, shape.hidden)), "model.norm.weight": Spec((shape.hidden,))}
     if not shape.tied:
@@ -57,6 +62,26 @@ def plain_tensors(shape: ModelShape) -> dict[str, Spec]:
             block |= _mlp("mlp.shared_expert", shape.hidden, experts.shared_width)
         table |= {f"model.layers.{index}.{name}": spec for name, spec in block.items()}
     return table
+
+
+def dense_modules(shape: ModelShape) -> dict[str, tuple[int, int]]:
+    """The outputs and inputs of each matrix, routed experts apart, that may be stored quantised."""
+    return {
+        name.removesuffix(".weight"): (spec.shape[0], spec.shape[1])
+        for name, spec in plain_tensors(shape).items()
+        if name.endswith(("_proj.weight", HEAD))
+    }
+
+
+def with_formats(shape: ModelShape, formats: Mapping[str, WeightFormat]) -> ModelShape:
+    """The shape whose `dense_modules` have these formats."""
+    found: list[list[tuple[str, WeightFormat]]] = [[] for _ in shape.layers]
+    for module, format in formats.items():
+        if format != PLAIN and module != "lm_head":
+            index, name = module.removeprefix("model.layers.").split(".", 1)
+            found[int(index)].append((name, format))
+    layers = tuple(replace(layer, formats=tuple(each)) for layer, each in zip(shape.layers, found, strict=True))
+    return replace(shape, layers=layers, head_format=formats.get("lm_head", PLAIN))
 
 
 def drafter_tensors(shape: DrafterShape) -> dict[str, Spec]:
@@ -77,7 +102,7 @@ def expert_module(layer: int, expert: int, projection: str) -> str:
 
 def expert_parts(hidden: int, experts: Experts, projection: str) -> dict[str, Spec]:
     """The tensors of one expert's projection, by the last part of their names; the data comes first."""
-    stored = experts.format.stored(*sides(hidden, experts.width, projection))
+    stored = experts.format_of(projection).stored(*sides(hidden, experts.width, projection))
     return {part: Spec(*spec) for part, spec in stored.items()}
 
 

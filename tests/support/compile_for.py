@@ -122,13 +122,13 @@ def record(ops, name):
 
 
 def record_blocks(ops):
-    """The products of XS's shapes in each block format, for the fewest rows, the most in a cycle, and a prefill."""
+    """The products of XS's shapes in each block format, in a cycle and in a prefill."""
     for format in (GGML["Q4_K"], GGML["Q5_K"], GGML["Q6_K"], NVFP4):
         routed, shared = (
             Mlp(ops.pack_gated(*[_empty(format, stack, 512, 2048)] * 2), ops.pack(_empty(format, stack, 2048, 512)))
             for stack in ((256,), ())
         )
-        for rows, ops.prefill in ((8, False), (32, False), (512, True)):
+        for rows, ops.prefill in ((16, False), (512, True)):
             x, routing = (
                 ops.empty(rows, 2048),
                 Routing(*(ops.empty(8, rows, dtype=t) for t in (torch.int32, torch.float))),

@@ -142,6 +142,12 @@ def test_logits_are_those_of_the_same_weights_in_safetensors(tmp_path, shape, ty
     torch.testing.assert_close(logits(ours), logits(twin), atol=2e-4, rtol=0)
 
 
+def test_ollamas_rope_keys_give_the_same_shape(tmp_path):
+    keys = dict.fromkeys(("rope.freq_base_swa", "rope.dimension_count_swa", "rope.scaling.yarn_beta_fast"))
+    keys |= {"rope.swa.freq_base": 1e4, "rope.swa.dimension_count": 64, "rope.scaling.beta_fast": 8.0}
+    assert read_shape(write_gguf(tmp_path / "a.gguf", keys=keys)) == read_shape(write_gguf(tmp_path / "b.gguf"))
+
+
 def test_a_split_model_is_found_by_any_part_or_by_its_folder(tmp_path):
     def as_ollama_names_it(stored):
         stored["blk.0.attn_g.weight"] = stored.pop("blk.0.attn_gate.weight")

@@ -12,6 +12,12 @@ from laguna_core.errors import ModelError
 
 _REQUIRED: Any = object()
 _SIGMOID = 2
+_OLLAMA_NAMES = {
+    "rope.freq_base_swa": "rope.swa.freq_base",
+    "rope.dimension_count_swa": "rope.swa.dimension_count",
+    "rope.scaling.yarn_beta_fast": "rope.scaling.beta_fast",
+    "rope.scaling.yarn_beta_slow": "rope.scaling.beta_slow",
+}
 
 
 class _Keys:
@@ -22,7 +28,7 @@ class _Keys:
         self.architecture = header.fields.get("general.architecture")
 
     def get(self, key: str, kind: Any = Count, default: Any = _REQUIRED) -> Any:
-        name = f"{self.architecture}.{key}"
+        name = self._name(key)
         if (value := self._header.fields.get(name)) is None:
             if default is _REQUIRED:
                 raise ModelError(f"{self._header.path} has no key {name}. Convert or fetch the model again.")
@@ -52,8 +58,12 @@ class _Keys:
     def unsupported(self, key: str, feature: str) -> NoReturn:
         raise ModelError(f"{self._found(key)}, and laguna does not support {feature}. Choose another model.")
 
+    def _name(self, key: str) -> str:
+        name, other = (f"{self.architecture}.{each}" for each in (key, _OLLAMA_NAMES.get(key, key)))
+        return other if name not in self._header.fields and other in self._header.fields else name
+
     def _found(self, key: str) -> str:
-        name = f"{self.architecture}.{key}"
+        name = self._name(key)
         return f"{self._header.path} sets {name} to {self._header.fields.get(name)!r:.80}"
 
 

@@ -154,8 +154,8 @@ class Codec:
         """The template, if it can render everything that was asked for."""
         if self._template is None:
             raise UsageError(
-                "This model has no chat template. Add chat_template.jinja to its folder, "
-                "or give `laguna run` rows with prompt_token_ids."
+                "This model has no chat template. Add chat_template.jinja to its folder (to a GGUF file, with "
+                "`gguf-new-metadata --chat-template-file`), or give `laguna run` rows with prompt_token_ids."
             )
         if think and not self.can_think:
             raise UsageError("This model has no thinking mode. Leave thinking off, or use a Laguna model.")

@@ -137,7 +137,7 @@ _MODEL_FLAGS = (
         shell_complete=complete_model,
         default="auto",
         metavar="MODEL",
-        help="auto, xs, xs-bf16, s, smol, smol-135m, a folder, a GGUF file or OWNER/REPO[@REV]. "
+        help="auto, xs, xs-bf16, s, smol, smol-135m, a folder, a GGUF file or OWNER/REPO[@REV][:BUILD]. "
         "The default, auto, is xs on a GPU that can hold it and smol anywhere else.",
     ),
     click.option(

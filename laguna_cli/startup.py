@@ -16,8 +16,20 @@ if TYPE_CHECKING:
 
     from laguna_core.engine import Engine
     from laguna_core.load import Setup
+    from laguna_core.settings import Settings
 
 _VERBS = {"download": "Downloading", "load": "Loading", "compile": "Compiling"}
+
+
+def prepare(settings: Settings) -> Setup:
+    """Plans the model, with a progress bar if that needs its weights."""
+    from laguna_core import load
+    from laguna_core.checkpoint.download import missing_build
+
+    if missing_build(settings.model) is None:
+        return load.prepare(settings)
+    with progress_display() as on_progress:
+        return load.prepare(settings, on_progress)
 
 
 def announce(setup: Setup) -> None:

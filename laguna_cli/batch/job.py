@@ -139,9 +139,7 @@ def _prepare(options: BatchOptions, settings: Settings, stack: ExitStack) -> tup
         startup.announce(remote.setup)
         return remote.setup, lambda setup: remote
     if options.replicas is None:
-        from laguna_core.load import prepare
-
-        setup = prepare(settings)
+        setup = startup.prepare(settings)
         startup.announce(setup)
         return setup, startup.start
     from laguna_cli.batch.replicas import Replicas, start_workers

@@ -20,7 +20,7 @@ from laguna_cli.defaults import is_default
 from laguna_cli.main import INTERRUPTED
 from laguna_cli.options import SamplingChoices, quiet
 from laguna_cli.remote.client import find_server
-from laguna_cli.startup import announce, start
+from laguna_cli.startup import announce, prepare, start
 from laguna_core.errors import EngineError, MachineError, UsageError
 from laguna_core.settings import Settings
 
@@ -60,8 +60,6 @@ def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: Sa
     ways_out = _ways_out(transcript, files, interactive)
     with refusing(ways_out):
         oversize.check(settings, files.text + message)
-
-    from laguna_core.load import prepare
 
     remote = find_server(settings, "chat", use=flags.server and not flags.save_kv)  # a server keeps its KV to itself
     setup = remote.setup if remote else prepare(settings)

@@ -17,21 +17,28 @@ from laguna_core.settings import Settings
 def command(name: str | None, settings: Settings) -> None:
     """Download MODEL and its drafter, so that later runs need no network.
 
-    MODEL is xs, xs-bf16, s, smol, smol-135m or OWNER/REPO[@REV]. The default is the one that chat would use on this
-    machine with the same flags. A named model is fetched even if it cannot run here, after a warning. An interrupted
-    download continues where it stopped.
+    MODEL is xs, xs-bf16, s, smol, smol-135m or OWNER/REPO[@REV], with :Q4_K_M or the like for a GGUF build. The
+    default is the one that chat would use on this machine with the same flags. A named model is fetched even if it
+    cannot run here, after a warning. An interrupted download continues where it stopped.
 
     Files go to the Hugging Face cache; set HF_HUB_CACHE to move it, and HF_TOKEN for a repository that needs a login.
     """
-    from laguna_core.checkpoint import config, download
+    from laguna_core.checkpoint import config, download, local
+    from laguna_core.plan.setup import drafter_pin
 
     model = name or settings.model
-    if model != "auto" and download.locate(model).folder is not None:
+    if build := download.gguf_build(model):
+        with progress_display() as on_progress:
+            download.fetch_build(build, on_progress)
+    elif model != "auto" and download.locate(model).folder is not None:
         raise click.UsageError(f"{model} is on this machine, so there is nothing to download. Pass it as --model.")
     model = _plan(replace(settings, model=model))
-    target, drafter = download.locate(model), download.locate_drafter(model) if settings.drafter == "auto" else None
+    target, drafter = (
+        download.locate(model),
+        download.locate_drafter(drafter_pin(model)) if settings.drafter == "auto" else None,
+    )
     # What laguna cannot run is refused before its weights are fetched.
-    shape = config.read_model(download.fetch_metadata(target))
+    shape = local.read_shape(download.fetch_metadata(target))
     if drafter is not None:
         config.read_drafter(download.fetch_metadata(drafter), shape)
     for location in filter(None, (target, drafter)):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from laguna_core.checkpoint.download import identity, locate
+from laguna_core.checkpoint.download import identity, locate, missing_build
 from laguna_core.settings import Settings
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def _comparable(settings: Settings) -> dict[str, Any]:
     """Folders become paths that hold in any working directory. The concurrency changes no reply."""
     values = dataclasses.asdict(settings)
     del values["concurrency"]
-    if settings.model != "auto":
+    if settings.model != "auto" and not missing_build(settings.model):
         values["model"] = str(locate(settings.model).folder or settings.model)
     if settings.drafter not in ("auto", "ngram", "none"):
         values["drafter"] = os.path.realpath(os.path.expanduser(settings.drafter))

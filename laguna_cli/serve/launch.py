@@ -3,15 +3,13 @@
 from laguna_cli.serve.link import offered
 from laguna_cli.serve.server import Policy, Server, stopped_by_signals
 from laguna_cli.serve.sockets import listen, url_of
-from laguna_cli.startup import announce, start
+from laguna_cli.startup import announce, prepare, start
 from laguna_core.errors import UsageError
 from laguna_core.settings import Settings
 
 
 def launch(host: str, port: int, settings: Settings, policy: Policy) -> None:
     with listen(host, port, policy.api_key, policy.limits) as listener:
-        from laguna_core.load import prepare
-
         setup, url = prepare(settings), url_of(listener)
         if policy.choices.think and not setup.codec.can_think:
             raise UsageError(f"{setup.name} has no thinking mode. Leave out --think, or use a Laguna model.")

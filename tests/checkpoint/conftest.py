@@ -49,6 +49,7 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append((self.command, path, self.headers))
         owner, name, _, revision, *file = path.removeprefix("/api/models").strip("/").split("/") + ["", ""]
+        file = ["/".join(filter(None, file))]
         if hub.refusal:
             return self._send(hub.refusal[0], {"X-Error-Code": hub.refusal[1]})
         if faults := hub.faults.get((self.command, "listing" if path.startswith("/api/") else file[0])):

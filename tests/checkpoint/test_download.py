@@ -234,7 +234,7 @@ def test_offline_mode(hub, files, monkeypatch):
         fetch_metadata(PINNED)
 
 
-@pytest.mark.parametrize(("name", "words"), [("a.gguf", "GGUF"), ("pytorch_model.bin", "only safetensors")])
+@pytest.mark.parametrize(("name", "words"), [("a.gguf", "GGUF"), ("pytorch_model.bin", "safetensors or GGUF")])
 def test_repositories_in_other_formats(hub, name, words):
     hub.repos["test/small"] = (COMMIT, {"config.json": b"{}", name: b"weights"})
     with pytest.raises(ModelError, match=words):

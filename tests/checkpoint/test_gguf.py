@@ -19,11 +19,13 @@ from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.shapes import Experts, LayerShape, ModelShape, Rope, Yarn
 from laguna_core.checkpoint.tensors import plain_tensors
 from laguna_core.errors import ModelError, UsageError
-from laguna_core.load import prepare
+from laguna_core.load import load, prepare
 from laguna_core.plan import setup
+from laguna_core.plan.memory import Machine, plan_memory
 from laguna_core.settings import Settings
 from laguna_core.text.synthetic import write_text_files
-from tests.support.engines import engine_for, prompt_logits, random_tokens, request
+from laguna_kernels.block_formats import GGML
+from tests.support.engines import engine_for, prompt_logits, random_tokens, request, with_expert_cache
 from tests.support.tiny import tiny_drafter
 
 Type = gguf.GGMLQuantizationType
@@ -237,6 +239,19 @@ def test_damaged_files_are_refused(tmp_path):
             read_shape(path)
 
 
-def test_a_build_on_the_hub_is_refused_with_the_command_that_fetches_it():
-    with pytest.raises(ModelError, match=r"hf download owner/repo --include '\*Q6_K\*.gguf'"):
-        locate("owner/repo:Q6_K")
+def test_experts_of_two_types_leave_the_device_and_change_nothing(tmp_path):
+    engine, prompt = engine_for(write_gguf(tmp_path / "a.gguf"), max_context=256), random_tokens(20)
+    cached = load(with_expert_cache(prepare(engine.setup.settings), 3))
+    assert cached.generate(request(prompt, 6)).token_ids == engine.generate(request(prompt, 6)).token_ids
+
+
+def test_only_the_flag_requantises():
+    layers = tuple(
+        replace(layer, experts=layer.experts and replace(layer.experts, format=GGML["Q6_K"]))
+        for layer in PINS["xs"].shape.layers
+    )
+    shape, small = replace(PINS["xs"].shape, layers=layers), Machine(11 << 30, 13 << 30)
+    assert plan_memory(small, shape, None, Settings()).weights == "compact"
+    kept = replace(shape, keeps_precision=True)
+    assert "--weights compact" in plan_memory(small, kept, None, Settings()).problem
+    assert plan_memory(small, kept, None, Settings(weights="compact")).fits

@@ -39,13 +39,21 @@ def listed() -> list[Repo]:
     return [Repo(path.parents[1].name.removeprefix("models--").replace("--", "/"), path.stem) for path in paths]
 
 
+def last_snapshot(repo: Repo) -> Path | None:
+    """The one that the revision last meant."""
+    if is_commit(repo.revision):
+        return snapshot(repo)
+    try:
+        return snapshot(Repo(repo.name, (storage(repo) / "refs" / repo.revision).read_text(encoding="utf-8").strip()))
+    except (OSError, ValueError):
+        return None
+
+
 def metadata_folder(repo: Repo) -> Path | None:
     """The snapshot that the revision last meant, if it has all of its small files."""
+    if (folder := last_snapshot(repo)) is None:
+        return None
     try:
-        commit = repo.revision
-        if not is_commit(commit):
-            commit = (storage(repo) / "refs" / commit).read_text(encoding="utf-8").strip()
-        folder = snapshot(Repo(repo.name, commit))
         if not listing_path(folder).exists():
             return folder if _filled_by_another_tool(folder) else None
         listing = read_json(listing_path(folder))

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import TimeoutError as StillRunning
@@ -13,7 +14,8 @@ from pathlib import Path
 
 from laguna_core.checkpoint import cache
 from laguna_core.checkpoint.fields import read_json
-from laguna_core.checkpoint.gguf_files import find_gguf, is_gguf, parts, refuse_remote
+from laguna_core.checkpoint.gguf_builds import Build, model_names
+from laguna_core.checkpoint.gguf_files import find_gguf, is_gguf, parts
 from laguna_core.checkpoint.index import weight_files
 from laguna_core.checkpoint.pins import PINS, Repo
 from laguna_core.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, drafter_tensors, payload_bytes
@@ -30,7 +32,7 @@ _SMALL_FILES = (
     INDEX_FILE,
 )
 _REPO = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w.-]*(?:/\w[\w.-]*)*))?", re.ASCII)
-_GGUF_BUILD = re.compile(r"(\w[\w.-]*/\w[\w.-]*):([\w-]+)", re.ASCII)
+_GGUF_BUILD = re.compile(rf"{_REPO.pattern}:(\w[\w./-]*)", re.ASCII)
 _CONNECTIONS = 5
 _REPORT_SECONDS = 0.2
 _SPARE_BYTES = 100 * 10**6
@@ -54,16 +56,41 @@ def locate(model: str) -> Location:
         return Location(model, None, file)
     if model and os.path.isdir(path):
         return Location(model, None, path.resolve())
+    if build := gguf_build(model):
+        build.check()
+        if (file := build.cached()) is None:
+            raise ModelError(f"{model} is not downloaded, and its config is in the file. Run `laguna pull {model}`.")
+        return Location(model, None, file)
     if model.lower().endswith(".gguf"):
         raise UsageError(f"There is no GGUF file {model!r:.200}. Check the path.")
     if os.path.isfile(path):
         raise UsageError(f"{model} is a file, and not GGUF. Give the folder that holds config.json and the weights.")
     if match := _REPO.fullmatch(model):
         return Location(model, Repo(match[1], match[2] or "main"), None)
-    if match := _GGUF_BUILD.fullmatch(model):
-        raise refuse_remote(match[1], match[2])
-    choices = f"{', '.join(PINS)}, a folder, a GGUF file, or OWNER/REPO[@REV]"
+    choices = f"{', '.join(PINS)}, a folder, a GGUF file, or OWNER/REPO[@REV][:BUILD]"
     raise UsageError(f"There is no model {model!r:.200}. Give {choices}.")
+
+
+def gguf_build(model: str) -> Build | None:
+    if os.path.exists(model) or not (match := _GGUF_BUILD.fullmatch(model)):
+        return None
+    return Build(Repo(match[1], match[2] or "main"), match[3].removesuffix(".gguf"))
+
+
+def missing_build(model: str) -> Build | None:
+    """A GGUF model cannot be located or planned until `fetch_build` has run."""
+    return build if (build := gguf_build(model)) and not build.cached() else None
+
+
+def fetch_build(build: Build, on_progress: OnProgress = no_progress) -> None:
+    from laguna_core.checkpoint import hub
+
+    build.check()
+    commit, files = hub.list_files(build.repo, patient=True)
+    if not (names := build.among(files)):
+        raise ModelError(f"{build.repo.name} has no {build.ending} build. Its GGUF models are: {model_names(files)}.")
+    folder = _fetch_small_files(build.repo, commit, files)
+    _fetch(f"{build.repo.name}:{build.ending}", Repo(build.repo.name, commit), folder, names, on_progress)
 
 
 def locate_drafter(name: str) -> Location | None:
@@ -92,14 +119,21 @@ def fetch_metadata(location: Location) -> Path:
     try:
         commit, files = hub.list_files(repo, patient=cached is None)
         _check_listing(repo, files)
-        wanted = [name for name in _SMALL_FILES if name in files]
-        with ThreadPool(_CONNECTIONS) as pool:
-            pool.map(lambda name: hub.fetch(Repo(repo.name, commit), name), wanted)
+        return _fetch_small_files(repo, commit, files)
     except hub.Unreachable:
         if cached:
             return cached
         raise
+
+
+def _fetch_small_files(repo: Repo, commit: str, files: set[str]) -> Path:
+    from laguna_core.checkpoint import hub
+
+    wanted = [name for name in _SMALL_FILES if name in files]
+    with ThreadPool(_CONNECTIONS) as pool:
+        pool.map(lambda name: hub.fetch(Repo(repo.name, commit), name), wanted)
     with hub.explained(repo):
+        cache.snapshot(Repo(repo.name, commit)).mkdir(parents=True, exist_ok=True)
         return cache.remember(repo, commit, wanted)
 
 
@@ -108,22 +142,26 @@ def fetch_weights(location: Location, on_progress: OnProgress = no_progress) -> 
     if location.repo is None:
         return fetch_metadata(location)
     folder = cache.metadata_folder(location.repo) or fetch_metadata(location)
-    if not (missing := cache.missing_weights(folder)):
-        return folder
+    _fetch(location.label, Repo(location.repo.name, folder.name), folder, weight_files(folder), on_progress)
+    return folder
+
+
+def _fetch(label: str, repo: Repo, folder: Path, names: Sequence[str], on_progress: OnProgress) -> None:
+    if not (missing := [name for name in names if not (folder / name).exists()]):
+        return
     from laguna_core.checkpoint import hub
 
-    repo = Repo(location.repo.name, folder.name)
     with ThreadPool(_CONNECTIONS) as pool:
         files = pool.map(lambda name: hub.describe(repo, name), missing)
-    finished = sum((folder / name).stat().st_size for name in weight_files(folder) if name not in missing)
+    finished = sum((folder / name).stat().st_size for name in names if name not in missing)
     known = all(file.size is not None for file in files)
     total = finished + sum(file.size or 0 for file in files) if known else _stated_size(repo, folder)
-    on_progress(Progress("download", location.label, 0, total))
+    on_progress(Progress("download", label, 0, total))
 
     def on_disk() -> int:
         return finished + sum(file.on_disk() for file in files)
 
-    _check_space(location.label, folder, (total or 0) - on_disk())
+    _check_space(label, folder, (total or 0) - on_disk())
     stop, left = threading.Event(), len(files)
     with ThreadPool(_CONNECTIONS) as pool:  # daemon threads, so Ctrl-C does not wait for a stalled connection
         arrivals = pool.imap_unordered(lambda file: hub.fetch_resumably(repo, file, stop), files)
@@ -133,12 +171,11 @@ def fetch_weights(location: Location, on_progress: OnProgress = no_progress) -> 
                     arrivals.next(_REPORT_SECONDS)
                     left -= 1
                 if done := on_disk():
-                    on_progress(Progress("download", location.label, min(done, total or done), total))
+                    on_progress(Progress("download", label, min(done, total or done), total))
         finally:
             stop.set()
-    size = sum((folder / name).stat().st_size for name in weight_files(folder))
-    on_progress(Progress("download", location.label, size, size))
-    return folder
+    size = sum((folder / name).stat().st_size for name in names)
+    on_progress(Progress("download", label, size, size))
 
 
 def identity(location: Location, folder: Path) -> str:
@@ -158,8 +195,12 @@ def identity(location: Location, folder: Path) -> str:
 def _check_listing(repo: Repo, files: set[str]) -> None:
     if not files & {SINGLE_FILE, INDEX_FILE}:
         if any(name.endswith(".gguf") for name in files):
-            raise refuse_remote(repo.name)
-        raise ModelError(f"{repo.name} has neither {SINGLE_FILE} nor {INDEX_FILE}. laguna reads only safetensors.")
+            raise ModelError(
+                f"{repo.name} holds GGUF builds ({model_names(files)}). Name one, as in {repo.name}:Q4_K_M."
+            )
+        raise ModelError(
+            f"{repo.name} has neither {SINGLE_FILE} nor {INDEX_FILE}. Choose one with safetensors or GGUF."
+        )
     if "config.json" not in files:
         raise ModelError(f"{repo.name} has no config.json. Choose a repository in transformers' format.")
 

@@ -2,11 +2,13 @@
 
 import os
 import re
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import TypeVar
 
 from laguna_core.errors import ModelError, UsageError
 
 MAGIC = b"GGUF"
+_AnyPath = TypeVar("_AnyPath", bound=PurePath)
 _PART = re.compile(r"(.+)-\d{5}-of-(?!00000)(\d{5})(\.gguf)", re.IGNORECASE)
 
 
@@ -24,7 +26,7 @@ def find_gguf(path: Path) -> Path | None:
         return parts(path.parent.resolve() / path.name)[0] if _looks_like_gguf(path) else None
     if not os.path.isdir(path) or any(path.glob("*.safetensors")):
         return None
-    models = sorted({_names(file)[0] for file in path.resolve().glob("*.gguf") if file.is_file()})
+    models = sorted({part_names(file)[0] for file in path.resolve().glob("*.gguf") if file.is_file()})
     if len(models) > 1:
         names = ", ".join(model.name for model in models)
         raise UsageError(f"{path} holds {len(models)} GGUF models ({names:.400}). Give one of the files as --model.")
@@ -33,20 +35,13 @@ def find_gguf(path: Path) -> Path | None:
 
 def parts(file: Path) -> list[Path]:
     """Every file of the model, in order."""
-    files = _names(file)
+    files = part_names(file)
     if missing := next((each for each in files if not os.path.isfile(each)), None):
         raise ModelError(f"{missing} is missing. Put every part of the model in that folder, under its own name.")
     return files
 
 
-def refuse_remote(repo: str, build: str = "Q4_K_M") -> ModelError:
-    return ModelError(
-        f"laguna reads GGUF files from disk and does not download them. Run `hf download {repo} --include "
-        f"'*{build}*.gguf' --local-dir FOLDER`, then give the file as --model."
-    )
-
-
-def _names(file: Path) -> list[Path]:
+def part_names(file: _AnyPath) -> list[_AnyPath]:
     if not (match := _PART.fullmatch(file.name)):
         return [file]
     stem, count, suffix = match.groups()

@@ -104,7 +104,7 @@ def fetch_resumably(repo: Repo, file: RemoteFile, stop: threading.Event) -> None
         storage = cache.storage(repo)
         lock = storage.parent / ".locks" / storage.name / f"{file.blob.name}.lock"
         with explained(repo, file.name):
-            for folder in (lock.parent, file.blob.parent):
+            for folder in (lock.parent, file.blob.parent, file.path.parent):
                 folder.mkdir(parents=True, exist_ok=True)
             with WeakFileLock(lock):
                 if not file.blob.exists() and not file.path.exists():

@@ -8,6 +8,7 @@ from huggingface_hub import scan_cache_dir
 
 from laguna_core.checkpoint import cache
 from laguna_core.checkpoint.download import Location, is_cached
+from laguna_core.checkpoint.gguf_files import parts
 from laguna_core.checkpoint.pins import PINS, Repo
 from laguna_core.errors import MachineError, ModelError, UsageError
 
@@ -67,8 +68,10 @@ def matching(name: str) -> list[Download]:
 
 def _complete(repo: Repo) -> bool:
     try:
+        if files := [path for path in cache.snapshot(repo).rglob("*.gguf") if path.is_file()]:
+            return all(map(parts, files)) and not any((cache.storage(repo) / "blobs").glob(f"*{cache.PARTIAL}"))
         return is_cached(Location(repo.name, repo, None))
-    except ModelError:  # a damaged index
+    except ModelError:  # a damaged index, or a missing part
         return False
 
 

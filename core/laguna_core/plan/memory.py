@@ -104,7 +104,7 @@ class _Planner:
         Left to itself, it quantises dense weights before it sends experts to the host or pages the context.
         """
         settings = self.settings
-        auto_levels = WEIGHT_LEVELS if self.on_gpu else WEIGHT_LEVELS[:1]
+        auto_levels: tuple[str, ...] = WEIGHT_LEVELS if self.on_gpu else WEIGHT_LEVELS[:1]
         if self.shape.keeps_precision:
             auto_levels = tuple(level for level in auto_levels if not requantises(self.shape, LEVELS[level]))
         levels = auto_levels if settings.weights == "auto" else (settings.weights,)

@@ -7,12 +7,22 @@ from pathlib import Path
 import torch
 
 from laguna_core.checkpoint.config import read_drafter
-from laguna_core.checkpoint.download import Location, fetch_metadata, identity, is_cached, locate, locate_drafter
+from laguna_core.checkpoint.download import (
+    Location,
+    fetch_build,
+    fetch_metadata,
+    identity,
+    is_cached,
+    locate,
+    locate_drafter,
+    missing_build,
+)
 from laguna_core.checkpoint.gguf_files import is_gguf
 from laguna_core.checkpoint.local import open_target, read_codec, read_shape
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
 from laguna_core.errors import ContextError, MachineError, UsageError
+from laguna_core.events import OnProgress, no_progress
 from laguna_core.plan.levels import check_packable
 from laguna_core.plan.memory import Machine, Plan, plan_memory
 from laguna_core.plan.split import check_size
@@ -101,9 +111,14 @@ class Setup:
             raise ContextError(len(token_ids), limit, f"Shorten it to leave room for a reply{fix}.")
 
 
-def prepare(settings: Settings) -> Setup:
-    """Fetches only the model's small files, and refuses a model that cannot fit before even that, if it is pinned."""
+def prepare(settings: Settings, on_progress: OnProgress = no_progress) -> Setup:
+    """Fetches only the model's small files, and refuses a model that cannot fit before even that, if it is pinned.
+
+    A GGUF model has no small files, and is fetched whole.
+    """
     device, why_cpu = choose_device(settings.device)
+    if build := missing_build(settings.model):
+        fetch_build(build, on_progress)
     machine = _measure(device, settings)
     name, notes = _choose_model(settings, machine, why_cpu)
     if name in PINS:
@@ -187,13 +202,13 @@ def _locate_drafter(name: str, settings: Settings) -> Location | None:
     if settings.drafter in ("ngram", "none"):
         return None
     if settings.drafter == "auto":
-        return locate_drafter(_drafter_pin(name))
+        return locate_drafter(drafter_pin(name))
     if not (folder := Path(settings.drafter).expanduser()).is_dir():
         raise UsageError(f"There is no drafter {settings.drafter!r:.200}. Give auto, ngram, none or a folder.")
     return Location(settings.drafter, None, folder.resolve())
 
 
-def _drafter_pin(name: str) -> str:
+def drafter_pin(name: str) -> str:
     """Whose drafter `auto` means. XS's GGUF builds are made from its BF16 release."""
 
     def sizes(shape: ModelShape) -> object:
@@ -212,7 +227,7 @@ def shapes_of(name: str, settings: Settings) -> tuple[ModelShape, DrafterShape |
     shape = PINS[name].shape if name in PINS else read_shape(fetch_metadata(locate(name)))
     if (drafter := _locate_drafter(name, settings)) is None:
         return shape, None
-    return shape, read_drafter(drafter.folder, shape) if drafter.folder else PINS[_drafter_pin(name)].drafter_shape
+    return shape, read_drafter(drafter.folder, shape) if drafter.folder else PINS[drafter_pin(name)].drafter_shape
 
 
 def _drafter_kind(settings: Settings, drafter: DrafterShape | None) -> str:

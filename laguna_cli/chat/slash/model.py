@@ -6,7 +6,7 @@ import gc
 from laguna_cli.chat.display import Display
 from laguna_cli.chat.session import Session, render
 from laguna_cli.chat.transcript import Transcript, Turn
-from laguna_cli.startup import announce, start
+from laguna_cli.startup import announce, prepare, start
 from laguna_core.checkpoint.download import locate
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.errors import EngineError, LagunaError
@@ -46,8 +46,6 @@ def model(session: Session, display: Display, argument: str) -> None:
 
 def _load(session: Session, display: Display, settings: Settings) -> str | None:
     """Gives what went wrong as text, since an exception would keep a half-loaded model alive."""
-    from laguna_core.load import prepare
-
     try:
         gc.collect()
         if session.setup.device != "cpu":

@@ -25,6 +25,7 @@ from laguna_core.plan.memory import Machine, plan_memory
 from laguna_core.settings import Settings
 from laguna_core.text.synthetic import write_text_files
 from laguna_kernels.block_formats import GGML
+from tests.support.backends import ON_GPU, twins
 from tests.support.engines import engine_for, prompt_logits, random_tokens, request, with_expert_cache
 from tests.support.tiny import tiny_drafter
 
@@ -255,3 +256,12 @@ def test_only_the_flag_requantises():
     kept = replace(shape, keeps_precision=True)
     assert "--weights compact" in plan_memory(small, kept, None, Settings()).problem
     assert plan_memory(small, kept, None, Settings(weights="compact")).fits
+
+
+@pytest.mark.skipif(ON_GPU, reason="needs Triton's interpreter")
+def test_the_kernels_join_projections_of_several_types(tmp_path):
+    model = write_gguf(tmp_path / "a.gguf", replace(LLAMA, layers=LLAMA.layers[:1]), keys={"block_count": 1})
+    ask = request(random_tokens(3), 4)
+    engine = engine_for(model, twins()[1], max_context=256)
+    assert len(engine.runner.target.stack.layers[0].projections) == 3
+    assert engine.generate(ask).token_ids == engine_for(model, max_context=256).generate(ask).token_ids

@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from laguna_cli.main import main
-from laguna_core.checkpoint.download import locate
+from laguna_core.checkpoint.download import locate, missing_build
 from laguna_core.checkpoint.gguf_builds import Build
 from laguna_core.checkpoint.inventory import downloads
 from laguna_core.checkpoint.pins import Repo
@@ -45,6 +45,9 @@ def test_a_split_build_is_pulled_listed_and_removed(hub, files):
     assert locate("o/r:Q6_K").folder.read_bytes() == files[PARTS[0]]
     (download,) = downloads()
     assert download.complete and download.size == sum(len(files[name]) for name in PARTS)
+    locate("o/r:Q6_K").folder.with_name(PARTS[1].split("/")[1]).unlink()
+    assert missing_build("o/r:Q6_K") and not download.complete
+    assert prepare(Settings(model="o/r:Q6_K", device="cpu")) and download.complete
     download.remove()
     assert not downloads()
 

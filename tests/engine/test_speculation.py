@@ -6,7 +6,7 @@ import pytest
 
 from laguna_core.errors import ContextError, UsageError
 from laguna_core.events import Finished, Generated
-from laguna_core.speculate.ngram import NgramLookup
+from laguna_core.speculate.ngram import ALONE, COPYING, NgramLookup
 from laguna_core.speculate.width import WidthControl
 from tests.support.engines import engine_for, random_tokens, recording_batches, request, right_up_to, run_all
 from tests.support.tiny import tiny_laguna
@@ -111,8 +111,21 @@ def test_ngram_lookup_continues_the_latest_match():
     assert lookup.propose([1, 2, 3, 4, 1, 2, 9, 1, 2], 1) == [9]
 
 
+@pytest.mark.parametrize(
+    ("rule", "matched", "drafts"),
+    [(ALONE, 1, 0), (ALONE, 3, 3), (ALONE, 4, 7), (ALONE, 7, 7), (ALONE, 8, 15), (COPYING, 15, 0), (COPYING, 16, 23)],
+)
+def test_a_longer_match_is_trusted_with_more_drafts(rule, matched, drafts):
+    tokens = [*range(60), *range(20 - matched, 20)]
+    assert list(NgramLookup(rule).propose(tokens, 23)) == list(range(20, 20 + drafts))
+
+
+def test_a_long_match_beats_a_later_short_one():
+    assert NgramLookup(ALONE).propose([*range(10), 50, *range(4, 8), 51, *range(8)], 2) == [8, 9]
+
+
 def test_ngram_lookup_ignores_a_match_across_tokens():
-    assert NgramLookup((1,)).propose([1, 7, 256, 0, 1], 1) == [7]  # 256, 0 holds the bytes of 1
+    assert NgramLookup({1: 1}).propose([1, 7, 256, 0, 1], 1) == [7]  # 256, 0 holds the bytes of 1
 
 
 def test_a_long_copy_takes_over_from_dflash(tiny, drafter):

@@ -1,11 +1,14 @@
 """Drafts that come from the host: the Proposer protocol, and n-gram look-up."""
 
+import sys
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-ALONE = (4, 2)  # n-gram lengths, the most telling first, for a model with no drafter
-COPYING = (16,)  # beside DFlash: a match this long means that the reply is copying, as a code edit does
+# A rule gives the most drafts that a match of each length is trusted with.
+ALONE = {2: 3, 4: 7, 8: 15}  # for a model with no drafter: a short match is soon wrong, and wasted rows cost time
+COPYING = {16: sys.maxsize}  # beside DFlash: a match this long means that the reply is copying, as a code edit does
+UNLIMITED = {2: sys.maxsize, 4: sys.maxsize}  # where a wrong draft costs nothing, as in a probe
 TOKEN_BYTES = array("i").itemsize
 
 
@@ -18,24 +21,25 @@ class Proposer(Protocol):
 
 
 class NgramLookup:
-    """Proposes what followed the latest earlier occurrence of the last few tokens.
+    """Proposes what followed the latest earlier occurrence of the longest ending that its rule lists.
 
     It searches their bytes, which is quick enough that a long prompt needs no index.
     """
 
-    def __init__(self, lengths: Sequence[int] = ALONE) -> None:
-        self._lengths = lengths
+    def __init__(self, rule: Mapping[int, int] = UNLIMITED) -> None:
+        self._rule = sorted(rule.items())
         self._bytes = bytearray()
 
     def propose(self, tokens: Sequence[int], count: int) -> Sequence[int]:
         text = self._bytes
         text += array("i", tokens[len(text) // TOKEN_BYTES :]).tobytes()
-        for length in self._lengths:
+        start, drafts, end = 0, 0, len(text) - 1
+        for length, most in self._rule:  # a longer match ends no later than a shorter one, so one sweep finds all
             ending = text[-length * TOKEN_BYTES :]
-            found = text.rfind(ending, 0, len(text) - 1)
+            found = text.rfind(ending, 0, end)
             while found > 0 and found % TOKEN_BYTES:
                 found = text.rfind(ending, 0, found + len(ending) - 1)
-            if found >= 0:
-                start = found // TOKEN_BYTES + length
-                return [tokens[start + offset % (len(tokens) - start)] for offset in range(count)]
-        return ()
+            if found < 0 or length >= len(tokens):
+                break
+            start, drafts, end = found // TOKEN_BYTES + length, min(count, most), found + len(ending)
+        return [tokens[start + offset % (len(tokens) - start)] for offset in range(drafts)] or ()

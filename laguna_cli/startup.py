@@ -23,13 +23,13 @@ _VERBS = {"download": "Downloading", "load": "Loading", "compile": "Compiling"}
 
 def prepare(settings: Settings) -> Setup:
     """Plans the model, with a progress bar if that needs its weights."""
-    from laguna_core import load
     from laguna_core.checkpoint.download import missing_build
+    from laguna_core.load import prepare as plan
 
     if missing_build(settings.model) is None:
-        return load.prepare(settings)
+        return plan(settings)
     with progress_display() as on_progress:
-        return load.prepare(settings, on_progress)
+        return plan(settings, on_progress)
 
 
 def announce(setup: Setup) -> None:

@@ -13,7 +13,9 @@ from laguna_kernels.layout import Weight
 
 @dataclass(frozen=True)
 class Card:
-    capability: int  # 86 for sm_86; 0 for Triton's interpreter
+    capability: int  # 86 for sm_86; 0 for Triton's interpreter, and for Intel's cards
+    multiprocessors: int = 0
+    intel: bool = False
 
     @property
     def native(self) -> bool:

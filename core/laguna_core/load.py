@@ -43,7 +43,7 @@ Folders = tuple[Path | None, Path | None]  # the target's and the drafter's; a s
 def load(setup: Setup, on_progress: OnProgress = no_progress, ops: Ops | None = None) -> Engine:
     """Downloads what is missing, loads the weights and compiles the kernels. `ops` replaces the back end."""
     if setup.backend == "triton" and ops is None:
-        require_compiler()
+        require_compiler(setup.device)
     target, drafter = (
         fetch_weights(each, on_progress) if each else None for each in (setup.location, setup.drafter_location)
     )
@@ -67,7 +67,7 @@ def build_runner(
             ops = ops or ReferenceOps(device, getattr(torch, setup.plan.dtype))
             return _runner(setup, ops, *sources, group, None, on_progress, kind)
         ops, precompile = _triton(device)
-        graphs = Graphs() if setup.settings.graphs and setup.has_card_each else None
+        graphs = Graphs(device.type) if setup.has_graphs else None
         runner = _runner(setup, ops, *sources, group, graphs, on_progress, kind)
         _warm_up(runner, setup, precompile, on_progress)
     except torch.OutOfMemoryError as error:
@@ -94,7 +94,9 @@ def _triton(device: torch.device) -> tuple[Ops, Callable[[Work, Work], None]]:
         from laguna_kernels.triton_ops.tiles import Card
     except ImportError as error:
         raise MachineError(f"Triton cannot be imported ({error}). Install it with `pip install triton`.") from error
-    ops = TritonOps(device, torch.bfloat16, Card(devices.capability(device)))
+    intel = device.type == "xpu"
+    card = Card(0 if intel else devices.capability(device), devices.multiprocessors(device), intel)
+    ops = TritonOps(device, torch.bfloat16, card)
     return ops, ops.precompile
 
 

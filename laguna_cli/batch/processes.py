@@ -50,25 +50,31 @@ def local_workers(number: int, device: str) -> Iterator[list[Handle]]:
     with ExitStack() as stack:
         workers: list[Handle] = []
         for card in _cards(number, device):
-            workers.append(_Process({"OMP_NUM_THREADS": threads, "CUDA_VISIBLE_DEVICES": card}))
+            workers.append(_Process({"OMP_NUM_THREADS": threads, _variable(device): card}))
             stack.callback(workers[-1].kill)
         yield workers
+
+
+def _variable(device: str) -> str:
+    return "ZE_AFFINITY_MASK" if device == "xpu" else "CUDA_VISIBLE_DEVICES"
 
 
 def _cards(workers: int, device: str) -> list[str]:
     """The one GPU that each worker may see; "" on the CPU."""
     if device == "cpu":
         return [""] * workers
-    from laguna_core.platform.device import card_count
+    from laguna_core.platform.device import card_count, choose_device
 
-    if not (have := card_count()) and device == "auto":
+    if device == "xpu":
+        choose_device(device)  # says what is missing
+    if not (have := card_count("xpu" if device == "xpu" else "cuda")) and device == "auto":
         return [""] * workers
     if have < workers:
         raise MachineError(
             f"--replicas {workers} needs {count(workers, 'GPU')}, and this machine has {have}. "
             f"{'Lower --replicas' if have else 'Add a GPU'}, or use --device cpu."
         )
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = os.environ.get(_variable(device))
     return [card.strip() for card in visible.split(",")][:workers] if visible else list(map(str, range(workers)))
 
 

@@ -36,11 +36,13 @@ _PLACEMENT_SECONDS = 60
 @contextmanager
 def start_workers(number: int, address: str | None, device: str) -> Iterator[list[Handle]]:
     """On the Ray cluster at `address`, or else on this machine."""
-    if device not in ("auto", "cpu", "cuda"):
+    if device not in ("auto", "cpu", "cuda", "xpu"):
         raise UsageError(
-            f"With --replicas, --device must be auto, cpu or cuda; got {device!r:.60}. "
-            "Choose among the GPUs with CUDA_VISIBLE_DEVICES."
+            f"With --replicas, --device must be auto, cpu, cuda or xpu; got {device!r:.60}. "
+            "Choose among the GPUs with CUDA_VISIBLE_DEVICES, or among Intel's with ZE_AFFINITY_MASK."
         )
+    if device == "xpu" and address is not None:
+        raise UsageError("--ray cannot place workers on Intel GPUs. Leave it out to use this machine's cards.")
     with ExitStack() as stack:
         workers = local_workers(number, device) if address is None else cluster_workers(address, number, device)
         handles = stack.enter_context(workers)
@@ -107,7 +109,10 @@ def check_agreement(fingerprints: dict[str, dict[str, str | int]]) -> None:
             )
             fix = "Give them alike GPUs, or set --model, --weights, --kv-bits, --kv-pool and --max-context to suit all."
             if "card" in differences:
-                fix = "Give them cards of one kind; on one machine, choose them with CUDA_VISIBLE_DEVICES."
+                fix = (
+                    "Give them cards of one kind; on one machine, choose them with CUDA_VISIBLE_DEVICES, "
+                    "or Intel's with ZE_AFFINITY_MASK."
+                )
             elif differences == ["model"]:
                 fix = "Give every node the same revision, or the same folder with the same file times."
             raise MachineError(

@@ -52,7 +52,9 @@ class Work:
 
 def run_speed(settings: Settings, work: Work, as_json: bool) -> None:
     device, _ = choose_device(settings.device)
-    on_gpu = device.type == "cuda"
+    on_gpu = device.type != "cpu"
+    if work.profile and device.type == "xpu":
+        raise UsageError("--profile reads CUDA's profiler, so it needs an NVIDIA GPU. Run without it.")
     if work.profile and (not on_gpu or settings.dtype == "float32"):
         raise UsageError("--profile times the GPU kernels, so it needs a GPU and bfloat16. Run without it.")
     batches = work.batches if work.batches is not None else GPU_BATCHES if on_gpu else ()

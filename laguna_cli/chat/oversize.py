@@ -24,8 +24,9 @@ def check(settings: Settings, text: str) -> None:
 
 
 def _largest_model(settings: Settings) -> str:
+    from laguna_core.platform.intel import is_asked
     from laguna_core.platform.nvml import driver
 
     if settings.model != "auto":
         return settings.model
-    return "xs" if settings.device != "cpu" and driver() else "smol"
+    return "xs" if is_asked(settings.device) or (settings.device != "cpu" and driver()) else "smol"

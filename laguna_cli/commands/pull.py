@@ -57,7 +57,7 @@ def _plan(settings: Settings) -> str:
         announce(setup := prepare(settings))
         model = setup.name
         if setup.backend == "triton":
-            require_compiler()
+            require_compiler(setup.device)
     except MachineError as error:
         if model == "auto":
             raise

@@ -3,7 +3,7 @@
 from laguna_cli.doctor.check import Check
 from laguna_cli.startup import format_size
 from laguna_core.errors import MachineError
-from laguna_core.platform import nvml
+from laguna_core.platform import intel, nvml
 
 _INSTALL = "Install the NVIDIA driver and reboot; in a container, pass the GPU in (docker run --gpus all)."
 
@@ -18,6 +18,19 @@ def check_driver() -> Check:
         fix = f"Without a GPU, laguna runs a small model on the CPU. If there is an NVIDIA card: {_INSTALL}"
         return Check("driver", "warn", "the NVIDIA driver lists no card" if driver else "no NVIDIA driver", fix)
     return Check("driver", "ok", f"{driver.version}, with {', '.join(driver.cards)}")
+
+
+def check_intel(asked: bool) -> Check | None:
+    """None when there is no Intel card and none was asked for."""
+    if not (cards := intel.cards()):
+        return Check("intel gpu", "skip", "no Intel card is on the PCI bus; WSL never shows one") if asked else None
+    detail = "; ".join(f"{card.device_id} at {card.address}, driver {card.driver or 'none'}" for card in cards)
+    if not asked:
+        fix = "It is used only with --device xpu. `laguna doctor --device xpu` checks it, and says what to install."
+        return Check("intel gpu", "warn", detail, fix)
+    if not any(card.driver in ("xe", "i915") for card in cards):
+        return Check("intel gpu", "fail", detail, "Install a Linux kernel whose xe driver knows this card, and reboot.")
+    return Check("intel gpu", "ok", detail)
 
 
 def check_holders() -> Check:

@@ -40,8 +40,8 @@ def check_memory(needed: int | None) -> Check:
     return Check("host memory", "fail", detail, "Close other programs, or lower --max-context.")
 
 
-def check_compiler(needed: bool) -> Check:
-    if (problem := compiler_problem()) is None:
-        return Check("compiler", "ok", f"{find_compiler()} builds against Python.h")
+def check_compiler(needed: bool, xpu: bool = False) -> Check:
+    if (problem := compiler_problem(xpu)) is None:
+        return Check("compiler", "ok", f"{find_compiler(xpu)} builds against Python.h" + " and Level Zero" * xpu)
     aside = "" if needed else "; only a GPU needs it"
     return Check("compiler", "fail" if needed else "warn", problem.cause + aside, problem.fix)

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from laguna_cli.doctor.check import Check, Findings, explain
-from laguna_cli.doctor.torch_checks import REINSTALL, TorchChecks
+from laguna_cli.doctor.torch_checks import REINSTALL, REINSTALL_XPU, TorchChecks
+from laguna_core.platform import intel
 from laguna_core.settings import Settings
 
 _TIMEOUT_SECONDS = 300
@@ -32,6 +33,12 @@ _FIXES = {
 }
 
 
+def _fix(name: str, settings: Settings) -> str:
+    if intel.is_asked(settings.device):
+        return _FIXES[name].replace(REINSTALL, REINSTALL_XPU).replace("nvidia-smi", "xpu-smi discovery")
+    return _FIXES[name]
+
+
 def probe(settings: Settings, has_driver: bool) -> Findings:
     """Run the child, and account for every check."""
     with tempfile.TemporaryDirectory() as folder:
@@ -42,7 +49,7 @@ def probe(settings: Settings, has_driver: bool) -> Findings:
     done = {record["check"]["name"]: Check(**record["check"]) for record in records if "check" in record}
     started = [record["start"] for record in records if "start" in record] or ["torch"]
     if started[-1] not in done:
-        done[started[-1]] = Check(started[-1], "fail", ending, _FIXES[started[-1]])
+        done[started[-1]] = Check(started[-1], "fail", ending, _fix(started[-1], settings))
     skipped = f"not run, because the {started[-1]} check failed"
     checks = [done.get(name) or Check(name, "skip", skipped) for name in _FIXES]
     latest: dict[str, Any] = next((record for record in reversed(records) if "check" in record), {})
@@ -69,7 +76,7 @@ def _run_child(argument: str) -> str:
 
 def child(argument: str) -> None:
     values, has_driver, log = json.loads(argument)
-    checks = TorchChecks(Settings(**values), has_driver)
+    checks = TorchChecks(settings := Settings(**values), has_driver)
     steps = (
         *(checks.check_torch, checks.check_plan, checks.check_models, checks.check_tensors, checks.check_gpu),
         *(checks.check_pinning, checks.check_triton, checks.check_bandwidth, checks.check_speed),
@@ -80,7 +87,7 @@ def child(argument: str) -> None:
             try:
                 check = step()
             except Exception as error:
-                check = Check(name, "fail", explain(error), _FIXES[name])
+                check = Check(name, "fail", explain(error), _fix(name, settings))
             record = {"check": dataclasses.asdict(check), "plan": checks.planned, "speed": checks.speed}
             print(json.dumps(record), file=file)
             if check.status == "fail" and name == "torch":

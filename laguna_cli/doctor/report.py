@@ -12,6 +12,7 @@ from laguna_cli.doctor import driver, files, host
 from laguna_cli.doctor.check import Check, Findings
 from laguna_cli.doctor.probe import probe
 from laguna_cli.terminal import printable
+from laguna_core.platform.intel import is_asked
 from laguna_core.settings import Settings
 
 JSON_VERSION = 1
@@ -28,19 +29,21 @@ _PARTS = {
 
 
 def examine(settings: Settings, defaults: Check) -> Findings:
-    nvidia = driver.check_driver()
+    xpu = is_asked(settings.device)
+    nvidia = Check("driver", "skip", "--device xpu needs no NVIDIA driver") if xpu else driver.check_driver()
+    drivers = [nvidia, *filter(None, [driver.check_intel(xpu)])]
     has_driver = nvidia.status == "ok"
     holders = [driver.check_holders()] if has_driver else []  # before the probe becomes one of them
     found = probe(settings, has_driver)
     torch, plan, fit, tensors, gpu, pinning, triton, bandwidth, estimate = found.checks
-    compiler = host.check_compiler(needed=gpu.status == "ok")
+    compiler = host.check_compiler(needed=xpu or gpu.status == "ok", xpu=xpu)
     memory = host.check_memory(found.plan["host_bytes"] if found.plan else None)
     model = found.plan["model"] if found.plan and settings.model == "auto" else settings.model
     unknown = [Check(files.NAME, "skip", "with no plan, no model was chosen"), files.check_disk(0)]
     shards, disk = unknown if model == "auto" else files.check_files(model, settings.drafter)
     if shards.status == "ok" and tensors.status != "skip":
         shards = tensors  # the deeper check, which needs torch
-    checks = [host.check_versions(), host.check_python(), defaults, torch, nvidia, gpu, *holders, compiler, triton]
+    checks = [host.check_versions(), host.check_python(), defaults, torch, *drivers, gpu, *holders, compiler, triton]
     return dataclasses.replace(found, checks=[*checks, bandwidth, memory, pinning, shards, disk, fit, plan, estimate])
 
 

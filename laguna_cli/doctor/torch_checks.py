@@ -11,7 +11,8 @@ from laguna_cli.doctor.check import Check
 from laguna_cli.startup import format_size
 from laguna_core.checkpoint.download import fetch_metadata, is_cached, locate
 from laguna_core.errors import MachineError
-from laguna_core.platform.compiler import triton_cache
+from laguna_core.platform import intel
+from laguna_core.platform.compiler import intel_triton_problem, triton_cache
 from laguna_core.platform.nvml import reinstall_torch, why_unusable
 from laguna_core.settings import Settings
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from laguna_core.plan.memory import Plan
 
 REINSTALL = f"Reinstall torch: `{reinstall_torch()}`."
+REINSTALL_XPU = f"Reinstall torch: `{intel.install_torch()}`."
 _PLAN_FIELDS = (
     *("fits", "weights", "dtype", "kv_bits", "kv_policy", "kv_pool_tokens", "max_context"),
     *("vram_bytes", "host_bytes", "parts", "host_parts", "problem", "ranks"),
@@ -31,6 +33,8 @@ class TorchChecks:
 
     def __init__(self, settings: Settings, has_driver: bool) -> None:
         self._settings, self._has_driver = settings, has_driver
+        self._xpu = intel.is_asked(settings.device)
+        self._reinstall = REINSTALL_XPU if self._xpu else REINSTALL
         self._card: Any = None  # a torch.device, once one has passed its check
         self._model = settings.model
         self._plan: Plan | None = None
@@ -40,13 +44,13 @@ class TorchChecks:
     def check_torch(self) -> Check:
         import torch
 
-        from laguna_core.platform.device import toolkit_version
+        from laguna_core.platform.device import built_for
 
-        detail = f"{torch.__version__}, built for {f'CUDA {toolkit_version()}' if toolkit_version() else 'no CUDA'}"
+        detail = f"{torch.__version__}, built for {built_for()}"
         if [int(part) for part in re.findall(r"\d+", torch.__version__)[:2]] < [2, 11]:
-            return Check("torch", "fail", f"{detail}; laguna needs 2.11 or newer", REINSTALL)
+            return Check("torch", "fail", f"{detail}; laguna needs 2.11 or newer", self._reinstall)
         if (torch.ones(4, 4) @ torch.ones(4)).tolist() != [4.0] * 4:
-            return Check("torch", "fail", f"{detail}; it gives a wrong matrix product", REINSTALL)
+            return Check("torch", "fail", f"{detail}; it gives a wrong matrix product", self._reinstall)
         return Check("torch", "ok", detail)
 
     def check_plan(self) -> Check:
@@ -90,16 +94,18 @@ class TorchChecks:
         asked = self._settings.device
         if asked == "cpu":
             return Check("gpu", "skip", "--device is cpu")
-        if not (count := devices.card_count()):
-            return self._no_gpu(devices.toolkit_version())
-        card = torch.device("cuda", 0 if asked == "auto" else torch.device(asked).index or 0)
+        kind = "xpu" if self._xpu else "cuda"
+        if not (count := devices.card_count(kind)):
+            return self._no_xpu() if self._xpu else self._no_gpu(devices.toolkit_version())
+        card = torch.device(kind, 0 if asked == "auto" else torch.device(asked).index or 0)
         if card.index >= count:
-            return Check("gpu", "fail", f"there is no {card}", f"Give --device one of cuda:0 to cuda:{count - 1}.")
-        major, minor = divmod(devices.capability(card), 10)
+            return Check("gpu", "fail", f"there is no {card}", f"Give --device one of {kind}:0 to {kind}:{count - 1}.")
+        capability = None if self._xpu else devices.capability(card)
         free, total = devices.memory_of(card)
-        detail = f"{card} is {devices.device_name(card)}, compute capability {major}.{minor}"
+        detail = f"{card} is {devices.device_name(card)}"
+        detail += "" if capability is None else f", compute capability {capability / 10:.1f}"
         detail += f", {format_size(free)} free of {format_size(total)}"
-        if major < 8:
+        if capability is not None and capability < 80:
             fix = "The kernels need bfloat16, so capability 8.0 (RTX 30 series) or newer. Otherwise use --device cpu."
             return Check("gpu", "fail", detail, fix)
         devices.activate(card, None)
@@ -111,18 +117,24 @@ class TorchChecks:
         from laguna_core.platform import device as devices
         from laguna_core.platform.group import check_available
 
-        ranks = self._settings.tp
+        ranks, kind = self._settings.tp, self._card.type
         if ranks == 1 or devices.shares_card(self._settings.device, ranks):
             return Check("gpu", "ok", detail + f"; --tp can use the {count} cards here" * (count > 1))
         try:
-            devices.check_cards(ranks)
-            check_available(nccl=True)
-            others = enumerate(devices.free_on(range(1, ranks)), 1)
+            devices.check_cards(ranks, kind)
+            check_available(True, kind)
+            others = enumerate(devices.free_on(range(1, ranks), kind), 1)
         except MachineError as error:  # with --vram the plan is for cards that need not be here
             return Check("gpu", "warn" if self._settings.vram else "fail", detail, str(error))
         return Check(
             "gpu", "ok", detail + "".join(f"; card {index}: {format_size(free)} free" for index, free in others)
         )
+
+    def _no_xpu(self) -> Check:
+        from laguna_core.platform.device import why_no_card
+
+        cause, fix = why_no_card("xpu")
+        return Check("gpu", "fail", cause, f"{fix}.")
 
     def _no_gpu(self, cuda: str | None) -> Check:
         needed = self._settings.device != "auto"
@@ -150,6 +162,8 @@ class TorchChecks:
 
         if self._card is None:
             return Check("triton", "skip", "no usable GPU; the CPU path does not use it")
+        if self._xpu and (problem := intel_triton_problem()):
+            return Check("triton", "fail", *problem)
         (cache := triton_cache()).mkdir(parents=True, exist_ok=True)
         # An empty cache inside the real one: an earlier build cannot hide a compiler that has since broken.
         with tempfile.TemporaryDirectory(dir=cache, ignore_cleanup_errors=True) as empty:
@@ -157,10 +171,15 @@ class TorchChecks:
             os.environ.pop("TRITON_INTERPRET", None)
             import triton
 
-            from laguna_cli.doctor.kernel import multiplies_correctly
+            from laguna_cli.doctor.kernel import multiplies_correctly, reads_pinned_memory
 
             if not multiplies_correctly(self._card, torch.bfloat16):
-                return Check("triton", "fail", f"{triton.__version__} ran a kernel with a wrong result", REINSTALL)
+                return Check(
+                    "triton", "fail", f"{triton.__version__} ran a kernel with a wrong result", self._reinstall
+                )
+            if self._xpu and not reads_pinned_memory(self._card):
+                detail = f"{triton.__version__} ran a kernel that cannot read pinned host memory"
+                return Check("triton", "fail", detail, f"Update Intel's driver. {self._reinstall}")
         return Check("triton", "ok", f"{triton.__version__} compiled and ran a bfloat16 matrix product")
 
     def check_bandwidth(self) -> Check:

@@ -50,6 +50,8 @@ class Entry(msgspec.Struct, frozen=True):
             same = [self.asked[name], self.chosen.get(name, self.asked[name])]
             if self.chosen["device"] == "cuda:0":  # what auto comes to on such a card
                 same += {"device": ["auto", "cuda"], "model": ["auto"] * (self.chosen["model"] == "xs")}.get(name, [])
+            if name == "device" and self.chosen[name] == "xpu:0":
+                same.append("xpu")
             if wanted not in same:
                 found.append(_flag(name, same[1]))
         if not found and (location := locate(self.chosen["model"])).folder is not None:

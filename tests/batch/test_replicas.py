@@ -186,14 +186,14 @@ def test_cpu_workers_in_bfloat16_record_the_torch_back_end(invoke, ray):
 
 
 def test_too_few_gpus_is_an_error(invoke, ray, monkeypatch):
-    monkeypatch.setattr(device, "card_count", lambda: 1)
+    monkeypatch.setattr(device, "card_count", lambda kind: 1)
     for flags, found in ([], "this machine has 1"), (["--ray", "auto"], "the cluster has 0 free of 0"):
         done = invoke("--replicas", 2, "--device", "cuda", *flags)
         assert done.exit_code == 3 and f"needs 2 GPUs, and {found}" in done.stderr
 
 
 def test_workers_take_the_visible_cards_in_turn(monkeypatch):
-    monkeypatch.setattr(device, "card_count", lambda: 3)
+    monkeypatch.setattr(device, "card_count", lambda kind: 3)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert processes._cards(2, "auto") == ["0", "1"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, GPU-ab,2")

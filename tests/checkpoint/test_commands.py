@@ -78,7 +78,7 @@ def test_a_named_model_that_does_not_fit_is_fetched_after_a_warning(card):
 
 
 def test_quiet_leaves_stderr_empty(card, monkeypatch):
-    monkeypatch.setattr("laguna_core.platform.compiler.compiler_problem", lambda: None)
+    monkeypatch.setattr("laguna_core.platform.compiler.compiler_problem", lambda xpu: None)
     assert laguna("pull -q").stderr == "" and is_cached(locate("xs"))
 
 

@@ -35,7 +35,7 @@ def cards(monkeypatch):
         }
         for name, fake in fakes.items():
             monkeypatch.setattr(torch.cuda, name, fake)
-        monkeypatch.setattr(devices, "free_on", lambda others: [22 * GIB for _ in others])
+        monkeypatch.setattr(devices, "free_on", lambda others, kind: [22 * GIB for _ in others])
         monkeypatch.setattr(devices, "available_ram", lambda: 64 * GIB)
 
     return install

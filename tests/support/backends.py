@@ -2,6 +2,7 @@
 
 import torch
 
+from laguna_core.platform.device import multiprocessors
 from laguna_kernels import layout
 from laguna_kernels.chunks import prefill_rows
 from laguna_kernels.layout import Chunk, Rows
@@ -19,7 +20,8 @@ def twins():
     from laguna_kernels.triton_ops.tiles import Card
 
     major, minor = torch.cuda.get_device_capability() if ON_GPU else (0, 0)
-    return ReferenceOps(DEVICE, DTYPE), TritonOps(DEVICE, DTYPE, Card(10 * major + minor))
+    card = Card(10 * major + minor, multiprocessors(DEVICE) if ON_GPU else 0)
+    return ReferenceOps(DEVICE, DTYPE), TritonOps(DEVICE, DTYPE, card)
 
 
 def randn(*shape, dtype=DTYPE):

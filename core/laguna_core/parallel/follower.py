@@ -10,7 +10,7 @@ import torch
 from laguna_core.errors import EngineError
 from laguna_core.events import no_progress
 from laguna_core.plan.setup import Setup
-from laguna_core.platform.group import Gloo, Group, Nccl
+from laguna_core.platform.group import Gloo, Group, Nccl, Xccl
 from laguna_core.runner.batch import Batch
 from laguna_core.runner.runner import Runner
 
@@ -24,8 +24,10 @@ class Start:
 
 def join(setup: Setup, folder: Path, rank: int) -> Group:
     """Ranks find each other through a file, so that no port is open to anyone but them."""
-    meeting, size = folder / "meeting", setup.plan.ranks
-    return Nccl(meeting, rank, size, setup.device_of(rank)) if setup.has_card_each else Gloo(meeting, rank, size)
+    meeting, size, device = folder / "meeting", setup.plan.ranks, setup.device_of(rank)
+    if not setup.has_card_each:
+        return Gloo(meeting, rank, size)
+    return (Xccl if device.type == "xpu" else Nccl)(meeting, rank, size, device)
 
 
 def follow(rank: int, channel: Connection, folder: Path, on_group: Callable[[Group], None]) -> None:

@@ -20,7 +20,8 @@ from laguna_core.runner.runner import Runner
 
 def lead(setup: Setup, build: Callable[..., Runner], on_progress: OnProgress) -> Runner:
     """Starts the other ranks and loads beside them. The ranks divide this process's CPU threads."""
-    check_available(setup.has_card_each)
+    kind = setup.device_of(0).type
+    check_available(setup.has_card_each, kind)
     all_threads = torch.get_num_threads()
     threads = max(all_threads // setup.plan.ranks, 1)
     try:
@@ -41,9 +42,8 @@ def lead(setup: Setup, build: Callable[..., Runner], on_progress: OnProgress) ->
             ranks.group = join(setup, ranks.folder, 0)
         except RuntimeError as error:
             cause = str(error).strip().partition("\n")[0]
-            raise MachineError(
-                f"The ranks cannot connect: {cause}\nCheck that loopback is up. Between cards, try NCCL_P2P_DISABLE=1."
-            ) from error
+            hint = "" if kind == "xpu" else " Between cards, try NCCL_P2P_DISABLE=1."
+            raise MachineError(f"The ranks cannot connect: {cause}\nCheck that loopback is up.{hint}") from error
         runner = build(ranks.group, report, partial(LeadRunner, ranks, all_threads))
         ranks.wait()
         ranks.loaded = True

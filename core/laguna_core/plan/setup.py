@@ -70,6 +70,12 @@ class Setup:
         """Every rank has a GPU to itself."""
         return self.device != "cpu" and not shares_card(self.settings.device, self.plan.ranks)
 
+    @property
+    def has_graphs(self) -> bool:
+        """Of the collectives, only NCCL's can be captured."""
+        over_xccl = self.plan.ranks > 1 and torch.device(self.device).type == "xpu"
+        return self.settings.graphs and self.has_card_each and not over_xccl
+
     def device_of(self, rank: int) -> torch.device:
         device = torch.device(self.device)
         return torch.device(device.type, rank) if rank and self.has_card_each else device
@@ -174,7 +180,7 @@ def _measure(device: torch.device, settings: Settings) -> Machine:
     """All ranks follow one plan."""
     if device.type == "cpu" or settings.tp == 1 or shares_card(settings.device, settings.tp):
         return _shared_out(measure(device, settings.vram), settings)
-    check_cards(settings.tp)
+    check_cards(settings.tp, device.type)
     return measure(device, settings.vram, settings.tp)
 
 
@@ -265,9 +271,14 @@ def _plan_notes(settings: Settings, device: torch.device, shape: ModelShape, pla
         notes.append("float32 runs on the plain torch back end, which is far slower than the bfloat16 kernels.")
     if device.type == "cpu" and settings.vram is not None:
         notes.append("--vram has no effect on the CPU.")
+    if device.type == "xpu":
+        notes.append("laguna has never been run on an Intel GPU. `laguna doctor --device xpu --self-test` tests yours.")
     if shares_card(settings.device, settings.tp):
+        each = "Give --device xpu" if device.type == "xpu" else "Leave out --device"
         notes.append(
             f"All {settings.tp} ranks share {device}, so their sums go through the host and graphs are off. "
-            "That is far slower than --tp 1. Leave out --device to give each rank a card."
+            f"That is far slower than --tp 1. {each} to give each rank a card."
         )
+    elif device.type == "xpu" and settings.tp > 1 and settings.graphs:
+        notes.append("With --tp on Intel GPUs graphs are off, because torch cannot reliably capture XCCL in one.")
     return notes

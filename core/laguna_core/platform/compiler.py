@@ -5,10 +5,15 @@ import shutil
 import subprocess
 import sysconfig
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 from laguna_core.errors import MachineError
+from laguna_core.platform import intel
+
+_SOURCE = "#include <Python.h>\nint probe(void) { return PY_MAJOR_VERSION; }\n"
+_LEVEL_ZERO_SOURCE = "#include <level_zero/ze_api.h>\nint probe() { return zeInit(0); }\n"
 
 
 class Problem(NamedTuple):
@@ -21,32 +26,61 @@ def triton_cache() -> Path:
     return Path(os.environ.get("TRITON_CACHE_DIR") or Path(home, ".triton", "cache"))
 
 
-def find_compiler() -> str | None:
+def find_compiler(xpu: bool = False) -> str | None:
+    """The one that Triton would choose. Intel's needs C++."""
+    if xpu:
+        return next(filter(None, map(shutil.which, (os.environ.get("CXX", ""), "icpx", "clang++", "g++"))), None)
     return os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
 
 
-def compiler_problem() -> Problem | None:
+def compiler_problem(xpu: bool = False) -> Problem | None:
     """Builds a module against Python's headers, as Triton does before its first launch."""
-    if (compiler := find_compiler()) is None:
-        return Problem("no C compiler on PATH", "Install gcc (Debian, Ubuntu: apt install build-essential), or set CC.")
+    language, package, variable, suffix = ("C++", "g++", "CXX", "cpp") if xpu else ("C", "gcc", "CC", "c")
+    if (compiler := find_compiler(xpu)) is None:
+        fix = f"Install {package} (Debian, Ubuntu: apt install build-essential), or set {variable}."
+        return Problem(f"no {language} compiler on PATH", fix)
     include = Path(sysconfig.get_path("include", "posix_prefix"))
     if not (include / "Python.h").is_file():
         fix = f"Install Python's headers (Debian, Ubuntu: apt install python{sysconfig.get_python_version()}-dev)."
         return Problem(f"no Python.h in {include}", fix)
+    if reason := _build(compiler, f"probe.{suffix}", _SOURCE, f"-I{include}"):
+        return Problem(f"{compiler} fails ({reason})", f"Reinstall it, or set {variable} to one that works.")
+    return _level_zero_problem(compiler) if xpu else None
+
+
+def _level_zero_problem(compiler: str) -> Problem | None:
+    root = os.environ.get("LEVEL_ZERO_V1_SDK_PATH") or os.environ.get("ZE_PATH", "/usr/local")
+    if reason := _build(compiler, "probe.cpp", _LEVEL_ZERO_SOURCE, f"-I{root}/include", "-lze_loader"):
+        fix = "Install its headers and loader (Debian, Ubuntu: apt install libze-dev)."
+        return Problem(f"{compiler} cannot build against Level Zero ({reason})", fix)
+    return None
+
+
+def _build(compiler: str, name: str, source: str, *flags: str) -> str | None:
+    """Why it failed, if it did."""
     try:
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "probe.c").write_text("#include <Python.h>\nint probe(void) { return PY_MAJOR_VERSION; }\n")
-            command = [compiler, "probe.c", "-shared", "-fPIC", f"-I{include}", "-o", "probe.so"]
+            Path(folder, name).write_text(source)
+            command = [compiler, name, "-shared", "-fPIC", *flags, "-o", "probe.so"]
             built = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", timeout=60)
-        if built.returncode == 0:
-            return None
-        reason = built.stderr.strip().partition("\n")[0] or f"exit status {built.returncode}"
     except (OSError, subprocess.TimeoutExpired) as error:
-        reason = str(error)
-    return Problem(f"{compiler} fails ({reason})", "Reinstall it, or set CC to one that works.")
+        return str(error)
+    return (built.stderr.strip().partition("\n")[0] or f"exit status {built.returncode}") if built.returncode else None
 
 
-def require_compiler() -> None:
+def intel_triton_problem() -> Problem | None:
+    """Both Tritons install as `triton`, and only Intel's has this back end."""
+    spec = find_spec("triton")
+    if spec and spec.origin and Path(spec.origin).with_name("backends").joinpath("intel").is_dir():
+        return None
+    return Problem("Intel's Triton is not installed", f"Run `{intel.install_torch()}`.")
+
+
+def require_compiler(device: str) -> None:
     """A cache that Triton has already built into, as in a prepared container, may need no compiler."""
-    if not any(triton_cache().glob("*/cuda_utils*.so")) and (problem := compiler_problem()):
+    xpu = intel.is_asked(device)
+    problem = intel_triton_problem() if xpu else None
+    if not problem and not any(triton_cache().glob("*/spirv_utils*.so" if xpu else "*/cuda_utils*.so")):
+        problem = compiler_problem(xpu)
+    if problem:
         raise MachineError(f"The GPU kernels cannot be built: {problem.cause}. {problem.fix}")

@@ -1,4 +1,4 @@
-"""Finding the devices, and measuring and limiting their memory. Calls that only CUDA has belong here."""
+"""Finding the devices, and measuring and limiting their memory."""
 
 import re
 import subprocess
@@ -9,11 +9,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
 from laguna_core.errors import MachineError, UsageError
+from laguna_core.platform import intel, xpu
 from laguna_core.platform.nvml import LEAST_CAPABILITY, why_unusable
 from laguna_core.platform.pinned import release_idle
 
@@ -21,6 +23,9 @@ MIB, GIB = 1 << 20, 1 << 30
 CUDA_CONTEXT = 640 * MIB  # with the kernels' code
 OUTSIDE_TORCH = 144 * MIB  # the graphs themselves, and part of the plan's margin
 KERNEL_CODE = 160 * MIB  # the part of the CUDA context that is loaded after the free memory is read
+GPUS = ("cuda", "xpu")
+VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}  # the variable that chooses among the cards
+MONITOR = {"cuda": "nvidia-smi", "xpu": "xpu-smi"}
 
 
 @dataclass(frozen=True)
@@ -29,11 +34,16 @@ class Machine:
     host: int  # available RAM
 
 
+def api(kind: str) -> Any:
+    """torch's module for this type of GPU."""
+    return torch.xpu if kind == "xpu" else torch.cuda
+
+
 class Timeline:
     """Lets the host wait for what it has launched on a device. On the CPU, that is done already."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = None if device.type == "cpu" else torch.cuda.current_stream(device)
+        self._stream = None if device.type == "cpu" else api(device.type).current_stream(device)
 
     def mark(self) -> Callable[[], object]:
         """Gives a function that waits for all that has been launched so far."""
@@ -45,67 +55,84 @@ class SideStream:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = None if device.type == "cpu" else torch.cuda.Stream(device, priority=-1)
+        self._stream = None if device.type == "cpu" else api(device.type).Stream(device, priority=-1)
 
     def run(self, work: Callable[[], object]) -> Callable[[], object]:
         """Starts it after all that was launched so far. Gives a function that holds later launches until it is done."""
         if self._stream is None:
             work()
             return lambda: None
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(self._stream):
+        self._stream.wait_stream(api(self._device.type).current_stream(self._device))
+        with api(self._device.type).stream(self._stream):
             work()
         return self._stream.record_event().wait
 
 
 def choose_device(name: str) -> tuple[torch.device, str | None]:
-    """The device, and the reason when "auto" is the CPU."""
-    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", name, re.ASCII):
-        raise UsageError(f"--device must be auto, cpu, cuda or cuda:N; got {name!r:.60}.")
+    """The device, and the reason when "auto" is the CPU. It is never an Intel GPU, since none has been run."""
+    if not re.fullmatch(r"auto|cpu|(cuda|xpu)(:\d{1,3})?", name, re.ASCII):
+        raise UsageError(f"--device must be auto, cpu, cuda, cuda:N, xpu or xpu:N; got {name!r:.60}.")
     if name == "cpu":
         return torch.device("cpu"), None
     index = int(name.partition(":")[2] or 0)
+    kind = "xpu" if intel.is_asked(name) else "cuda"
     with warnings.catch_warnings(action="ignore"):  # torch's own, about the driver, names neither card nor command
-        count = card_count()
+        count = card_count(kind)
     if not count:
-        problem = ". ".join(filter(None, why_unusable(toolkit_version())))
+        problem = ". ".join(filter(None, why_no_card(kind)))
     elif index >= count:
         problem = f"the GPUs here are numbered 0 to {count - 1}"
+    elif kind == "xpu":
+        return torch.device(kind, index), None
     elif capability(device := torch.device("cuda", index)) < LEAST_CAPABILITY:
         problem = f"{torch.cuda.get_device_name(index)} is older than the RTX 30 series"
     else:
         return device, None
     if name == "auto":
-        return torch.device("cpu"), problem
-    raise MachineError(f"--device {name} cannot be used: {problem}. Run `laguna doctor`, or use --device cpu.")
+        return torch.device("cpu"), problem + ". To try the Intel GPU, give --device xpu" * bool(intel.cards())
+    doctor = "laguna doctor --device xpu" if kind == "xpu" else "laguna doctor"
+    raise MachineError(f"--device {name} cannot be used: {problem}. Run `{doctor}`, or use --device cpu.")
+
+
+def why_no_card(kind: str) -> tuple[str, str | None]:
+    """The cause, and the fix if there is one."""
+    return (xpu.build_problem() or intel.why_unusable()) if kind == "xpu" else why_unusable(toolkit_version())
 
 
 def shares_card(name: str, ranks: int) -> bool:
     """Naming one card puts every rank on it."""
-    return ranks > 1 and name.startswith("cuda:")
+    return ranks > 1 and name.startswith(("cuda:", "xpu:"))
 
 
-def check_cards(ranks: int) -> None:
+def check_cards(ranks: int, kind: str = "cuda") -> None:
     """Every rank computes the head and the routers for itself, and only cards of one kind give the same bits."""
-    if (count := card_count()) < ranks:
+    if (count := card_count(kind)) < ranks:
         raise MachineError(
-            f"--tp {ranks} needs {ranks} GPUs, and torch sees {count}. Lower --tp, or check CUDA_VISIBLE_DEVICES. "
-            "To try it with no gain in memory or speed, --device cuda:0 puts all ranks on one card."
+            f"--tp {ranks} needs {ranks} GPUs, and torch sees {count}. Lower --tp, or check {VISIBLE[kind]}. "
+            f"To try it with no gain in memory or speed, --device {kind}:0 puts all ranks on one card."
         )
-    names = [torch.cuda.get_device_name(index) for index in range(ranks)]
+    names = [api(kind).get_device_name(index) for index in range(ranks)]
     if len(set(names)) > 1:
         raise MachineError(
-            f"--tp needs cards of one kind, and these are {', '.join(names)}. Choose them with CUDA_VISIBLE_DEVICES."
+            f"--tp needs cards of one kind, and these are {', '.join(names)}. Choose them with {VISIBLE[kind]}."
         )
 
 
-def card_count() -> int:
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+def card_count(kind: str = "cuda") -> int:
+    if kind == "xpu" and xpu.build_problem():
+        return 0
+    return api(kind).device_count() if api(kind).is_available() else 0
 
 
 def toolkit_version() -> str | None:
-    """None when this build of torch has no GPU support."""
+    """None when this build of torch has no CUDA support."""
     return torch.version.cuda
+
+
+def built_for() -> str:
+    if toolkit_version():
+        return f"CUDA {toolkit_version()}"
+    return "XPU" if getattr(torch.version, "xpu", None) else "no CUDA"
 
 
 def capability(device: torch.device) -> int:
@@ -113,8 +140,16 @@ def capability(device: torch.device) -> int:
     return 10 * major + minor
 
 
+def multiprocessors(device: torch.device) -> int:
+    """On an Intel GPU, its Xe cores."""
+    properties = api(device.type).get_device_properties(device)
+    return properties.gpu_subslice_count if device.type == "xpu" else properties.multi_processor_count
+
+
 def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    if device.type in GPUS:
+        return api(device.type).get_device_name(device)
+    return f"CPU, {torch.get_num_threads()} threads"
 
 
 def usable_vram(card: int) -> int:
@@ -129,44 +164,47 @@ def usable_ram(installed: int) -> int:
 
 def measure(device: torch.device, vram: int | None, cards: int = 1) -> Machine:
     """With several cards, which are the first ones, the one with the least free memory."""
-    if device.type != "cuda":
+    if device.type not in GPUS:
         return Machine(None, available_ram())
-    free = min([memory_of(device)[0], *free_on(range(1, cards))]) + CUDA_CONTEXT - KERNEL_CODE
+    free = min([memory_of(device)[0], *free_on(range(1, cards), device.type)]) + CUDA_CONTEXT - KERNEL_CODE
     return Machine(free if vram is None else min(free, usable_vram(vram)), available_ram())
 
 
 def memory_of(device: torch.device) -> tuple[int, int]:
     """Free and total bytes. Asking leaves a CUDA context on the card until this process ends."""
-    return torch.cuda.mem_get_info(device)
+    return xpu.memory_of(device) if device.type == "xpu" else torch.cuda.mem_get_info(device)
 
 
-def free_on(cards: range) -> list[int]:
+def free_on(cards: range, kind: str = "cuda") -> list[int]:
     """Asks from another process, so that this one takes no memory from the cards of other ranks."""
     if not cards:
         return []
     code = f"import sys; sys.path[:] = {sys.path!r}; import torch; "
-    code += f"print(*(torch.cuda.mem_get_info(index)[0] for index in {cards!r}))"
+    code += f"print(*(torch.{kind}.mem_get_info(index)[0] for index in {cards!r}))"
     done = subprocess.run([sys.executable, "-c", code], stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode:
         cause = next((line for line in reversed(done.stderr.splitlines()) if "Error" in line), "Python crashed")
-        raise MachineError(f"A GPU that --tp needs cannot be opened ({cause}). Run `nvidia-smi` to see who holds it.")
+        raise MachineError(
+            f"A GPU that --tp needs cannot be opened ({cause}). Run `{MONITOR[kind]}` to see who holds it."
+        )
     return [int(size) for size in done.stdout.split()[-len(cards) :]]
 
 
 def current(device: torch.device) -> AbstractContextManager[object]:
     """Makes a GPU the calling thread's current one for a while."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    return api(device.type).device(device) if device.type in GPUS else nullcontext()
 
 
 def synchronize(device: torch.device) -> None:
-    torch.cuda.synchronize(device)
+    api(device.type).synchronize(device)
 
 
 def release_cache() -> None:
     """Gives torch's idle blocks back to the driver, those of pinned host memory too."""
-    torch.cuda.empty_cache()
+    gpus = api("xpu" if torch.xpu.is_initialized() else "cuda")
+    gpus.empty_cache()
     release_idle()
-    if torch.cuda.is_initialized():
+    if gpus.is_initialized():
         # torch 2.11 has only the private name.
         (getattr(torch.accelerator, "empty_host_cache", None) or vars(torch._C)["_host_emptyCache"])()
 
@@ -208,8 +246,10 @@ def available_ram() -> int:
 
 def activate(device: torch.device, vram: int | None, sharers: int = 1) -> None:
     """Makes a GPU the current one. With `vram`, torch refuses to allocate more than such a card would have."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    if device.type in GPUS:
+        api(device.type).set_device(device)
         total = memory_of(device)[1]
         share = 1.0 if vram is None else (usable_vram(vram) // sharers - CUDA_CONTEXT - OUTSIDE_TORCH) / total
-        torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device)
+        api(device.type).set_per_process_memory_fraction(min(share, 1.0), device)
+    if device.type == "xpu":
+        xpu.pin_exactly()

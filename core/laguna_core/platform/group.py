@@ -31,12 +31,12 @@ class Group(Protocol):
         ...
 
 
-def check_available(nccl: bool) -> None:
-    if not dist.is_available() or not (dist.is_nccl_available() if nccl else dist.is_gloo_available()):
-        raise MachineError(
-            f"--tp needs {'NCCL' if nccl else 'gloo'}, which this build of torch lacks. Install a Linux build of torch."
-        )
-    if nccl and dist.is_initialized():
+def check_available(card_each: bool, kind: str) -> None:
+    """`kind` is the type of the ranks' device."""
+    name = "gloo" if not card_each else "XCCL" if kind == "xpu" else "NCCL"
+    if not dist.is_available() or not getattr(dist, f"is_{name.lower()}_available")():
+        raise MachineError(f"--tp needs {name}, which this build of torch lacks. Install a Linux build of torch.")
+    if card_each and dist.is_initialized():
         raise UsageError("This process already has a torch.distributed group. Close the engine that uses it first.")
 
 
@@ -69,12 +69,16 @@ class Nccl:
         self.rank = rank
         self.size = size
         self.gathers = 0
+        self._connect(meeting, device)
+        self._gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name up to 2.12
+        self._open = threading.Semaphore()
+
+    def _connect(self, meeting: Path, device: torch.device) -> None:
+        rank, size = self.rank, self.size
         os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")  # raise, where the default kills the process
         store = dist.FileStore(str(meeting), size)
         dist.init_process_group("nccl", store=store, rank=rank, world_size=size, timeout=TIMEOUT, device_id=device)
-        self._gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name up to 2.12
-        self._open = threading.Semaphore()
 
     def gather(self, tensor: Tensor) -> Tensor:
         self.gathers += 1
@@ -88,3 +92,16 @@ class Nccl:
             thread = threading.Thread(target=dist.distributed_c10d._abort_process_group, daemon=True)
             thread.start()
             thread.join(ABORT_SECONDS)
+
+
+class Xccl(Nccl):
+    """The same for Intel's cards, over oneCCL. It is not captured in graphs."""
+
+    def _connect(self, meeting: Path, device: torch.device) -> None:
+        rank, size = self.rank, self.size
+        os.environ.update(CCL_KVS_IFACE="lo", FI_TCP_IFACE="lo")
+        # oneCCL would otherwise look for an MPI launcher.
+        os.environ.update(CCL_PROCESS_LAUNCHER="none", CCL_LOCAL_RANK=str(rank), CCL_LOCAL_SIZE=str(size))
+        os.environ.setdefault("CCL_ATL_TRANSPORT", "ofi")
+        store = dist.FileStore(str(meeting), size)
+        dist.init_process_group("xccl", store=store, rank=rank, world_size=size, timeout=TIMEOUT)

@@ -45,11 +45,14 @@ def holders() -> list[Holder]:
         return [Holder(each.pid, _name(each.pid), each.usedGpuMemory) for each in processes]
 
 
-def reinstall_torch() -> str:
+def pip(verb: str) -> str:
     """The command for laguna's own environment, which the `pip` on PATH seldom serves and `uv tool` gives none."""
     python = shlex.quote(sys.executable)
-    install = f"{python} -m pip install" if find_spec("pip") else f"uv pip install --python {python}"
-    return f"{install} --force-reinstall torch==2.13.0"
+    return f"{python} -m pip {verb}" if find_spec("pip") else f"uv pip {verb} --python {python}"
+
+
+def reinstall_torch() -> str:
+    return f"{pip('install')} --force-reinstall torch==2.13.0"
 
 
 def why_unusable(toolkit: str | None) -> tuple[str, str | None]:

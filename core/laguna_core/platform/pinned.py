@@ -29,7 +29,7 @@ _idle: defaultdict[int, list[_Pinned]] = defaultdict(list)  # by size; unpinning
 def host_bytes(size: int, device: torch.device) -> Tensor:
     """uint8 [size], from torch's cache of pinned memory if `device` is a GPU."""
     try:
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type in ("cuda", "xpu"))
     except RuntimeError as error:
         raise MachineError(_REFUSED) from error
 
@@ -47,7 +47,8 @@ def registered_bytes(size: int, device: torch.device) -> Tensor:
     try:
         pinned = _idle[whole].pop()
     except IndexError:
-        pinned = (_register if _reaches_registered(device) else _allocate)(whole, device)
+        pin = _from_torch if device.type == "xpu" else _register if _reaches_registered(device) else _allocate
+        pinned = pin(whole, device)
     view = memoryview(pinned[0])
     weakref.finalize(view, _idle[whole].append, pinned)
     return torch.frombuffer(view, dtype=torch.uint8, count=size)
@@ -94,11 +95,16 @@ def _allocate(size: int, device: torch.device) -> _Pinned:
     return (ctypes.c_ubyte * size).from_address(address.value or 0), partial(driver.cuMemFreeHost, address)
 
 
+def _from_torch(size: int, device: torch.device) -> _Pinned:
+    """An Intel GPU's kernels reach only host memory that SYCL allocated, as torch's is. See `xpu.pin_exactly`."""
+    return host_bytes(size, device).numpy(), lambda: None
+
+
 class PinnedBuffers:
     """Pinned ahead of need, on another thread: it takes about 0.7 s a GiB, and the GPU works meanwhile."""
 
     def __init__(self, size: int, device: torch.device, ahead: int = 1) -> None:
-        self._ahead = ahead if device.type == "cuda" and size else 0
+        self._ahead = ahead if device.type in ("cuda", "xpu") and size else 0
         self._allocate = partial(registered_bytes if size else host_bytes, size, device)
         self._worker = ThreadPoolExecutor(1, "laguna-pin")
         self._next: deque[Future[Tensor]] = deque()

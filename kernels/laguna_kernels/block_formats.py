@@ -6,6 +6,7 @@ A row's data is its blocks, as bytes, and there are no separate scales until it 
 from __future__ import annotations
 
 from abc import abstractmethod
+from functools import reduce
 from typing import TYPE_CHECKING, ClassVar
 
 from laguna_kernels.formats import Integer, WeightFormat
@@ -27,6 +28,15 @@ def _fields(raw: Tensor, bits: int, run: int) -> Tensor:
 
     runs = raw.unflatten(-1, (-1, run))
     return torch.stack([(runs >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)], -2).flatten(-3)
+
+
+def _words(codes: Tensor, bits: int, run: int) -> Tensor:
+    """int16. Each run of words takes a run of codes into its lowest field, the next into its next, and so on."""
+    import torch
+
+    fields = codes.unflatten(-1, (-1, 2, 8 // bits, run)).unbind(-2)
+    raw = reduce(torch.bitwise_or, (field << index * bits for index, field in enumerate(fields)))
+    return raw.transpose(-1, -2).flatten(-3).view(torch.int16)
 
 
 def _as(raw: Tensor, dtype: torch.dtype) -> Tensor:
@@ -58,20 +68,19 @@ class Blocks(WeightFormat):
         return self._values(blocks, self._codes(blocks).unflatten(-1, (-1, self.group))).flatten(-3)
 
     def repack(self, data: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensors:
-        """A unit is half a block. Its first 32 words hold the codes' low four bits as `Integer` lays them out, and then
-        come the higher bits of each word's four codes, as a nibble or a byte. Scales are five words a block."""
+        """A unit is half a block. As in `Integer`, each bit field of a run of words is one operand.
+
+        Runs of the codes' low four bits come first, and then their higher bits. Those make one run in each unit of
+        Q6_K, and one over both units of Q5_K. Scales are five words a block.
+        """
         import torch
 
-        blocks = self._blocks(data)
-        codes = self._codes(blocks).flatten(-2).unflatten(-1, (-1, 4, 32))
-        low, high, extra = (codes & 15).unbind(-2), (codes >> 4).unbind(-2), self.bits - 4
-        planes = [torch.stack((low[0] | low[1] << 4, low[2] | low[3] << 4), -1).flatten(-2)]
+        blocks, extra = self._blocks(data), self.bits - 4
+        codes, run = self._codes(blocks).flatten(-2), 16 if extra else self.group
+        planes = [_words(codes & 15, 4, run).unflatten(-1, (-1, 32))]
         if extra:
-            above = high[0] | high[1] << extra | high[2] << 2 * extra | high[3] << 3 * extra
-            planes.append(above if extra == 2 else above[..., 0::2] | above[..., 1::2] << 4)
-        return torch.cat(planes, -1).view(torch.int16), torch.cat(self._scales(blocks), -1).flatten(-2).view(
-            torch.int32
-        )
+            planes.append(_words(codes >> 4, extra, run).unflatten(-1, (-1, 8 * extra)))
+        return torch.cat(planes, -1), torch.cat(self._scales(blocks), -1).flatten(-2).view(torch.int32)
 
     def random(self, shape: tuple[int, ...], std: float, generator: torch.Generator) -> Tensors:
         import torch
@@ -205,10 +214,10 @@ class Nvfp4(Blocks):
         return scale.new_tensor([*_E2M1, *(-value for value in _E2M1)])[codes.int()] * scale[..., None]
 
     def _scales(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
-        """Ampere has no E4M3. The kernel shifts codes and scales into float16, which divides them by 2**14 and 2**8."""
+        """Ampere has no E4M3. The kernel shifts the scales into float16, which divides them by 2**8."""
         import torch
 
-        return blocks[..., 128:144], (2.0**22 / _as(blocks[..., 144:], torch.float32)).view(torch.uint8)
+        return blocks[..., 128:144], (2.0**8 / _as(blocks[..., 144:], torch.float32)).view(torch.uint8)
 
     def _spread(self, blocks: Tensor, std: float) -> None:
         import torch

@@ -1,4 +1,8 @@
-"""The product's loop for `block_formats`. Weights are decoded in float32 and rounded once, to the activations' type."""
+"""The product's loop for `block_formats`.
+
+Codes are exact in bfloat16. A cycle multiplies them as they are and scales each group's sum. A prefill has no room for
+a second accumulator, so it scales them in float32 and rounds the weights once.
+"""
 
 import triton
 import triton.language as tl
@@ -14,50 +18,95 @@ def _half(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
-@triton.jit
-def _group_scale(word: tl.tensor, whole: tl.tensor, BYTE: tl.constexpr, KERNEL: tl.constexpr) -> tl.tensor:
-    signed = (word << (24 - 8 * BYTE)) >> 24
-    scale = _half((signed & 0x7F) << 7 | (signed & 0x8000)) if KERNEL == NVFP4 else signed.to(tl.float32)
-    return (scale * whole.to(tl.float32, bitcast=True))[:, None]
+@triton.constexpr_function
+def codes_ptx(kernel: int, extra: int, field: int) -> str:
+    """`_codes` for two words at once, by masks, since casts from integers are slow. $1 is `low` and $2 is `high`."""
+    if kernel == NVFP4.value:  # with its sign and magnitude moved into a bfloat16, a code is 2**-126 of its value
+        steps = [f"shr.u32 a, $1, {field % 4 * 4}", "and.b32 a, a, 0x000f000f", "mul.lo.u32 a, a, 0x1040"]
+        steps, factor, addend = [*steps, "and.b32 a, a, 0x81c081c0"], 0x7E80, 0x8000
+    else:  # 0x4300 | u is 128 + u
+        steps = [f"shr.u32 a, $1, {field % 4 * 4}", "lop3.b32 a, a, 0x000f000f, 0x43004300, 0xea"]
+        if extra:
+            shift, mask = extra * field - 4, ((1 << extra) - 1) * 0x100010
+            steps += [f"{'shr.u32' if shift > 0 else 'shl.b32'} b, $2, {abs(shift)}", f"lop3.b32 a, b, {mask}, a, 0xea"]
+        factor, addend = 0x3F80, 0xC300 + (8 << extra)
+    steps += [f"mov.b32 b, {factor * 0x10001}", f"mov.b32 c, {addend * 0x10001}", "fma.rn.bf16x2 $0, a, b, c"]
+    return "{.reg .b32 a, b, c; " + "; ".join(steps) + ";}"
 
 
 @triton.jit
-def add_unit(
+def _codes(low: tl.tensor, high: tl.tensor, FIELD: tl.constexpr, FORM: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """One run of codes, less their middle if they are integers."""
+    EXTRA: tl.constexpr = FORM.bits - 4
+    if NATIVE:
+        values = tl.inline_asm_elementwise(
+            codes_ptx(FORM.kernel, EXTRA, FIELD), "=r,r,r", [low, high], tl.bfloat16, is_pure=True, pack=2
+        )
+    else:
+        codes = (low >> (FIELD % 4 * 4)) & 15
+        if FORM.kernel == NVFP4:
+            values = _half((codes & 7) << 9 | (codes & 8) << 12) * 2.0**14
+        else:
+            values = (codes | ((high >> (EXTRA * FIELD)) & ((1 << EXTRA) - 1)) << 4) - (8 << EXTRA)
+    return values
+
+
+@triton.jit
+def _scale(
+    first: tl.tensor, second: tl.tensor, whole: tl.tensor, GROUP: tl.constexpr, FORM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A group's scale, and for `OffsetK` the weight that its middle code stands for."""
+    byte = ((first if GROUP < 4 else second) << (24 - GROUP % 4 * 8)) >> 24
+    middle = tl.zeros(whole.shape, tl.float32)
+    if FORM.kernel == OFFSET_K:
+        scale = _half(whole) * byte.to(tl.float32)
+        middle = scale * (1 << (FORM.bits - 1)) - _half(whole >> 16) * ((second >> (8 * GROUP)) & 255).to(tl.float32)
+    elif FORM.kernel == NVFP4:
+        scale = _half((byte << 7) & 0xBF80) * whole.to(tl.float32, bitcast=True)
+    else:
+        scale = byte.to(tl.float32) * whole.to(tl.float32, bitcast=True)
+    return scale[:, None], middle[:, None]
+
+
+@triton.jit
+def _add_unit(
     total: tl.tensor, x: tl.tensor, real: tl.tensor, rows: tl.tensor, scales: tl.tensor, unit: tl.tensor,
-    FORM: tl.constexpr,
+    FORM: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`rows` points at each output's words of this unit, and `scales` at its first scale."""
-    EXTRA: tl.constexpr = FORM.bits - 4
-    word = tl.arange(0, 32)[None, :]
-    low = tl.load(rows[:, None] + word)
-    if EXTRA > 0:
-        high = tl.load((rows + 32).to(tl.pointer_type(tl.uint8))[:, None] + tl.arange(0, 16 * EXTRA)[None, :])
-        if EXTRA == 1:
-            high = tl.interleave(high & 15, high >> 4)
+    RUN: tl.constexpr = x.shape[0]
+    dtype: tl.constexpr = x.dtype.element_ty
+    word = tl.arange(0, RUN)[None, :]
+    low = tl.load(rows + word)
+    high = low
+    if FORM.bits == 5:
+        high = tl.load(rows + 32 + (word // 8 - unit % 2) * (32 * FORM.words) + word % 8)
+        high >>= tl.cast(unit % 2 * 8, tl.int16)
+    elif FORM.bits == 6:
+        high = tl.load(rows + 32 + word)
     scales += unit // 2 * 5 * 32
     first, second = tl.load(scales + unit % 2 * 64), tl.load(scales + unit % 2 * 64 + 32)
     whole = tl.load(scales + 4 * 32)
-    for field in tl.static_range(4):
-        codes = (low >> (4 * field)) & 15
-        if EXTRA > 0:
-            codes |= ((high >> (EXTRA * field)) & ((1 << EXTRA) - 1)).to(tl.int16) << 4
-        if FORM.kernel == OFFSET_K:
-            scale = _half(whole) * ((first >> (8 * field)) & 255).to(tl.float32)
-            minimum = _half(whole >> 16) * ((second >> (8 * field)) & 255).to(tl.float32)
-            values = codes.to(tl.float32) * scale[:, None] - minimum[:, None]
+    term, sums = tl.zeros_like(total), tl.zeros_like(total)
+    for field in tl.static_range(128 // RUN):
+        if field == 4:
+            low = tl.load(rows + RUN + word)
+        codes, inputs = _codes(low, high, field, FORM, TILE.native).to(dtype), tl.load(x + field * RUN, real, 0.0)
+        scale, middle = _scale(first, second, whole, field * RUN // FORM.group, FORM)
+        if TILE.prefill:
+            weights = codes.to(tl.float32) * scale
+            if FORM.kernel == OFFSET_K:
+                weights += middle
+            total = tl.dot(weights.to(dtype), inputs, total, input_precision="ieee")
         else:
-            pair = first if field < 2 else second
-            scale = tl.where(
-                word < 16,
-                _group_scale(pair, whole, field % 2 * 2, FORM.kernel),
-                _group_scale(pair, whole, field % 2 * 2 + 1, FORM.kernel),
-            )
-            if FORM.kernel == NVFP4:
-                values = _half((codes & 7) << 9 | (codes & 8) << 12) * scale
-            else:
-                values = (codes - 32).to(tl.float32) * scale
-        inputs = tl.load(x + field * 32, real, 0.0)
-        total = tl.dot(values.to(inputs.dtype), inputs, total, input_precision="ieee")
+            term = tl.dot(codes, inputs, term, input_precision="ieee")
+            if FORM.kernel == OFFSET_K:  # `tl.sum` would add in an order that depends on the number of rows
+                sums = tl.dot(tl.full(codes.shape, 1.0, dtype), inputs, sums, input_precision="ieee")
+            if (field + 1) * RUN % FORM.group == 0:
+                total = tl.fma(term, scale, total)
+                if FORM.kernel == OFFSET_K:
+                    total = tl.fma(sums, middle, total)
+                term, sums = tl.zeros_like(total), tl.zeros_like(total)
     return total
 
 
@@ -67,14 +116,15 @@ def block_product(
     tile: tl.tensor, first: tl.tensor, count: tl.tensor, units: tl.tensor, FORM: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     OUTPUTS: tl.constexpr = TILE.outputs
+    RUN: tl.constexpr = 16 if FORM.bits > 4 else FORM.group
     output = tile * OUTPUTS + tl.arange(0, OUTPUTS)
     strip, within = output // 32, output % 32
-    data += ((strip * units + first) * 32 + within) * FORM.words
+    data += (((strip * units + first) * 32 + within) * FORM.words)[:, None]
     scales += strip * (units // 2 * 5 * 32) + within
-    x = x_rows[None, :] + (first * 128 + tl.arange(0, 32))[:, None]
+    x = x_rows[None, :] + (first * 128 + tl.arange(0, RUN))[:, None]
     total = tl.zeros((OUTPUTS, x_rows.shape[0]), tl.float32)
     for unit in tl.range(first, first + count, num_stages=TILE.stages):
-        total = add_unit(total, x, real[None, :], data, scales, unit, FORM)
+        total = _add_unit(total, x, real[None, :], data, scales, unit, FORM, TILE)
         data += 32 * FORM.words
         x += 128
     return total

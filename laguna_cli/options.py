@@ -191,6 +191,12 @@ _MODEL_FLAGS = (
         help="Width of cached keys and values. 16 is unquantised.",
     ),
     click.option(
+        "--prefill-bits",
+        type=click.Choice((8, 16)),
+        default=16,
+        help="Width of the activations while a prompt is read. 8 uses the integer tensor cores, and is approximate.",
+    ),
+    click.option(
         "--kv-policy",
         type=click.Choice(KV_POLICIES),
         default="scored",

@@ -141,7 +141,7 @@ def _runner(
     size = scale.target(shape) + (scale.drafter(drafter_shape) if drafter_shape else 0)
     size -= plan.experts.count * plan.experts.row_bytes if plan.experts else 0
     identity = f"{setup.identity} {group.rank if group else 0}/{plan.ranks}" if setup.location else None
-    builder = Builder(ops, scale.level, size, on_layer, group)
+    builder = Builder(ops, scale.level, size, on_layer, group, plan.prefill_bits)
     model = builder.target(target, shape, routed=plan.experts is None)
     dflash = DFlash.build(builder, drafter, drafter_shape) if drafter and drafter_shape else None
     devices.release_cache()

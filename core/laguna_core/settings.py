@@ -54,11 +54,13 @@ class Settings:
     graphs: bool = True
     tp: int = 1  # ranks that share the model
     ram: int | None = None  # bytes
+    prefill_bits: int = 16  # 8 rounds the activations of a prefill; 16 leaves them in `dtype`
 
     def __post_init__(self) -> None:
         _one_of("--dtype", self.dtype, ("auto", *DTYPES))
         _one_of("--weights", self.weights, ("auto", *WEIGHT_LEVELS))
         _one_of("--kv-policy", self.kv_policy, KV_POLICIES)
+        _one_of("--prefill-bits", self.prefill_bits, (8, 16))
         _whole("--concurrency", self.concurrency, 1, MAX_CONCURRENCY)
         _whole("--tp", self.tp, 1, MAX_RANKS)
         if self.kv_bits is not None:

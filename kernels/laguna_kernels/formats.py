@@ -51,6 +51,10 @@ class WeightFormat(ABC):
     def inputs(self, data: Tensor) -> int:
         return data.shape[-1]
 
+    def input_group(self, inputs: int) -> int:
+        """How many inputs share a scale when they are multiplied as 8-bit integers, or 0 when they cannot be."""
+        return 0
+
     @abstractmethod
     def size(self, values: int, element: int) -> int:
         """Bytes on the device, where an unquantised value takes `element`."""
@@ -106,6 +110,12 @@ class Integer(WeightFormat):
     def inputs(self, data: Tensor) -> int:
         return data.shape[-1] * 32 // self.bits
 
+    def input_group(self, inputs: int) -> int:
+        return self.group if self._words(inputs) >= 32 else 0  # the depth of the integer matrix instruction
+
+    def _words(self, inputs: int) -> int:
+        return min(group_for(inputs) * self.bits // 16, self.group)
+
     def size(self, values: int, element: int) -> int:
         return values * self.bits // 8 + 2 * values // self.group
 
@@ -120,9 +130,7 @@ class Integer(WeightFormat):
         import torch
 
         assert scales is not None
-        fields = 16 // self.bits
-        words = min(group_for(self.inputs(data)) // fields, self.group)
-        codes = self.codes(data).unflatten(-1, (-1, fields, words)).unbind(-2)
+        codes = self.codes(data).unflatten(-1, (-1, 16 // self.bits, self._words(self.inputs(data)))).unbind(-2)
         if self.bits == 8:
             low, high = codes[0] ^ 128, codes[1] ^ 128  # to two's complement
         else:

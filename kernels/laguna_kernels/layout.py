@@ -89,6 +89,7 @@ class Weight:
     format: WeightFormat
     outputs: int
     inputs: int
+    input_group: int = 0  # if set, a prefill rounds its inputs to 8 bits, with a scale for every so many
 
     def first(self, outputs: int) -> "Weight":
         """The same weight, cut to its leading outputs."""

@@ -14,6 +14,7 @@ from laguna_core.settings import Settings
 _SET_BY = {
     "weights": ("weights", "vram"),
     "kv_bits": ("kv_bits", "vram"),
+    "prefill_bits": ("prefill_bits",),
     "max_context": ("max_context", "vram"),
     "kv_pool": ("kv_pool", "vram"),
     "kv_policy": ("kv_policy",),

@@ -39,11 +39,18 @@ def test_recall_gives_json_in_which_exact_agrees_with_full_attention(small):
     assert result.exit_code == 0, result.output
     (sweep,) = json.loads(result.stdout)["recall"]
     rows = {row["name"]: row for row in sweep["rows"]}
-    assert list(rows) == ["full attention", "exact 12.5%", "8-bit KV", "balanced weights"]
+    assert list(rows) == [
+        "full attention",
+        "exact 12.5%",
+        "8-bit KV",
+        "balanced weights",
+        "balanced weights, 8-bit prefill",
+    ]
     full = rows["full attention"]
     assert "all resident" in full["plan"] and "paged past 512 (exact)" in rows["exact 12.5%"]["plan"]
     assert rows["exact 12.5%"]["perplexity"] == pytest.approx(full["perplexity"], rel=1e-5)
     assert rows["8-bit KV"]["perplexity"] != full["perplexity"] != rows["balanced weights"]["perplexity"]
+    assert rows["balanced weights, 8-bit prefill"]["perplexity"] != rows["balanced weights"]["perplexity"]
     assert len(full["answers"]) == 32
     assert not any(answer["recalled"] for answer in full["answers"]), "random weights cannot know a passcode"
 

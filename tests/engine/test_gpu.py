@@ -121,13 +121,15 @@ def test_a_prompt_that_resumes_from_the_prefix_cache_has_the_bits_of_a_cold_star
     assert kept.host.owners
 
 
-def test_rows_do_not_depend_on_their_neighbours_or_on_sharing():
+@pytest.mark.parametrize("prefill_bits", [16, 8])
+def test_rows_do_not_depend_on_their_neighbours_or_on_sharing(prefill_bits):
     document = random_tokens(700, 99, VOCAB)
     prompts = [document[: 700 * (row % 2)] + random_tokens(5 + 37 * row, row, VOCAB) for row in range(40)]
     requests = [request(prompt, 30 + row, seed=row, **SAMPLED) for row, prompt in enumerate(prompts)]
     outcomes = []
     for concurrency, sharing in ((1, False), (4, True), (32, True)):
-        engine = xs(6, concurrency=concurrency, kv_pool=1024, max_context=4096, draft_tokens=3 if sharing else 0)
+        flags = {"concurrency": concurrency, "draft_tokens": 3 * sharing, "prefill_bits": prefill_bits}
+        engine = xs(6, kv_pool=1024, max_context=4096, **flags)
         engine.runner.target.embedding.mul_(0.02)  # or else the last token alone would decide the next
         replies = run_all(
             engine, requests if sharing else [replace(each, context=engine.open_context()) for each in requests]
@@ -138,7 +140,9 @@ def test_rows_do_not_depend_on_their_neighbours_or_on_sharing():
     assert outcomes[0] == outcomes[1] == outcomes[2]
 
 
-@pytest.mark.parametrize("flags", [{}, {"kv_bits": 8}, {"dtype": "float32", "kv_pool": 512}])
+@pytest.mark.parametrize(
+    "flags", [{}, {"kv_bits": 8}, {"weights": "balanced", "prefill_bits": 8}, {"dtype": "float32", "kv_pool": 512}]
+)
 def test_logits_are_near_float32_on_the_cpu(tiny, flags):
     prompt = random_tokens(700)
     expected = prompt_logits(engine_for(tiny, kv_pool=flags.get("kv_pool")), prompt)

@@ -73,6 +73,7 @@ def test_another_pool_works_with_and_without_scored_pages(tiny, tmp_path, then, 
     ("settings", "words"),
     [
         ({"kv_bits": 8}, "--kv-bits was 16 and is now 8"),
+        ({"prefill_bits": 8, "weights": "balanced"}, "--prefill-bits was 16 and is now 8"),
         ({"kv_policy": "exact"}, "--kv-policy was scored"),
         ({"max_context": 600}, "--max-context is 600"),
     ],

@@ -30,11 +30,13 @@ from laguna_core.runner.runner import Runner
 from laguna_core.settings import Settings
 from laguna_core.speculate.dflash import DFlash
 from laguna_kernels.block_formats import GGML, NVFP4
+from laguna_kernels.formats import Integer
 from laguna_kernels.layout import Mlp, Routing
 from laguna_kernels.matrix import Matrix
 from laguna_kernels.triton_ops import TritonOps
 from laguna_kernels.triton_ops.tiles import Card
 
+CARDS = {86: Card(86, 82), 89: Card(89, 128), 90: Card(90, 132), 120: Card(120, 170)}
 CPU = torch.device("cpu")
 # A model, the layers that between them have all of its shapes, and flags.
 MODELS = {
@@ -121,6 +123,10 @@ def record(ops, name):
     ops.device = torch.device("meta")
 
 
+def _routing(ops, rows):
+    return Routing(*(ops.empty(8, rows, dtype=dtype) for dtype in (torch.int32, torch.float)))
+
+
 def record_blocks(ops):
     """The products of XS's shapes in each block format, in a cycle and in a prefill."""
     for format in (GGML["Q4_K"], GGML["Q5_K"], GGML["Q6_K"], NVFP4):
@@ -129,12 +135,21 @@ def record_blocks(ops):
             for stack in ((256,), ())
         )
         for rows, ops.prefill in ((16, False), (512, True)):
-            x, routing = (
-                ops.empty(rows, 2048),
-                Routing(*(ops.empty(8, rows, dtype=t) for t in (torch.int32, torch.float))),
-            )
+            x, routing = ops.empty(rows, 2048), _routing(ops, rows)
             ops.mlp(x, shared, ops.prefill)
             ops.experts(x, routing, routed, shared, ops.prefill)
+
+
+def record_rounded(ops):
+    """XS's products in a prefill with 8-bit inputs: 4-bit experts beside an 8-bit shared one."""
+
+    def mlp(format, stack):
+        weights = ops.pack_gated(*[_empty(format, stack, 512, 2048)] * 2), ops.pack(_empty(format, stack, 2048, 512))
+        return Mlp(*(replace(weight, input_group=format.group) for weight in weights))
+
+    x, shared, ops.prefill = ops.empty(512, 2048), mlp(Integer(8, 128), ()), True
+    ops.mlp(x, shared, True)
+    ops.experts(x, _routing(ops, 512), mlp(Integer(4, 128), (256,)), shared, True)
 
 
 def resources(kernel):
@@ -146,10 +161,13 @@ def resources(kernel):
 
 
 if __name__ == "__main__":
-    triton.runtime.driver.set_active(Driver(int(sys.argv[1])))
-    recorder = Recorder(Card(int(sys.argv[1])))
+    card = CARDS[int(sys.argv[1])]
+    triton.runtime.driver.set_active(Driver(card.capability))
+    recorder = Recorder(card)
     for model in sys.argv[2:]:
-        record_blocks(recorder) if model == "blocks" else record(recorder, model)
+        record(recorder, model) if model in MODELS else {"blocks": record_blocks, "rounded": record_rounded}[model](
+            recorder
+        )
     for compiled, prefill in recorder.kernels.values():
         line = {
             "kernel": compiled.name,

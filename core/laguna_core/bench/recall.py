@@ -102,6 +102,9 @@ def plan_trials(
         trials.append(Trial("8-bit KV", prepare(replace(base, kv_bits=8)), suite.kinds[:1]))
     if "precision" in groups and base.weights == "shipped":
         trials.append(Trial("balanced weights", prepare(replace(base, weights="balanced")), suite.kinds[:1]))
+    if "precision" in groups and base.weights != "compact" and base.prefill_bits == 16:
+        rounded = prepare(replace(base, weights="balanced", prefill_bits=8))
+        trials.append(Trial("balanced weights, 8-bit prefill", rounded, suite.kinds[:1]))
     return trials
 
 

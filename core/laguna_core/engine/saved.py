@@ -75,6 +75,7 @@ def _basis(setup: Setup) -> dict[str, str | int]:
         "--dtype": plan.dtype,
         "--weights": plan.weights,
         "--kv-bits": plan.kv_bits,
+        "--prefill-bits": plan.prefill_bits,
     }
 
 
@@ -85,7 +86,8 @@ def _paging(setup: Setup) -> dict[str, Any]:
 def _compare(setup: Setup, state: dict[str, Any], length: int) -> str | None:
     """Refuses a state that does not suit this engine, and gives a note for one that suits it only nearly."""
     then, now = state["paging"], _paging(setup)
-    pairs = {name: (state["basis"][name], value) for name, value in _basis(setup).items()}
+    basis = {"--prefill-bits": 16} | state["basis"]  # the first release had no other
+    pairs = {name: (basis[name], value) for name, value in _basis(setup).items()}
     if length > then["pool"] and then["policy"] != "exact":  # it has that policy's approximation in it
         pairs["--kv-policy"] = then["policy"], now["policy"]
     if changes := [f"{name} was {old} and is now {new}" for name, (old, new) in pairs.items() if old != new]:

@@ -40,7 +40,9 @@ class Builder:
         size: int,
         on_layer: Callable[[], object] = lambda: None,
         group: Group | None = None,
+        prefill_bits: int = 16,
     ) -> None:
+        self._rounds_inputs = prefill_bits == 8
         self._moe_numbers = count()
         self._group = group
         self._ops = ops
@@ -142,7 +144,7 @@ class Builder:
             for start in range(0, len(read[0].data), step):
                 some = (part.map(itemgetter(slice(start, start + step))) for part in read)
                 gate, up, down = (self._narrow(part, self._level.expert(part.format, part.inputs)) for part in some)
-                yield first + start, Mlp(self._ops.pack_gated(gate, up), self._ops.pack(down))
+                yield first + start, Mlp(*map(self._rounding, (self._ops.pack_gated(gate, up), self._ops.pack(down))))
 
     def _dense_matrix(self, matrix: Matrix) -> Matrix:
         return self._narrow(matrix, self._level.dense(matrix.inputs, matrix.format))
@@ -153,7 +155,10 @@ class Builder:
     def _join(self, pieces: Sequence[Weight]) -> Weight:
         scales = [piece.scales for piece in pieces if piece.scales is not None]
         data = self._keep([piece.data for piece in pieces])
-        return replace(pieces[0], data=data, scales=self._keep(scales) if scales else None)
+        return replace(self._rounding(pieces[0]), data=data, scales=self._keep(scales) if scales else None)
+
+    def _rounding(self, weight: Weight) -> Weight:
+        return replace(weight, input_group=weight.format.input_group(weight.inputs)) if self._rounds_inputs else weight
 
     def _keep(self, pieces: Sequence[Tensor]) -> Tensor:
         """The pieces, joined, in their place on the device."""

@@ -71,6 +71,15 @@ def requantises(shape: ModelShape, level: Level) -> bool:
     return list(_matrices(shape, level)) != stored or level.dense(shape.hidden, shape.head_format) != shape.head_format
 
 
+def rounded_share(shape: ModelShape, level: Level) -> float:
+    """Of the layers' multiplications for one token, those that `--prefill-bits 8` makes in integers."""
+    used = next((layer.experts.per_token for layer in shape.layers if layer.experts), 1)
+    costs = [
+        (m.outputs * m.inputs * min(m.copies, used), m.format.input_group(m.inputs)) for m in _matrices(shape, level)
+    ]
+    return sum(cost for cost, group in costs if group) / sum(cost for cost, _ in costs)
+
+
 def check_packable(shape: ModelShape, drafter: DrafterShape | None) -> None:
     """Refuses a weight that the GPU kernels cannot take. No level changes that, and nor does --tp."""
     for owner, body in (("model", shape), ("drafter", drafter and drafter.body)):

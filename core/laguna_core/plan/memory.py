@@ -186,7 +186,7 @@ class _Planner:
         plan = Plan(
             level, dtype, bits, policy, 0, context, chunk, FEW_STEP_ROWS, 1, 0, 0, {}, {}, ranks=self.settings.tp
         )
-        return self._with_pool(plan, pool)
+        return self._with_pool(replace(plan, prefill_bits=self.settings.prefill_bits), pool)
 
     def _with_pool(self, plan: Plan, pool: int) -> Plan:
         plan = replace(plan, kv_pool_tokens=min(pages_for(max(pool, MIN_KV_POOL)) * PAGE, plan.max_context))
@@ -202,6 +202,8 @@ class _Planner:
         queries = max(layer.heads for layer in shape.layers) * shape.head_dim
         # Attention holds a row's queries, output and carried state; staged keys and page scores do not grow with it.
         row = (4 * queries + 10 * shape.hidden) * element
+        if plan.prefill_bits == 8:  # the codes and scales of one product's inputs
+            row += max(queries, *(layer.mlp_width for layer in shape.layers)) * 9 // 8
         workspace = plan.chunk * row + 64 * MIB * element
         if plan.ranks > 1:  # a rank's own float32 sum, and those of all ranks
             workspace += plan.chunk * (plan.ranks + 1) * shape.hidden * 4

@@ -31,6 +31,7 @@ class Plan:
     problem: str | None = None
     ranks: int = 1
     experts: ExpertPlan | None = None  # when they cannot all stay on the device
+    prefill_bits: int = 16
 
     @property
     def fits(self) -> bool:
@@ -59,7 +60,8 @@ class Plan:
             context += f"; {most:.0%} of the experts on the GPU, falling to {least:.0%} as it fills"
         memory = f"{self.ranks} ranks, " if self.ranks > 1 else ""
         memory += f"{self.vram_bytes / GIB:.1f} GiB VRAM{' each' * (self.ranks > 1)}, " if self.parts else ""
-        return f"{self.weights} weights, {kv} KV, {context}; {memory}up to {self.host_bytes / GIB:.1f} GiB RAM"
+        widths = f"{self.weights} weights, {kv} KV" + ", 8-bit prefill" * (self.prefill_bits == 8)
+        return f"{widths}, {context}; {memory}up to {self.host_bytes / GIB:.1f} GiB RAM"
 
 
 def layout_of(plan: Plan, shape: ModelShape, drafter: DrafterShape | None) -> Layout:

@@ -23,7 +23,7 @@ from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
 from laguna_core.errors import ContextError, MachineError, UsageError
 from laguna_core.events import OnProgress, no_progress
-from laguna_core.plan.levels import check_packable
+from laguna_core.plan.levels import LEVELS, check_packable, rounded_share
 from laguna_core.plan.memory import Machine, Plan, plan_memory
 from laguna_core.plan.split import check_size
 from laguna_core.platform.device import (
@@ -98,6 +98,8 @@ class Setup:
         }
         if self.card is not None:
             values["card"] = self.card
+        if plan.prefill_bits == 8:
+            values["prefill_bits"] = 8
         if plan.ranks > 1:
             values["tp"] = plan.ranks
         if plan.kv_pool_tokens < plan.max_context:
@@ -252,7 +254,13 @@ def _plan(machine: Machine, shape: ModelShape, drafter: DrafterShape | None, set
     check_size(shape, drafter, settings.tp)
     if machine.vram is not None and settings.dtype != "float32":
         check_packable(shape, drafter)
-    return plan_memory(machine, shape, drafter, settings)
+    plan = plan_memory(machine, shape, drafter, settings)
+    if plan.fits and plan.prefill_bits == 8 and not rounded_share(shape, LEVELS[plan.weights]):
+        fix = "Add --weights balanced, or drop it" if rounded_share(shape, LEVELS["balanced"]) else "Drop it"
+        raise UsageError(
+            f"--prefill-bits 8 needs INT4, INT8 or Q8_0 weights, and these have none that it can use. {fix}."
+        )
+    return plan
 
 
 def _fitting(name: str, plan: Plan) -> Plan:
@@ -266,6 +274,11 @@ def _plan_notes(settings: Settings, device: torch.device, shape: ModelShape, pla
     if settings.max_context is None and plan.max_context < shape.max_positions:
         notes.append(
             f"Memory limits the context to {plan.max_context:,} of the model's {shape.max_positions:,} tokens."
+        )
+    if plan.prefill_bits == 8:
+        share = rounded_share(shape, LEVELS[plan.weights])
+        notes.append(
+            f"Prompts are read with 8-bit activations in {share:.0%} of the weight products, which is approximate."
         )
     if device.type != "cpu" and plan.dtype != "bfloat16":
         notes.append("float32 runs on the plain torch back end, which is far slower than the bfloat16 kernels.")

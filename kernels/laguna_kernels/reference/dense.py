@@ -19,6 +19,14 @@ def total(parts: Tensor) -> Tensor:
     return parts[0].float() if len(parts) == 1 else parts.sum(0, dtype=torch.float32)
 
 
+def round_inputs(x: Tensor, group: int) -> Tensor:
+    """To 255 levels in each group, in float32."""
+    values = x.float().unflatten(-1, (-1, group))
+    peak = values.abs().amax(-1, keepdim=True)
+    steps = values * torch.full_like(peak, 127).div_(peak.clamp(min=1e-30))
+    return steps.add_(0.5).floor_().mul_(peak * (1 / 127)).flatten(-2)
+
+
 class DenseOps:
     device: torch.device
     dtype: torch.dtype
@@ -45,10 +53,10 @@ class DenseOps:
     def linear(self, x: Tensor, weight: Weight, prefill: bool, precise: bool = False) -> Tensor:
         if precise:
             return functional.linear(x.float(), self._dense(weight).float())[None]
-        return functional.linear(x, self._dense(weight))[None].to(self.dtype if prefill else torch.float32)
+        return self._multiply(x, weight, prefill)[None].to(self.dtype if prefill else torch.float32)
 
     def mlp(self, x: Tensor, mlp: Mlp, prefill: bool) -> Tensor:
-        return self._swiglu(x, mlp)[None]
+        return self._swiglu(x, prefill, mlp)[None]
 
     def route(self, logits: Tensor, bias: Tensor, per_token: int, scale: float, rows: Rows) -> Routing:
         scores = total(logits).sigmoid()
@@ -61,12 +69,12 @@ class DenseOps:
     def experts(
         self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, prefill: bool, table: ExpertTable | None = None
     ) -> Tensor:
-        out = self._swiglu(x, shared).float()
+        out = self._swiglu(x, prefill, shared).float()
         for expert in routing.experts.unique().tolist():
             if expert >= 0:
                 choice, row = torch.where(routing.experts == expert)
                 weights = (routed, expert) if table is None else (self._cached(routed, table, expert), 0)
-                out[row] += self._swiglu(x[row], *weights) * routing.weights[choice, row, None]
+                out[row] += self._swiglu(x[row], prefill, *weights) * routing.weights[choice, row, None]
                 if table is not None and not prefill:
                     table.stamps[expert] = table.state[0]
                     table.uses[expert] += len(row)
@@ -81,9 +89,14 @@ class DenseOps:
             *(replace(w, data=moved(w.data), scales=None if w.scales is None else moved(w.scales)) for w in weights)
         )
 
-    def _swiglu(self, x: Tensor, mlp: Mlp, expert: int | None = None) -> Tensor:
-        gate, up = functional.linear(x, self._dense(mlp.gate_up, expert)).chunk(2, -1)
-        return functional.linear(functional.silu(gate) * up, self._dense(mlp.down, expert))
+    def _swiglu(self, x: Tensor, prefill: bool, mlp: Mlp, expert: int | None = None) -> Tensor:
+        gate, up = self._multiply(x, mlp.gate_up, prefill, expert).chunk(2, -1)
+        return self._multiply(functional.silu(gate) * up, mlp.down, prefill, expert)
+
+    def _multiply(self, x: Tensor, weight: Weight, prefill: bool, expert: int | None = None) -> Tensor:
+        if prefill and weight.input_group:
+            x = round_inputs(x, weight.input_group).to(self.dtype)
+        return functional.linear(x, self._dense(weight, expert))
 
     def _dense(self, weight: Weight, expert: int | None = None) -> Tensor:
         which = slice(weight.outputs) if expert is None else expert

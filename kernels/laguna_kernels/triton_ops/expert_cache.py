@@ -114,4 +114,4 @@ class ExpertCacheOps(Launcher):
 
     @property
     def _programs(self) -> int:
-        return 25 if self.card.native else 2  # an expert of XS is 99 or 195 steps
+        return 2 if self.card.interpreted else 25  # an expert of XS is 99 or 195 steps

@@ -16,6 +16,7 @@ from laguna_kernels.triton_ops import tiles
 from laguna_kernels.triton_ops.launch import COUNT, FIELDS, Launcher, await_inputs, cdiv
 from laguna_kernels.triton_ops.norm import load_parts
 from laguna_kernels.triton_ops.product import Tiling, finish, form, product
+from laguna_kernels.triton_ops.rounded import Rounded, round_inputs, rounded_product
 
 UNGROUPED_ROWS = 16
 
@@ -119,10 +120,23 @@ def _members(
     return pair, expert
 
 
+@triton.jit
+def _multiply(
+    x: tl.tensor, rounded: Rounded, starts: tl.tensor, real: tl.tensor, data: tl.tensor, scales: tl.tensor,
+    tile: tl.tensor, units: tl.tensor, FORM: tl.constexpr, TILE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if rounded is None:
+        total = product(x, real, data, scales, tile, 0, units, units, FORM, TILE)
+    else:
+        total = rounded_product(rounded, starts, real, data, scales, tile, units, FORM, TILE)
+    return total
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _experts(
-    x: tl.tensor, out: tl.tensor, experts: tl.tensor, shares: tl.tensor, groups: tl.tensor, weights: ExpertWeights,
-    cached: Cached, rows: int, SIZES: tl.constexpr, FORM: tl.constexpr, SHARED: tl.constexpr, SHARED_FORM: tl.constexpr,
+    x: tl.tensor, rounded: Rounded, shared_rounded: Rounded, out: tl.tensor,
+    experts: tl.tensor, shares: tl.tensor, groups: tl.tensor, weights: ExpertWeights, cached: Cached, rows: int,
+    SIZES: tl.constexpr, FORM: tl.constexpr, SHARED: tl.constexpr, SHARED_FORM: tl.constexpr,
     ALIKE: tl.constexpr, PAIRS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, job = tl.program_id(0), tl.program_id(1) - tl.cdiv(rows, TILE.rows)
@@ -135,7 +149,8 @@ def _experts(
     else:
         pair, expert = _members(experts, groups, job, rows, PAIRS, TILE.rows)
     real = pair >= 0
-    x += (pair % rows if TILE.gated else pair) * PAIRS.x_stride
+    starts = (pair % rows if TILE.gated else pair) * PAIRS.x_stride
+    x += starts
     place = tl.cast(expert, tl.int64) if cached is None else tl.load(cached.offsets + tl.maximum(expert, 0))
     data, scales = weights.data + place * SIZES.data_stride, weights.scales + place * SIZES.scale_stride
     if not TILE.gated:
@@ -146,13 +161,12 @@ def _experts(
     units = tl.where(shared, SHARED.units, SIZES.units)
     if ALIKE:  # two copies of one loop would each get their own shared memory
         data, scales = tl.where(shared, weights.shared_data, data), tl.where(shared, weights.shared_scales, scales)
-        total = product(x, real, data, scales, tile, 0, units, units, FORM, TILE)
+        total = _multiply(x, rounded, starts, real, data, scales, tile, units, FORM, TILE)
     elif shared:
-        total = product(
-            x, real, weights.shared_data, weights.shared_scales, tile, 0, SHARED.units, SHARED.units, SHARED_FORM, TILE
-        )
+        its_data, its_scales = weights.shared_data, weights.shared_scales
+        total = _multiply(x, shared_rounded, starts, real, its_data, its_scales, tile, SHARED.units, SHARED_FORM, TILE)
     else:
-        total = product(x, real, data, scales, tile, 0, SIZES.units, SIZES.units, FORM, TILE)
+        total = _multiply(x, rounded, starts, real, data, scales, tile, SIZES.units, FORM, TILE)
     if not TILE.gated:
         total *= share[None, :]
     finish(total, out + pair * PAIRS.out_stride, real, tile, PAIRS.out_stride, TILE.gated)
@@ -198,7 +212,11 @@ class ExpertOps(Launcher):
             groups = torch.full(((jobs + 1) * size,), -1, dtype=torch.int32, device=self.device)
             scan = 4096 if prefill else 512
             self.launch(_group, (count,), routing.experts, groups, choices * rows, size, scan, overlap=False)
-        hidden = self.empty(choices + 1, rows, max(routed.down.inputs, shared.down.inputs))
+        width, group = (
+            max(routed.down.inputs, shared.down.inputs),
+            max(routed.down.input_group, shared.down.input_group, 1),
+        )
+        hidden = self.empty(choices + 1, rows, cdiv(width, group) * group)  # a row starts with a group
         out = self.empty(choices + 1, rows, x.shape[1])
         if routing.partial:
             out.zero_()
@@ -210,10 +228,12 @@ class ExpertOps(Launcher):
             weights = ExpertWeights(weight.data, _scales(weight), shared_weight.data, _scales(shared_weight))
             routed_form, shared_form = form(weight), form(shared_weight)
             alike = routed_form == shared_form and weights.scales.dtype == weights.shared_scales.dtype
+            both = [each.input_group * prefill for each in (weight, shared_weight)]
+            rounded = {group: round_inputs(self, source, group) for group in set(both) if group}
             self.launch(
                 _experts, (cdiv(max(weight.outputs, shared_weight.outputs), tile.outputs), cdiv(rows, size) + jobs),
-                source, target, routing.experts, routing.weights, groups, weights, cached, rows,
-                _sizes(weight, bool(table)), routed_form, _sizes(shared_weight), shared_form, alike,
+                source, *map(rounded.get, both), target, routing.experts, routing.weights, groups, weights, cached,
+                rows, _sizes(weight, bool(table)), routed_form, _sizes(shared_weight), shared_form, alike,
                 Pairs(choices, power_of_two(choices), scan, source.shape[-1], target.shape[-1]),
                 Tiling(tile.outputs, size, tile.stages, gated, prefill, self.card.native),
                 num_warps=tile.warps, maxnreg=tile.registers, overlap=not prefill,

@@ -48,6 +48,8 @@ class Launcher:
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, overlap: bool = True, **options: Any) -> Any:
         overlap = overlap and self.card.overlaps
         options |= {"OVERLAP": overlap, "launch_pdl": overlap, "enable_fp_fusion": True}
+        if self.card.intel:  # Triton refuses an option that the card's compiler lacks
+            options = {name: value for name, value in options.items() if name not in ("launch_pdl", "maxnreg")}
         return kernel.run(*args, grid=grid, warmup=self._compile_only, **options)
 
     def precompile(self, work: Callable[[], object], on_built: Callable[[], object]) -> None:

@@ -10,13 +10,14 @@ from laguna_kernels.matrix import Matrix
 from laguna_kernels.triton_ops import packing, tiles
 from laguna_kernels.triton_ops.launch import Launcher, await_inputs, cdiv
 from laguna_kernels.triton_ops.product import Tiling, finish, form, product
+from laguna_kernels.triton_ops.rounded import Rounded, round_inputs, rounded_product
 
 ROW_TILE_GROUP = tl.constexpr(8)
 
 
 @triton.jit(do_not_specialize=["rows", "units", "count"])
 def _linear(
-    x: tl.tensor, data: tl.tensor, scales: tl.tensor, out: tl.tensor,
+    x: tl.tensor, rounded: Rounded, data: tl.tensor, scales: tl.tensor, out: tl.tensor,
     rows: int, inputs: int, outputs: int, units: int, count: int,
     FORM: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -30,7 +31,10 @@ def _linear(
         return
     row = row_tile * TILE.rows + tl.arange(0, TILE.rows)
     real = row < rows
-    total = product(x + row * inputs, real, data, scales, tile, split * count, count, units, FORM, TILE)
+    if rounded is None:
+        total = product(x + row * inputs, real, data, scales, tile, split * count, count, units, FORM, TILE)
+    else:
+        total = rounded_product(rounded, row * inputs, real, data, scales, tile, units, FORM, TILE)
     finish(total, out + (split * rows + row) * outputs, real, tile, outputs, TILE.gated)
 
 
@@ -58,9 +62,10 @@ class LinearOps(Launcher):
         grid = (row_tiles, output_tiles, tile.splits)
         if prefill:
             grid = (min(row_tiles, ROW_TILE_GROUP.value), output_tiles, cdiv(row_tiles, ROW_TILE_GROUP.value))
+        rounded = round_inputs(self, x, weight.input_group) if prefill and weight.input_group else None
         self.launch(
             _linear, grid,
-            x, weight.data, weight.scales, out, rows, weight.inputs, padded, units, units // tile.splits,
+            x, rounded, weight.data, weight.scales, out, rows, weight.inputs, padded, units, units // tile.splits,
             form(weight), Tiling(tile.outputs, tile.rows, tile.stages, gated, prefill, self.card.native),
             num_warps=tile.warps, maxnreg=tile.registers, overlap=not prefill,
         )  # fmt: skip

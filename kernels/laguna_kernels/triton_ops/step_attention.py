@@ -185,7 +185,7 @@ def _merge(
 def attend_step(ops: Launcher, queries: Queries, cache: Cache, rows: Rows) -> Tensor:
     total, heads, dim = queries.values.shape
     kv, window = cache.records.shape[-2], cache.window if isinstance(cache, WindowCache) else 0
-    tile = tiles.step_attention_tile(ops.card, window)
+    tile = tiles.step_attention_tile(ops.card, window, kv)
     partial = ops.empty(total, heads, tile.splits, dim)
     log_mass = ops.empty(total, heads, tile.splits, dtype=torch.float32)
     host = streamed(cache)

@@ -10,12 +10,18 @@ from typing import NamedTuple
 
 from laguna_kernels.layout import Weight
 
+MOST_SPLITS = 64  # of attention; the memory plan has room for their partial results
+
 
 @dataclass(frozen=True)
 class Card:
     capability: int  # 86 for sm_86; 0 for Triton's interpreter, and for Intel's cards
     multiprocessors: int = 0
     intel: bool = False
+
+    @property
+    def interpreted(self) -> bool:
+        return not (self.capability or self.intel)
 
     @property
     def native(self) -> bool:
@@ -44,7 +50,8 @@ class Tile(NamedTuple):
 
 def _row_tile(card: Card, rows: int) -> int:
     # Rows are the columns of the matrix instruction, and a column's sum does not depend on how many there are.
-    return 8 if rows <= 8 else 16 if rows <= 16 or not card.large else 32
+    # Intel's has 16 of them.
+    return 8 if rows <= 8 and not card.intel else 16 if rows <= 16 or not card.large else 32
 
 
 def _divisor(most: int, units: int) -> int:
@@ -56,32 +63,41 @@ def _registers(card: Card) -> int | None:
     return None if card.large else 168
 
 
+def _prefill_tile(card: Card) -> Tile:
+    """An Intel warp has 16 threads, so the same tile takes more of them."""
+    return Tile(128, 64, 16 if card.intel else 4, 3)
+
+
 def linear_tile(card: Card, weight: Weight, rows: int, prefill: bool, gated: bool) -> Tile:
     if prefill:
-        return Tile(128, 128, 8 if gated else 4, 3) if card.large else Tile(128, 64, 4, 3)
-    outputs, programs = (32, 660) if card.native else (128, 4)
+        if card.large and not weight.input_group:
+            return Tile(128, 128, 8 if gated else 4, 3)
+        return _prefill_tile(card)
+    outputs, programs = (128, 4) if card.interpreted else (32, 5 * card.multiprocessors)
     splits = 1 if gated else _divisor(min(programs // -(-weight.outputs // outputs), 8), weight.data.shape[-3])
     return Tile(outputs, _row_tile(card, rows), 2, 4, splits, registers=_registers(card))
 
 
 def expert_tile(card: Card, prefill: bool, gated: bool) -> Tile:
     if prefill:
-        return Tile(128, 64, 4, 3)
-    return Tile(64 if card.native else 128, 8, 2, 4 if gated else 3, registers=_registers(card))
+        return _prefill_tile(card)
+    outputs, warps = 128 if card.interpreted else 64, 4 if card.intel else 2
+    return Tile(outputs, _row_tile(card, 8), warps, 4 if gated else 3, registers=_registers(card))
 
 
-def step_attention_tile(card: Card, window: int) -> Tile:
+def step_attention_tile(card: Card, window: int, kv_heads: int) -> Tile:
     if window:  # it spans at most this many pages, so that each program takes one
         return Tile(64, 16, 4, 1, min(-(-window // 64) + 2, 16), registers=96)
-    return (
-        Tile(64, 16, 4, 5, 64, registers=128)
-        if card.large
-        else Tile(64, 16, 4, 3, 32 if card.native else 2, registers=_registers(card))
-    )
+    # As many programs as run at once, by their registers. A few more would make a second wave as long as the first.
+    at_once = (4 if card.large else 3) * card.multiprocessors
+    splits = 2 if card.interpreted else min(max(at_once // kv_heads, 1), MOST_SPLITS)
+    return Tile(64, 16, 4, 5, splits, 128) if card.large else Tile(64, 16, 4, 3, splits, _registers(card))
 
 
 def chunk_attention_tile(card: Card, window: int) -> Tile:
-    return Tile(128, 128, 8, 3) if card.large and not window else Tile(32 if card.native else 64, 64, 4, 3)
+    if card.large and not window:
+        return Tile(128, 128, 8, 3)
+    return Tile(64 if card.interpreted else 32, 64, 8 if card.intel else 4, 3)
 
 
 def scoring_tile(card: Card) -> tuple[Tile, int]:

@@ -138,12 +138,15 @@ def _runner(
 
     on_layer()
     scale = Scale(LEVELS[plan.weights], ops.dtype.itemsize, plan.ranks)
-    size = scale.target(shape) + (scale.drafter(drafter_shape) if drafter_shape else 0)
-    size -= plan.experts.count * plan.experts.row_bytes if plan.experts else 0
+    size = scale.target(shape) - (plan.experts.count * plan.experts.row_bytes if plan.experts else 0)
     identity = f"{setup.identity} {group.rank if group else 0}/{plan.ranks}" if setup.location else None
     builder = Builder(ops, scale.level, size, on_layer, group, plan.prefill_bits)
     model = builder.target(target, shape, routed=plan.experts is None)
-    dflash = DFlash.build(builder, drafter, drafter_shape) if drafter and drafter_shape else None
+    dflash = None
+    if drafter and drafter_shape:
+        narrow = replace(scale, level=LEVELS[plan.drafter_weights])
+        its_own = Builder(ops, narrow.level, narrow.drafter(drafter_shape), on_layer, group, plan.prefill_bits)
+        dflash = DFlash.build(its_own, drafter, drafter_shape)
     devices.release_cache()
     experts = model.stack.experts = ExpertCache(ops, plan.experts, identity) if plan.experts else None
     if experts is not None:

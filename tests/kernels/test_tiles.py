@@ -43,4 +43,5 @@ def test_intel_gets_portable_kernels_sixteen_columns_and_no_cuda_option(rows, mo
     ops.experts(randn(rows, 128), routing_for(rows, 4, 2), routed, shared, False)
     tilings = [each for arguments, _ in launches for each in arguments if isinstance(each, Tiling)]
     assert [(each.rows, each.native) for each in tilings] == [(16, False)] * 4
+    assert all(each.scan >= 16 for arguments, _ in launches for each in arguments if isinstance(each, experts.Pairs))
     assert not any(options.keys() & {"maxnreg", "launch_pdl"} or options["OVERLAP"] for _, options in launches)

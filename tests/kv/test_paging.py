@@ -148,9 +148,10 @@ def test_the_context_limit(tiny, drafter, limit):
 
 
 @pytest.mark.skipif(ON_GPU, reason="needs Triton's interpreter")
-def test_triton_back_end_pages_like_the_reference(tiny):
+def test_triton_back_end_pages_like_the_reference(tiny, monkeypatch):
     """The interpreter is slow, so the reference reads most of the prompt. Both lay their caches out alike."""
-    pytest.importorskip("triton")
+    tiles = pytest.importorskip("laguna_kernels.triton_ops.tiles")
+    monkeypatch.setattr(tiles, "scoring_tile", lambda card: (tiles.Tile(16, 256, 4, 3), 128))  # few programs
     prompt, outcomes = random_tokens(703), []
     reference = engine_for(tiny, kv_pool=POOL, kv_bits=8)
     kernels = engine_for(tiny, twins()[1], kv_pool=POOL, kv_bits=8)
@@ -165,3 +166,8 @@ def test_triton_back_end_pages_like_the_reference(tiny):
             (reply.token_ids, resident_pages(runner.storage, context).tolist(), reply.stats.prefilled_tokens)
         )
     assert outcomes[0] == outcomes[1] and outcomes[0][2] == 3
+
+
+def test_results_record_which_page_selection_made_them(tiny):
+    marks = [engine_for(tiny, kv_pool=POOL, kv_policy=policy).setup.fingerprint for policy in ("scored", "recent")]
+    assert [mark.get("page_selection") for mark in marks] == [2, None]

@@ -100,7 +100,13 @@ def test_a_batch_takes_only_what_it_can_use_of_a_large_card():
     assert plan_for(Machine(139 * GIB, 128 * GIB), Settings(model="xs", concurrency=32)).vram_bytes < 50 * GIB
 
 
-@pytest.mark.parametrize(("level", "size"), [("shipped", 23_660), ("balanced", 21_150), ("compact", 17_700)])
+def test_a_gpu_gets_the_same_small_drafter_at_every_level():
+    plans = [plan_for(Machine(80 * GIB, 128 * GIB), Settings(model="xs", weights=level)) for level in WEIGHT_LEVELS]
+    assert [plan.parts["drafter"] // MIB for plan in plans] == [448] * 3
+    assert plan_for(Machine(None, 512 * GIB), Settings(model="xs")).drafter_weights == "shipped"
+
+
+@pytest.mark.parametrize(("level", "size"), [("shipped", 23_226), ("balanced", 21_150), ("compact", 17_700)])
 def test_the_size_of_each_level(level, size):
     parts = plan_for(Machine(80 * GIB, 128 * GIB), Settings(model="xs", weights=level)).parts
     assert (parts["weights"] + parts["drafter"]) / MIB == pytest.approx(size, rel=0.005)

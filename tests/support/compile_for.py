@@ -103,7 +103,7 @@ def record(ops, name):
     plan = plan_memory(Machine(80 * GIB, 80 * GIB), shape, drafter, replace(settings, max_context=4096, concurrency=2))
     builder = Builder(ops, replace(LEVELS[plan.weights], host_embedding=False), 0)
     target = builder.target(Shapes(shape, CPU), shape)
-    dflash = drafter and DFlash.build(builder, Shapes(drafter, CPU), drafter)
+    dflash = drafter and DFlash.build(Builder(ops, LEVELS[plan.drafter_weights], 0), Shapes(drafter, CPU), drafter)
     ops.device = CPU
     layout = layout_of(plan, shape, drafter)
     if name.endswith("cached"):

@@ -50,7 +50,11 @@ def estimate_speed(
     step_ms = 1000 * step / bytes_per_second + layers * LAYER_FIXED_MS + fetch_ms
     if drafter is not None:
         head = scale.head(shape)  # the target's, read a second time
-        cycle += scale.drafter(drafter) + head + _window_bytes(scale, drafter.body, context)
+        cycle += (
+            Scale(LEVELS[plan.drafter_weights], scale.element).drafter(drafter)
+            + head
+            + _window_bytes(scale, drafter.body, context)
+        )
         layers += len(drafter.body.layers)
     cycle_ms = 1000 * cycle / bytes_per_second + layers * LAYER_FIXED_MS + CYCLE_EXPERT_SPREAD * fetch_ms
     speculative = 1000 * PUBLISHED_TOKENS_PER_PASS / cycle_ms if drafter else None

@@ -186,7 +186,9 @@ class _Planner:
         plan = Plan(
             level, dtype, bits, policy, 0, context, chunk, FEW_STEP_ROWS, 1, 0, 0, {}, {}, ranks=self.settings.tp
         )
-        return self._with_pool(replace(plan, prefill_bits=self.settings.prefill_bits), pool)
+        # 8 bits cost a drafter no acceptance, and on a GPU every cycle pays for its bytes.
+        drafter = "balanced" if self.on_gpu and dtype == "bfloat16" else level
+        return self._with_pool(replace(plan, prefill_bits=self.settings.prefill_bits, drafter_weights=drafter), pool)
 
     def _with_pool(self, plan: Plan, pool: int) -> Plan:
         plan = replace(plan, kv_pool_tokens=min(pages_for(max(pool, MIN_KV_POOL)) * PAGE, plan.max_context))
@@ -207,9 +209,10 @@ class _Planner:
         workspace = plan.chunk * row + 64 * MIB * element
         if plan.ranks > 1:  # a rank's own float32 sum, and those of all ranks
             workspace += plan.chunk * (plan.ranks + 1) * shape.hidden * 4
+        narrow = replace(scale, level=LEVELS[plan.drafter_weights])
         parts = {
             "weights": weights,
-            "drafter": _drafter_bytes(scale, layout.drafter) if layout.drafter else 0,
+            "drafter": _drafter_bytes(narrow, layout.drafter) if layout.drafter else 0,
             "rings": windows * layout.page_bytes,
             "pool": (plan.pages - windows) * layout.page_bytes,
             "page tables": plan.slots * layout.slot_bytes,

@@ -32,6 +32,7 @@ class Plan:
     ranks: int = 1
     experts: ExpertPlan | None = None  # when they cannot all stay on the device
     prefill_bits: int = 16
+    drafter_weights: str = "shipped"
 
     @property
     def fits(self) -> bool:

@@ -23,6 +23,7 @@ from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
 from laguna_core.errors import ContextError, MachineError, UsageError
 from laguna_core.events import OnProgress, no_progress
+from laguna_core.kv.paging.policy import SCORED_VERSION
 from laguna_core.plan.levels import LEVELS, check_packable, rounded_share
 from laguna_core.plan.memory import Machine, Plan, plan_memory
 from laguna_core.plan.split import check_size
@@ -104,6 +105,7 @@ class Setup:
             values["tp"] = plan.ranks
         if plan.kv_pool_tokens < plan.max_context:
             values |= {"kv_policy": plan.kv_policy, "prefill_chunk": plan.chunk, "lookahead": self.drafter_identity}
+            values |= {"page_selection": SCORED_VERSION} if plan.kv_policy == "scored" else {}
         return values
 
     def check_prompt(self, token_ids: Sequence[int]) -> None:

@@ -81,7 +81,7 @@ def _attend_chunk(
     DIM: tl.constexpr = HEADS.dim
     ROWS: tl.constexpr = TILE.rows
     KEYS: tl.constexpr = TILE.outputs
-    queries, gates, staged, out, totals, state = buffers
+    queries, gates, staged, out = buffers.queries, buffers.gates, buffers.staged, buffers.out
     await_inputs(OVERLAP)
     tile, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)  # the longest rows first
     tiles = tl.cdiv(tl.load(table + tl.arange(0, MAX_CHUNKS) * FIELDS + COUNT) * GROUP, ROWS)
@@ -99,8 +99,11 @@ def _attend_chunk(
     total = tl.zeros((ROWS, DIM), tl.float32)
     if buffers.totals is not None:
         carried = pair < rows * GROUP * resumes
-        peak, mass = tl.load(state + vector * 2, carried, NO_KEY_YET), tl.load(state + vector * 2 + 1, carried, 0.0)
-        total = tl.load(totals + vector[:, None] * DIM + dim, carried[:, None], 0.0)
+        peak, mass = (
+            tl.load(buffers.state + vector * 2, carried, NO_KEY_YET),
+            tl.load(buffers.state + vector * 2 + 1, carried, 0.0),
+        )
+        total = tl.load(buffers.totals + vector[:, None] * DIM + dim, carried[:, None], 0.0)
 
     keys = staged + (head * 2 * length + tl.load(entry + OFFSET)) * DIM
     values = keys + length * DIM
@@ -119,9 +122,9 @@ def _attend_chunk(
 
     if buffers.totals is not None:  # noqa: SIM102 (the outer test is resolved at compile time)
         if pauses != 0:
-            tl.store(state + vector * 2, peak, real)
-            tl.store(state + vector * 2 + 1, mass, real)
-            tl.store(totals + vector[:, None] * DIM + dim, total, real[:, None])
+            tl.store(buffers.state + vector * 2, peak, real)
+            tl.store(buffers.state + vector * 2 + 1, mass, real)
+            tl.store(buffers.totals + vector[:, None] * DIM + dim, total, real[:, None])
             return
     gated = total * (tl.load(gates + vector, real, 0.0) / tl.maximum(mass, 1e-30))[:, None]
     tl.store(out + vector[:, None] * DIM + dim, gated.to(out.dtype.element_ty), real[:, None])

@@ -170,7 +170,7 @@ def _experts(
     if not TILE.gated:
         total *= share[None, :]
     finish(total, out + pair * PAIRS.out_stride, real, tile, PAIRS.out_stride, TILE.gated)
-    if cached is not None and not TILE.gated and not TILE.prefill:  # noqa: SIM102 (resolved at compile time)
+    if cached is not None and not (TILE.gated or TILE.prefill):  # noqa: SIM102 (resolved at compile time)
         if (tile == 0) & (job >= 0):
             tl.store(cached.stamps + expert, tl.load(cached.clock))
             tl.atomic_add(cached.uses + expert, tl.sum(real.to(tl.int32)), sem="relaxed")
@@ -204,8 +204,8 @@ class ExpertOps(Launcher):
     ) -> Tensor:
         cached = Cached(table.offsets, table.stamps, table.uses, table.state) if table else None
         choices, rows = routing.experts.shape
-        jobs, groups, scan = choices * rows, None, max(power_of_two(rows), 8)
         size = tiles.expert_tile(self.card, prefill, gated=True).rows
+        jobs, groups, scan = choices * rows, None, max(power_of_two(rows), size)
         if prefill or rows > UNGROUPED_ROWS:
             count = len(table.offsets if table else routed.down.data)
             jobs = min(jobs, jobs // size + count)

@@ -15,6 +15,7 @@ from laguna_core.kv.storage import Storage
 from laguna_core.platform.group import Group
 from laguna_kernels.layout import QUERY_HISTORY
 
+SCORED_VERSION = 2  # results record it; it goes up when the same tokens would keep other pages
 NEWEST_PAGES = 1  # sealed pages that always stay, beside the open one
 HABIT = 0.4  # the part of a head's mean log attention to a page that is discounted
 BACKERS = 3  # heads whose shares make a page's vote

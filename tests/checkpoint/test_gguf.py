@@ -1,5 +1,6 @@
 """GGUF models give the logits of the same weights in safetensors, and damaged ones are refused by name."""
 
+import inspect
 import json
 import math
 import os
@@ -12,6 +13,7 @@ import torch
 from safetensors.numpy import save_file
 
 from laguna_cli.doctor.files import check_files
+from laguna_core.checkpoint import gguf_header
 from laguna_core.checkpoint.describe import model_config
 from laguna_core.checkpoint.download import identity, locate
 from laguna_core.checkpoint.local import read_codec, read_shape, text_files
@@ -238,6 +240,25 @@ def test_damaged_files_are_refused(tmp_path):
         path.write_bytes(content)
         with pytest.raises(ModelError, match=words):
             read_shape(path)
+
+
+def test_the_gguf_package_reads_through_the_private_method_that_is_overridden(tmp_path, monkeypatch):
+    """A release that changes `_get`, or goes round it, would lose the checks for truncation and for endless arrays."""
+    assert list(inspect.signature(gguf.GGUFReader._get).parameters)[1:] == [
+        "offset",
+        "dtype",
+        "count",
+        "override_order",
+    ]
+    path = write_gguf(tmp_path / "a.gguf")
+    theirs, ours = gguf.GGUFReader(path), gguf_header.read_header(path)
+    assert ours.fields == {key: field.contents() for key, field in theirs.fields.items()}
+    assert [(each.offset, each.size) for each in ours.tensors.values()] == [
+        (each.data_offset, each.n_bytes) for each in theirs.tensors
+    ]
+    monkeypatch.setattr(gguf_header, "_MOST_VALUES", 3 * LAGUNA.vocab)  # each token's length, text and type
+    with pytest.raises(ModelError, match="an array does not end"):
+        gguf_header.read_header(write_gguf(tmp_path / "b.gguf"))
 
 
 def test_experts_of_two_types_leave_the_device_and_change_nothing(tmp_path):

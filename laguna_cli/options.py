@@ -137,8 +137,8 @@ _MODEL_FLAGS = (
         shell_complete=complete_model,
         default="auto",
         metavar="MODEL",
-        help="auto, xs, xs-bf16, s, smol, smol-135m, a folder, a GGUF file or OWNER/REPO[@REV][:BUILD]. "
-        "The default, auto, is xs on a GPU that can hold it and smol anywhere else.",
+        help="auto, xs, xs-bf16, s, xs-nvfp4, s-nvfp4, smol, smol-135m, a folder, a GGUF file or "
+        "OWNER/REPO[@REV][:BUILD]. The default, auto, is xs on a GPU that can hold it and smol anywhere else.",
     ),
     click.option(
         "--drafter",

@@ -17,9 +17,9 @@ from laguna_core.settings import Settings
 def command(name: str | None, settings: Settings) -> None:
     """Download MODEL and its drafter, so that later runs need no network.
 
-    MODEL is xs, xs-bf16, s, smol, smol-135m or OWNER/REPO[@REV], with :Q4_K_M or the like for a GGUF build. The
-    default is the one that chat would use on this machine with the same flags. A named model is fetched even if it
-    cannot run here, after a warning. An interrupted download continues where it stopped.
+    MODEL is xs, xs-bf16, s, xs-nvfp4, s-nvfp4, smol, smol-135m or OWNER/REPO[@REV], with :Q4_K_M or the like for a
+    GGUF build. The default is the one that chat would use on this machine with the same flags. A named model is
+    fetched even if it cannot run here, after a warning. An interrupted download continues where it stopped.
 
     Files go to the Hugging Face cache; set HF_HUB_CACHE to move it, and HF_TOKEN for a repository that needs a login.
     """

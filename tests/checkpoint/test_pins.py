@@ -16,7 +16,7 @@ from laguna_kernels.formats import PLAIN
 
 
 def unquantised(shape):
-    layers = [replace(x, experts=x.experts and replace(x.experts, format=PLAIN)) for x in shape.layers]
+    layers = [replace(x, experts=x.experts and replace(x.experts, format=PLAIN), formats=()) for x in shape.layers]
     return replace(shape, layers=tuple(layers))
 
 
@@ -29,6 +29,13 @@ def test_table_gives_the_published_bytes(name, count, size):
     assert (len(table), payload_bytes(table), PINS[name].size) == (count, size, size)
 
 
+@pytest.mark.parametrize(("name", "gigabytes"), [("xs-nvfp4", 21.6), ("s-nvfp4", 99.7)])
+def test_nvfp4_tables_give_the_published_sizes(name, gigabytes):
+    """With the other's choice for its shared experts, XS would take 21.7 GB and S 99.2."""
+    size = payload_bytes(model_tensors(PINS[name].shape))
+    assert (size, round(size / 1e9, 1)) == (PINS[name].size, gigabytes)
+
+
 def test_drafter_tables_give_the_published_sizes():
     xs, s = (drafter_tensors(PINS[name].drafter_shape) for name in ("xs", "s"))
     assert (len(xs), round(payload_bytes(xs) / 1e6), round(payload_bytes(s) / 1e7)) == (58, 924, 223)
@@ -38,9 +45,11 @@ def test_pins_equal_the_published_configs(shared):
     xs = read_model(shared / "reference/xs-2.1-int4")
     assert payload_bytes(model_tensors(xs)) == 23_889_444_000
     assert xs == PINS["xs"].shape
-    assert unquantised(xs) == PINS["xs-bf16"].shape
+    assert unquantised(xs) == PINS["xs-bf16"].shape == unquantised(PINS["xs-nvfp4"].shape)
     assert read_drafter(shared / "reference/xs-2.1-dflash", xs) == PINS["xs"].drafter_shape
-    later = json.loads((shared / "reference/s-2.1/config.json").read_text()) | {"max_position_embeddings": 262_144}
+    later = json.loads((shared / "reference/s-2.1/config.json").read_text())
+    assert parse_model(later) == unquantised(PINS["s-nvfp4"].shape)
+    later["max_position_embeddings"] = 262_144
     later["rope_parameters"]["full_attention"] |= {"factor": 32.0, "attention_factor": None}
     assert parse_model(later) == unquantised(PINS["s"].shape)
 

@@ -83,3 +83,8 @@ def test_routing_of_xs_is_near_uniform():
     chosen = (scores + source.tensor("model.layers.1.mlp.experts.e_score_correction_bias")).topk(8).indices
     touched = [len(rows.unique()) for rows in chosen.split(8)]
     assert 56 < sum(touched) / len(touched) < 59  # 57.4 when uniform
+
+
+def test_a_format_that_cannot_be_written_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="integer experts"):
+        write_checkpoint(tmp_path, PINS["s-nvfp4"].shape, "cpu")

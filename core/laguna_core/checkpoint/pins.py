@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from laguna_core.checkpoint.shapes import DrafterShape, Experts, LayerShape, ModelShape, Rope, Yarn
-from laguna_kernels.formats import Integer
+from laguna_kernels.block_formats import NVFP4
+from laguna_kernels.formats import PLAIN, Integer
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,12 @@ def _laguna(count: int, hidden: int, sliding_heads: int, yarn: Yarn, experts: Ca
     return ModelShape(100_352, hidden, 8, 128, (full, *layers), 1e-6, positions, gated=True, tied=False)
 
 
+def _with_nvfp4_shared_experts(shape: ModelShape) -> ModelShape:
+    formats = tuple((f"mlp.shared_expert.{name}_proj", NVFP4) for name in ("gate", "up", "down"))
+    layers = tuple(replace(layer, formats=formats) if layer.experts else layer for layer in shape.layers)
+    return replace(shape, layers=layers)
+
+
 def _dflash(target: ModelShape, heads: int, taps: tuple[int, ...]) -> DrafterShape:
     layer = LayerShape(heads, 512, Rope(500_000.0, 128), 4 * target.hidden)
     return DrafterShape(replace(target, layers=(layer,) * len(taps)), taps, block=16, mask_token=12)
@@ -44,11 +51,17 @@ def _smol(count: int, heads: int, mlp_width: int) -> ModelShape:
 
 _INT4, _INT8 = Integer(4, 128), Integer(8, 128)
 _XS_YARN = Yarn(32.0, 8192, 64.0, 1.0, 1.3465735902799727)
-_S_YARN = replace(_XS_YARN, beta_fast=32.0)  # later releases have factor 128
+_S_YARN = replace(_XS_YARN, beta_fast=32.0)
+_LATER_S_YARN = replace(_S_YARN, factor=128.0, attention_factor=1.4852030263919618)
 _XS = _laguna(40, 2048, 64, _XS_YARN, lambda layer: Experts(256, 8, 512, 512, 2.5, _INT4 if layer <= 30 else _INT8))
 _XS_BF16 = _laguna(40, 2048, 64, _XS_YARN, lambda layer: Experts(256, 8, 512, 512, 2.5))
 _S = _laguna(48, 3072, 72, _S_YARN, lambda layer: Experts(256, 10, 1024, 1024, 2.5, Integer(4, 32)))
+_XS_NVFP4 = _laguna(40, 2048, 64, _XS_YARN, lambda layer: Experts(256, 8, 512, 512, 2.5, NVFP4))
+_S_NVFP4 = _laguna(
+    48, 3072, 72, _LATER_S_YARN, lambda layer: Experts(256, 10, 1024, 1024, 2.5, NVFP4 if layer < 40 else PLAIN)
+)
 _XS_DFLASH = _dflash(_XS, 64, (1, 13, 25, 33, 39))
+_S_TAPS = (1, 10, 19, 29, 38, 47)
 
 PINS: dict[str, Pin] = {
     "xs": Pin(
@@ -69,8 +82,22 @@ PINS: dict[str, Pin] = {
         Repo("poolside/Laguna-S-2.1-INT4", "4bbfc285f2f8b3b6b526274c133b7b17aae6c8cb"),
         Repo("poolside/Laguna-S-2.1-DFlash-INT4", "5e07c246915c86dc6920fead03d019989224f2ba"),
         _S,
-        _dflash(_S, 72, (1, 10, 19, 29, 38, 47)),
+        _dflash(_S, 72, _S_TAPS),
         71_898_444_992,
+    ),
+    "xs-nvfp4": Pin(
+        Repo("poolside/Laguna-XS-2.1-NVFP4", "d32afde8b09af1539b49ff96ff5551c674485f8e"),
+        None,  # poolside/Laguna-XS-2.1-DFlash-NVFP4, of which no revision is known
+        _with_nvfp4_shared_experts(_XS_NVFP4),
+        None,
+        21_561_528_948,
+    ),
+    "s-nvfp4": Pin(
+        Repo("poolside/Laguna-S-2.1-NVFP4", "826aacdf6d8b2699d4e367def6f17c83b06044c2"),
+        Repo("poolside/Laguna-S-2.1-DFlash-NVFP4", "b3b5921a900b9e0a1e27e50bdaeb480692a6d19b"),
+        _S_NVFP4,
+        _dflash(_S_NVFP4, 72, _S_TAPS),
+        99_681_634_496,
     ),
     "smol": Pin(
         Repo("HuggingFaceTB/SmolLM2-360M-Instruct", "a10cc1512eabd3dde888204e902eca88bddb4951"),

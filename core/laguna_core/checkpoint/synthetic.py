@@ -21,6 +21,7 @@ from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
 from laguna_core.checkpoint.shards import DTYPES
 from laguna_core.checkpoint.tensors import Spec
 from laguna_core.text.synthetic import write_text_files
+from laguna_kernels.block_formats import GGML, NVFP4
 from laguna_kernels.formats import PLAIN
 from laguna_kernels.matrix import Matrix, concatenate
 
@@ -96,6 +97,9 @@ class _Piece:
 
 def write_checkpoint(folder: Path, shape: ModelShape, device: torch.device | str, shard_bytes: int = 5 * 10**9) -> None:
     """Writes what `RandomSource(shape, device)` gives, with config, index, tokenizer and template."""
+    routed = {layer.experts.format for layer in shape.layers if layer.experts}
+    if routed & {NVFP4, *GGML.values()} or any(layer.formats for layer in shape.layers):
+        raise ValueError("Only plain weights and integer experts can be written. RandomSource gives any format.")
     pieces = _pieces(shape)
     sizes = [tensors.payload_bytes(piece.table) for piece in pieces]
     total, done = sum(sizes), 0

@@ -14,22 +14,9 @@ from laguna_core.engine import Engine
 from laguna_core.errors import MachineError
 from laguna_core.platform.device import best_seconds
 from laguna_kernels.layout import COUNT, PAGE, SHIFT, START, Cache, Mlp, Queries, Rows, Weight, WindowCache
+from laguna_kernels.ops import Ops
 
-OPS: tuple[str, ...] = (
-    "embed",
-    "add_norm",
-    "linear",
-    "mlp",
-    "route",
-    "experts",
-    "angles",
-    "storage",
-    "attend",
-    "sample",
-    "propose",
-)
-OPS += ("begin_cycle", "end_cycle", "page_mass", "top_shares", "move_pages", "sketch_pages")
-OPS += ("fetch_experts", "move_experts")
+OPS = tuple(name for name in vars(Ops) if not name.startswith(("_", "pack")))
 HOST_GAP = 20  # microseconds; a longer pause between kernels is the host's, and the profiler inflates it
 
 
@@ -143,10 +130,11 @@ def _attention_cost(queries: Queries, cache: Cache, rows: Rows) -> tuple[int, in
 def _cost(name: str, arguments: tuple[Any, ...]) -> tuple[str, int, int]:
     """A label, the bytes that must be moved, and the floating-point operations."""
     first = arguments[0]
-    if name == "linear":
-        weight = arguments[1]
-        label = f"linear {weight.inputs} to {weight.outputs}, {weight.format}"
-        return label, _weight_bytes(weight), 2 * len(first) * weight.inputs * weight.outputs
+    if name in ("linear", "project"):
+        weights = arguments[1] if name == "project" else [arguments[1]]
+        outputs, formats = sum(each.outputs for each in weights), " and ".join(sorted({str(w.format) for w in weights}))
+        label = f"linear {first.shape[1]} to {outputs}, {formats}"
+        return label, sum(map(_weight_bytes, weights)), 2 * first.numel() * outputs
     if name == "mlp":
         return "dense MLP", *_mlp_cost(arguments[1], 1, len(first))
     if name == "experts":
@@ -163,4 +151,4 @@ def _cost(name: str, arguments: tuple[Any, ...]) -> tuple[str, int, int]:
         return name, size, 2 * first.numel() * len(entries) * PAGE
     if name == "add_norm":
         return name, first.nbytes * 2 + (0 if arguments[1] is None else arguments[1].nbytes), 0
-    return name, first.nbytes if name in ("storage", "route", "sample", "propose", "top_shares") else 0, 0
+    return name, first.nbytes if name in ("store", "route", "sample", "propose", "top_shares") else 0, 0

@@ -5,6 +5,7 @@ order. The residual is float32, and other activations have the back end's `dtype
 undefined, and no real row depends on it.
 """
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -51,6 +52,10 @@ class Ops(Protocol):
 
     def linear(self, x: Tensor, weight: Weight, prefill: bool, precise: bool = False) -> Tensor:
         """x @ weight.T as parts. They are float32 unless `prefill` and not `precise`."""
+        ...
+
+    def project(self, x: Tensor, weights: Sequence[Weight], prefill: bool) -> Tensor:
+        """`linear` of weights that may differ in format, with their outputs side by side."""
         ...
 
     def mlp(self, x: Tensor, mlp: Mlp, prefill: bool) -> Tensor:

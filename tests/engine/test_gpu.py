@@ -13,6 +13,7 @@ from laguna_core.kv.prefix_cache import Match
 from laguna_core.load import load, prepare_synthetic
 from laguna_core.plan.memory import GIB, Machine, plan_memory
 from laguna_core.settings import Settings
+from tests.support.builds import BUILDS, pin_of
 from tests.support.engines import (
     engine_for,
     prompt_logits,
@@ -74,6 +75,14 @@ def check_widths(engine, length, tokens, cases, **sampling):
 def test_full_size_xs_is_bit_identical_at_every_width(length, sampling):
     cases = [(width, graphs) for width in (0, 3, 7, 15) for graphs in (True, False)]
     check_widths(xs(), length, 512, cases[1:], **sampling)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_gguf_and_nvfp4_are_bit_identical_at_every_width_and_with_experts_on_the_host(build):
+    with patch.dict(PINS, xs=pin_of(build)):
+        whole = check_widths(xs(6, weights="shipped"), 1024, 100, [(3, False), (7, True), (15, True)], **SAMPLED)
+        cached = check_widths(xs(6, 32, weights="shipped"), 1024, 100, [(7, True)], **SAMPLED)
+    assert torch.equal(cached[1], whole[1]) and cached[0].stats.expert_misses
 
 
 @pytest.mark.parametrize(("policy", "bits"), [("scored", 8), ("scored", 16), ("recent", 8)])

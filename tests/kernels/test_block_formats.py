@@ -8,7 +8,7 @@ from laguna_kernels.block_formats import GGML, NVFP4
 from laguna_kernels.layout import Mlp
 from laguna_kernels.matrix import Matrix
 from tests.kernels.test_products import routing_for
-from tests.support.backends import DEVICE, DTYPE, assert_near, randn
+from tests.support.backends import DEVICE, DTYPE, ON_GPU, assert_near, randn
 from tests.support.nvfp4 import compress, decompress
 
 FLOAT16_AT = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "Q8_0": (0,)}
@@ -56,6 +56,18 @@ def test_linear(ops, name, prefill):
         weight = each.pack(matrix)
         assert_near(each.linear(x, weight, prefill).float().sum(0), x.float() @ values.T)
     assert weight.data.nbytes + weight.scales.nbytes == matrix.format.size(values.numel(), DTYPE.itemsize)
+
+
+@pytest.mark.parametrize("prefill", [False, True])
+def test_types_side_by_side_whatever_rows_are_beside_them(ops, prefill):
+    (keys, first), (values, second), gates = drawn("Q4_K", 160, 512), drawn("Q6_K", 32, 512), randn(6, 512) / 20
+    x, whole = randn(10, 512), torch.cat((first, second, gates))
+    for each in ops:
+        weights = [each.pack(matrix) for matrix in (keys, values, Matrix(gates))]
+        parts = each.project(x, weights, prefill)
+        for columns in (slice(160), slice(160, 192), slice(192, None)):
+            assert_near(parts.float().sum(0)[:, columns], x.float() @ whole[columns].T)
+    assert each.project(x[9:], weights, prefill).equal(parts[:, 9:]) or not ON_GPU  # numpy's sums vary with the rows
 
 
 @pytest.mark.parametrize(("up", "down"), [("Q4_K", "Q6_K"), ("Q5_K", "Q8_0"), ("NVFP4", "NVFP4")])

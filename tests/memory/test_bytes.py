@@ -14,6 +14,7 @@ from laguna_core.plan.memory import GIB, Machine, layout_of, plan_memory
 from laguna_core.settings import Settings
 from laguna_core.speculate.dflash import DFlash
 from laguna_kernels.reference import ReferenceOps
+from tests.support.builds import pin_of
 
 CPU, XS = torch.device("cpu"), PINS["xs"]
 
@@ -62,3 +63,9 @@ def test_weights_as_the_triton_back_end_packs_them(level):
     del target, kept
     drafter = DFlash.build(builder, RandomSource(drafter_shape, CPU), drafter_shape)
     assert size([drafter, drafter.stack.layers, drafter.stack.norm]) == scale.drafter(drafter_shape)
+
+
+@pytest.mark.parametrize(("build", "published"), [("Q4_K_M", 20_274_300_032), ("NVFP4", 21.6e9)])
+def test_other_builds_take_about_their_files_size(build, published):
+    """The card has wider scales for K-quants and the embedding in bf16."""
+    assert 1 <= Scale(LEVELS["shipped"], 2).target(pin_of(build).shape) / published < 1.04

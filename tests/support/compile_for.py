@@ -138,6 +138,9 @@ def record_blocks(ops):
             x, routing = ops.empty(rows, 2048), _routing(ops, rows)
             ops.mlp(x, shared, ops.prefill)
             ops.experts(x, routing, routed, shared, ops.prefill)
+    mixed = (("Q4_K", 1024), ("Q6_K", 1024), ("Q4_K", 8256))  # a Q4_K_M file's keys, values, and queries with gates
+    weights, ops.prefill = [ops.pack(_empty(GGML[name], (), outputs, 2048)) for name, outputs in mixed], False
+    ops.project(ops.empty(16, 2048), weights, False)
 
 
 def record_rounded(ops):

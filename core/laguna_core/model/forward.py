@@ -69,7 +69,9 @@ class Stack:
         x = ops.add_norm(residual, None, self.layers[0].input_norm, eps)
         next_norms = [*(layer.input_norm for layer in self.layers[1:]), self.norm]
         for index, (layer, cache, next_norm) in enumerate(zip(self.layers, caches, next_norms, strict=False)):
-            queries = ops.store(self._project(layer, x, rows), layer.heads, angles[layer.rope], cache, rows)
+            x = ops.project(x, layer.projections, rows.prefill)
+            queries = ops.store(x, layer.heads, angles[layer.rope], cache, rows)
+            del x
             if on_queries is not None:
                 on_queries(index, queries.values)
             x = ops.attend(queries, cache, rows)
@@ -81,16 +83,6 @@ class Stack:
             if on_output is not None:
                 on_output(index, residual)
         return x
-
-    def _project(self, layer: Layer, x: Tensor, rows: Rows) -> Tensor:
-        pieces = [self.ops.linear(x, weight, rows.prefill) for weight in layer.projections]
-        if len(pieces) == 1:
-            return pieces[0]
-        sizes = [piece.shape[2] for piece in pieces]  # a piece with fewer terms is padded with zeros, which is exact
-        parts = pieces[0].new_zeros(max(map(len, pieces)), len(x), sum(sizes))
-        for place, piece in zip(parts.split(sizes, 2), pieces, strict=True):
-            place[: len(piece)] = piece
-        return parts
 
     def _feed_forward(self, layer: Layer, x: Tensor, rows: Rows) -> Tensor:
         ops, moe = self.ops, layer.moe

@@ -1,5 +1,6 @@
 """Norms, matrix products and experts in plain torch."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -54,6 +55,9 @@ class DenseOps:
         if precise:
             return functional.linear(x.float(), self._dense(weight).float())[None]
         return self._multiply(x, weight, prefill)[None].to(self.dtype if prefill else torch.float32)
+
+    def project(self, x: Tensor, weights: Sequence[Weight], prefill: bool) -> Tensor:
+        return torch.cat([self.linear(x, weight, prefill) for weight in weights], 2)
 
     def mlp(self, x: Tensor, mlp: Mlp, prefill: bool) -> Tensor:
         return self._swiglu(x, prefill, mlp)[None]

@@ -15,7 +15,7 @@ from laguna_kernels.layout import OFFSET_UNIT, ExpertTable, Mlp, Routing, Rows, 
 from laguna_kernels.triton_ops import tiles
 from laguna_kernels.triton_ops.launch import COUNT, FIELDS, Launcher, await_inputs, cdiv
 from laguna_kernels.triton_ops.norm import load_parts
-from laguna_kernels.triton_ops.product import Tiling, finish, form, product
+from laguna_kernels.triton_ops.product import Tiling, finish, form, product, scales_of
 from laguna_kernels.triton_ops.rounded import Rounded, round_inputs, rounded_product
 
 UNGROUPED_ROWS = 16
@@ -177,13 +177,8 @@ def _experts(
 
 
 def _sizes(weight: Weight, cached: bool = False) -> Sizes:
-    strides = (OFFSET_UNIT // each.itemsize if cached else each.stride(0) for each in (weight.data, _scales(weight)))
+    strides = (OFFSET_UNIT // each.itemsize if cached else each.stride(0) for each in (weight.data, scales_of(weight)))
     return Sizes(weight.outputs, weight.data.shape[-3], *strides)
-
-
-def _scales(weight: Weight) -> Tensor:
-    """An unquantised weight has none, and the kernel reads none."""
-    return weight.data if weight.scales is None else weight.scales
 
 
 class ExpertOps(Launcher):
@@ -225,7 +220,7 @@ class ExpertOps(Launcher):
             (hidden, out, routed.down, shared.down, False),
         ):
             tile = tiles.expert_tile(self.card, prefill, gated)
-            weights = ExpertWeights(weight.data, _scales(weight), shared_weight.data, _scales(shared_weight))
+            weights = ExpertWeights(weight.data, scales_of(weight), shared_weight.data, scales_of(shared_weight))
             routed_form, shared_form = form(weight), form(shared_weight)
             alike = routed_form == shared_form and weights.scales.dtype == weights.shared_scales.dtype
             both = [each.input_group * prefill for each in (weight, shared_weight)]

@@ -1,5 +1,9 @@
 """Dense matrix products."""
 
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -9,7 +13,7 @@ from laguna_kernels.layout import Mlp, Weight
 from laguna_kernels.matrix import Matrix
 from laguna_kernels.triton_ops import packing, tiles
 from laguna_kernels.triton_ops.launch import Launcher, await_inputs, cdiv
-from laguna_kernels.triton_ops.product import Tiling, finish, form, product
+from laguna_kernels.triton_ops.product import Tiling, finish, form, product, scales_of
 from laguna_kernels.triton_ops.rounded import Rounded, round_inputs, rounded_product
 
 ROW_TILE_GROUP = tl.constexpr(8)
@@ -38,6 +42,37 @@ def _linear(
     finish(total, out + (split * rows + row) * outputs, real, tile, outputs, TILE.gated)
 
 
+class Piece(NamedTuple):
+    """One weight among several: its tiles of the grid, and its columns of the result."""
+
+    first_tile: int
+    end_tile: int
+    first_output: int
+    outputs: int
+    units: int
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _side_by_side(
+    x: tl.tensor, data: tl.tuple, scales: tl.tuple, out: tl.tensor, rows: int, inputs: int, stride: int,
+    PIECES: tl.tuple, FORMS: tl.tuple, SPLITS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, split = tl.program_id(1), tl.program_id(2)
+    row = tl.program_id(0) * TILE.rows + tl.arange(0, TILE.rows)
+    x, out, real = x + row * inputs, out + (split * rows + row) * stride, row < rows
+    await_inputs(OVERLAP)
+    for at in tl.static_range(len(data)):
+        if (tile >= PIECES[at].first_tile) & (tile < PIECES[at].end_tile):
+            own, count = tile - PIECES[at].first_tile, PIECES[at].units // SPLITS
+            total = product(x, real, data[at], scales[at], own, split * count, count, PIECES[at].units, FORMS[at], TILE)
+            finish(total, out + PIECES[at].first_output, real, own, PIECES[at].outputs, False)
+
+
+def _constants(values: Iterable[object]) -> tuple[object, ...]:
+    """Within one compile-time tuple, Triton 3.6 would forget their field names."""
+    return tuple(map(tl.constexpr, values))
+
+
 class LinearOps(Launcher):
     def pack(self, matrix: Matrix) -> Weight:
         return packing.pack(matrix.map(lambda tensor: tensor.to(self.device)), self.dtype)
@@ -48,6 +83,28 @@ class LinearOps(Launcher):
 
     def linear(self, x: Tensor, weight: Weight, prefill: bool, precise: bool = False) -> Tensor:
         return self._multiply(x, weight, prefill, self.dtype if prefill and not precise else torch.float32, gated=False)
+
+    def project(self, x: Tensor, weights: Sequence[Weight], prefill: bool) -> Tensor:
+        if len(weights) == 1:
+            return self.linear(x, weights[0], prefill)
+        if prefill:
+            return torch.cat([self.linear(x, weight, prefill) for weight in weights], 2)
+        rows, outputs = len(x), sum(weight.outputs for weight in weights)
+        each = [tiles.linear_tile(self.card, weight.first(outputs), rows, False, False) for weight in weights]
+        tile, pieces, first, column = min(each, key=attrgetter("splits")), [], 0, 0
+        for weight in weights:
+            end = first + cdiv(weight.outputs, tile.outputs)
+            pieces.append(Piece(first, end, column, weight.outputs, weight.data.shape[-3]))
+            first, column = end, column + weight.outputs
+        out = self.empty(tile.splits, rows, cdiv(outputs, 16) * 16, dtype=torch.float32)
+        self.launch(
+            _side_by_side, (cdiv(rows, tile.rows), first, tile.splits),
+            x, tuple(weight.data for weight in weights), tuple(map(scales_of, weights)), out, rows, x.shape[1],
+            out.shape[2], _constants(pieces), _constants(map(form, weights)), tile.splits,
+            Tiling(tile.outputs, tile.rows, tile.stages, False, False, self.card.native),
+            num_warps=tile.warps, maxnreg=255,  # with fewer, three loops spill
+        )  # fmt: skip
+        return out[..., :outputs]
 
     def mlp(self, x: Tensor, mlp: Mlp, prefill: bool) -> Tensor:
         return self.linear(self._multiply(x, mlp.gate_up, prefill, self.dtype, gated=True)[0], mlp.down, prefill)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from laguna_kernels import formats
 from laguna_kernels.layout import Weight
@@ -35,6 +36,11 @@ class Tiling(NamedTuple):
 
 def form(weight: Weight) -> Form:
     return Form(weight.format.kernel, weight.format.bits, weight.format.group, weight.data.shape[-1])
+
+
+def scales_of(weight: Weight) -> Tensor:
+    """An unquantised weight has none, and the kernel reads none."""
+    return weight.data if weight.scales is None else weight.scales
 
 
 @triton.jit

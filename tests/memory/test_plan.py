@@ -13,6 +13,7 @@ from laguna_core.plan import setup
 from laguna_core.plan.memory import GIB, MIB, Machine, layout_of, plan_memory
 from laguna_core.platform.device import usable_ram, usable_vram
 from laguna_core.settings import KV_POLICIES, WEIGHT_LEVELS, Settings
+from tests.support.builds import pin_of
 
 SEEDED = settings(max_examples=60, derandomize=True, deadline=None)
 CARDS = st.none() | st.integers(1024, 30_000).map(lambda size: size * MIB) | st.integers(24, 141).map(GIB.__mul__)
@@ -98,6 +99,12 @@ def test_a_short_context_keeps_every_expert_on_24_gib_and_a_desktop_costs_a_few(
 
 def test_a_batch_takes_only_what_it_can_use_of_a_large_card():
     assert plan_for(Machine(139 * GIB, 128 * GIB), Settings(model="xs", concurrency=32)).vram_bytes < 50 * GIB
+
+
+def test_a_plan_names_a_level_only_if_it_changes_weights():
+    shapes = pin_of("Q4_K_M").shape, PINS["xs"].shape
+    named = [plan_memory(RTX_3090, shape, None, Settings()).summary().partition(", 8-bit KV")[0] for shape in shapes]
+    assert named == ["weights as stored, embedding in RAM", "balanced weights"]
 
 
 def test_a_gpu_gets_the_same_small_drafter_at_every_level():

@@ -52,7 +52,7 @@ def _weight_bytes(scale: Scale, shape: ModelShape) -> tuple[int, tuple[int, ...]
     return scale.target(shape), scale.experts(shape)
 
 
-_drafter_bytes = lru_cache(Scale.drafter)
+_drafter_bytes, _requantises = lru_cache(Scale.drafter), lru_cache(requantises)
 
 
 def _more_cards(planner: "_Planner") -> str:
@@ -106,7 +106,7 @@ class _Planner:
         settings = self.settings
         auto_levels: tuple[str, ...] = WEIGHT_LEVELS if self.on_gpu else WEIGHT_LEVELS[:1]
         if self.shape.keeps_precision:
-            auto_levels = tuple(level for level in auto_levels if not requantises(self.shape, LEVELS[level]))
+            auto_levels = tuple(level for level in auto_levels if not _requantises(self.shape, LEVELS[level]))
         levels = auto_levels if settings.weights == "auto" else (settings.weights,)
         sparse = self.on_gpu and any(layer.experts for layer in self.shape.layers)
         context = settings.max_context or self.shape.max_positions
@@ -188,7 +188,8 @@ class _Planner:
         )
         # 8 bits cost a drafter no acceptance, and on a GPU every cycle pays for its bytes.
         drafter = "balanced" if self.on_gpu and dtype == "bfloat16" else level
-        return self._with_pool(replace(plan, prefill_bits=self.settings.prefill_bits, drafter_weights=drafter), pool)
+        plan = replace(plan, prefill_bits=self.settings.prefill_bits, drafter_weights=drafter)
+        return self._with_pool(replace(plan, requantised=_requantises(self.shape, LEVELS[level])), pool)
 
     def _with_pool(self, plan: Plan, pool: int) -> Plan:
         plan = replace(plan, kv_pool_tokens=min(pages_for(max(pool, MIN_KV_POOL)) * PAGE, plan.max_context))

@@ -33,6 +33,7 @@ class Plan:
     experts: ExpertPlan | None = None  # when they cannot all stay on the device
     prefill_bits: int = 16
     drafter_weights: str = "shipped"
+    requantised: bool = False  # the level changes some of the target's weights
 
     @property
     def fits(self) -> bool:
@@ -61,7 +62,9 @@ class Plan:
             context += f"; {most:.0%} of the experts on the GPU, falling to {least:.0%} as it fills"
         memory = f"{self.ranks} ranks, " if self.ranks > 1 else ""
         memory += f"{self.vram_bytes / GIB:.1f} GiB VRAM{' each' * (self.ranks > 1)}, " if self.parts else ""
-        widths = f"{self.weights} weights, {kv} KV" + ", 8-bit prefill" * (self.prefill_bits == 8)
+        as_stored = self.weights != "shipped" and not self.requantised
+        weights = "weights as stored, embedding in RAM" if as_stored else f"{self.weights} weights"
+        widths = f"{weights}, {kv} KV" + ", 8-bit prefill" * (self.prefill_bits == 8)
         return f"{widths}, {context}; {memory}up to {self.host_bytes / GIB:.1f} GiB RAM"
 
 

@@ -20,10 +20,10 @@ OUTPUT = Weight(torch.empty(64, 64, 32, 64, device="meta"), None, Integer(8, 128
     ("card", "attention", "product"),
     [
         (Card(90, 132), 64, 8),
-        (Card(86, 82), 30, 4),
-        (Card(86, 28), 10, 2),
-        (Card(89, 128), 48, 8),
-        (Card(120, 170), 63, 8),
+        (Card(86, 82), 41, 4),
+        (Card(86, 28), 14, 2),
+        (Card(89, 128), 64, 8),
+        (Card(120, 170), 64, 8),
     ],
     ids=["H200", "RTX 3090", "RTX 3060", "RTX 4090", "RTX 5090"],
 )

@@ -88,16 +88,18 @@ def expert_tile(card: Card, prefill: bool, gated: bool) -> Tile:
 def step_attention_tile(card: Card, window: int, kv_heads: int) -> Tile:
     if window:  # it spans at most this many pages, so that each program takes one
         return Tile(64, 16, 4, 1, min(-(-window // 64) + 2, 16), registers=96)
-    # As many programs as run at once, by their registers. A few more would make a second wave as long as the first.
-    at_once = (4 if card.large else 3) * card.multiprocessors
-    splits = 2 if card.interpreted else min(max(at_once // kv_heads, 1), MOST_SPLITS)
+    # Four programs of 8-bit pages run on a multiprocessor at once. A few more would make a second wave as long.
+    splits = 2 if card.interpreted else min(max(4 * card.multiprocessors // kv_heads, 1), MOST_SPLITS)
     return Tile(64, 16, 4, 5, splits, 128) if card.large else Tile(64, 16, 4, 3, splits, _registers(card))
 
 
 def chunk_attention_tile(card: Card, window: int) -> Tile:
-    if card.large and not window:
-        return Tile(128, 128, 8, 3)
-    return Tile(64 if card.interpreted else 32, 64, 8 if card.intel else 4, 3)
+    if card.large:
+        return Tile(32, 64, 4, 3) if window else Tile(128, 128, 8, 3)
+    if not card.native:
+        return Tile(32, 64, 8, 3) if card.intel else Tile(64, 64, 4, 3)
+    # With fewer rows than a head has dimensions, Triton splits a row among warps, and its softmax needs barriers.
+    return Tile(32 if window else 64, 128, 8, 3)
 
 
 def scoring_tile(card: Card) -> tuple[Tile, int]:

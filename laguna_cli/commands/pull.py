@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import click
 
+from laguna_cli.defaults import provenance
 from laguna_cli.options import complete_model, model_options
 from laguna_cli.startup import announce, progress_display
 from laguna_cli.terminal import printable, stderr_console
-from laguna_core.errors import MachineError
+from laguna_core.errors import MachineError, UsageError
 from laguna_core.settings import Settings
 
 
@@ -49,6 +50,7 @@ def command(name: str | None, settings: Settings) -> None:
 
 def _plan(settings: Settings) -> str:
     """Say how the model will run here, or why it will not, and give its name."""
+    from laguna_core.checkpoint.pins import PINS
     from laguna_core.load import prepare
     from laguna_core.platform.compiler import require_compiler
 
@@ -58,8 +60,10 @@ def _plan(settings: Settings) -> str:
         model = setup.name
         if setup.backend == "triton":
             require_compiler(setup.device)
-    except MachineError as error:
-        if model == "auto":
+    except (MachineError, UsageError) as error:
+        # For a pinned model only the flags can be wrong, and they may be defaults that are meant for another.
+        if model == "auto" or (isinstance(error, UsageError) and model not in PINS):
             raise
-        stderr_console().print(printable(f"{error}\nDownloading it all the same; Ctrl-C stops."), style="yellow")
+        reason = f"{error}{provenance(click.get_current_context(), str(error))}"
+        stderr_console().print(printable(f"{reason}\nDownloading it all the same; Ctrl-C stops."), style="yellow")
     return model

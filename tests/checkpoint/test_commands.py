@@ -77,6 +77,14 @@ def test_a_named_model_that_does_not_fit_is_fetched_after_a_warning(card):
     assert is_cached(locate("xs")) and is_cached(locate_drafter("xs"))
 
 
+@pytest.mark.parametrize(("variable", "value"), [("LAGUNA_MAX_CONTEXT", "64K"), ("LAGUNA_PREFILL_BITS", "8")])
+def test_a_default_meant_for_another_model_does_not_stop_a_pull(card, monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    result = laguna("pull smol")
+    assert (result.exit_code, is_cached(locate("smol"))) == (0, True)
+    assert variable in result.stderr and "all the same" in result.stderr
+
+
 def test_quiet_leaves_stderr_empty(card, monkeypatch):
     monkeypatch.setattr("laguna_core.platform.compiler.compiler_problem", lambda xpu: None)
     assert laguna("pull -q").stderr == "" and is_cached(locate("xs"))

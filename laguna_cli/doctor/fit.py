@@ -12,13 +12,14 @@ from laguna_core.settings import Settings
 
 def check_fit(settings: Settings) -> Check:
     drafter = settings.drafter if settings.drafter in ("ngram", "none") else "auto"  # a folder suits one model only
-    fitting, lines, others = [], [], []
+    fitting, lines, others, refusing = [], [], [], []
     for name in PINS:
         try:
             plan = plan_only(replace(settings, model=name, drafter=drafter))[1]
-        except UsageError:  # --max-context or --tp is more than this model takes
-            plan = None
-        if plan and plan.fits:
+        except UsageError:  # --max-context, --tp or --prefill-bits does not suit this model
+            refusing.append(name)
+            continue
+        if plan.fits:
             fitting.append(name)
             exact = f", exact up to {plan.kv_pool_tokens:,}" * (plan.kv_pool_tokens < plan.max_context)
             lines.append(f"{name} fits, with {plan.weights} weights and up to {plan.max_context:,} tokens{exact}")
@@ -26,6 +27,8 @@ def check_fit(settings: Settings) -> Check:
             others.append(name)
     if others:
         lines.append(f"{', '.join(others)} {'do' if others[1:] else 'does'} not fit")
+    if refusing:
+        lines.append(f"{', '.join(refusing)} cannot take these flags")
     card = settings.vram is not None and settings.device != "cpu"
     place = f"on a card of {format_size(settings.vram or 0)}" if card else "on this machine"
     detail = "\n".join([f"{place}, with these flags:", *lines])

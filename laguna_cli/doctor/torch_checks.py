@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 REINSTALL = f"Reinstall torch: `{reinstall_torch()}`."
 REINSTALL_XPU = f"Reinstall torch: `{intel.install_torch()}`."
 _PLAN_FIELDS = (
-    *("fits", "weights", "dtype", "kv_bits", "kv_policy", "kv_pool_tokens", "max_context"),
+    *("fits", "weights", "dtype", "kv_bits", "prefill_bits", "kv_policy", "kv_pool_tokens", "max_context"),
     *("vram_bytes", "host_bytes", "parts", "host_parts", "problem", "ranks"),
 )
 _PINNED_BYTES = 256 * 2**20

@@ -87,6 +87,12 @@ def test_which_models_fit_is_said_plainly(monkeypatch):
     assert "\nsmol-135m fits" in small.detail and "xs, xs-bf16, s" in small.detail.splitlines()[-1]
 
 
+@pytest.mark.parametrize("flags", [{"prefill_bits": 8}, {"max_context": 65536}])
+def test_a_model_that_refuses_a_flag_is_not_called_too_large(flags):
+    lines = check_fit(Settings(vram=24 * 2**30, ram=32 * 2**30, **flags)).detail.splitlines()
+    assert lines[-2:] == ["s, s-nvfp4 do not fit", "smol, smol-135m cannot take these flags"]
+
+
 @pytest.mark.parametrize(
     ("cuda", "capability", "words"),
     [

@@ -10,7 +10,7 @@ def test_it_plans_for_a_card_that_is_not_there(user, doctor):
     checks, plan = doctor("--vram", "24GiB")
     assert (plan["model"], plan["fits"], plan["weights"], plan["max_context"]) == ("xs", True, "balanced", 262_144)
     assert sum(plan["parts"].values()) == plan["vram_bytes"] <= 24 * 2**30
-    assert {"kv_bits", "kv_pool_tokens", "host_bytes"} <= set(plan)
+    assert {"kv_bits", "prefill_bits", "kv_pool_tokens", "host_bytes"} <= set(plan)
     assert checks["triton"]["status"] == "skip" and "laguna pull xs" in checks["model files"]["fix"]
 
 

@@ -23,6 +23,7 @@ _SET_BY = {
     "tp": ("tp",),
     "lookahead": ("drafter",),
 }
+_UNRECORDED = {"prefill_bits": 16, "tp": 1}  # the values for which the fingerprint has no key
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Provenance:
             for key in before | now:
                 if before.get(key) != now.get(key):
                     moved = any(chosen.get(name) != self.chosen.get(name) for name in _SET_BY.get(key, ()))
-                    change = f"{key} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
+                    absent = _UNRECORDED.get(key, "not set")
+                    change = f"{key} was {before.get(key, absent)} and is now {now.get(key, absent)}"
                     moved |= key == "model" or key.startswith("--")
                     if key == "--stop" and "chosen" not in mark:  # the first release read no escapes in it
                         moved = list(map(parse_stop, before.get(key, ()))) != now.get(key)

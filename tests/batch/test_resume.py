@@ -157,6 +157,14 @@ def test_changed_settings_are_reported_and_not_mixed_in(run, flags, script, chan
     assert len(run(None, *flags, "--overwrite", **script).engine.requests) == 40
 
 
+@pytest.mark.parametrize(("key", "value", "usual"), [("prefill_bits", 8, 16), ("tp", 2, 1)])
+def test_a_setting_that_results_leave_out_is_named_by_its_value(run, key, value, usual):
+    fingerprint = {"model": "scripted@1", "kv_bits": 16, key: value}
+    run(ROWS, "--limit", 3, "--" + key.replace("_", "-"), value, fingerprint=fingerprint)
+    done = run(None)
+    assert done.status == 2 and f"{key} was {value} and is now {usual}." in done.stderr
+
+
 def test_retry_errors_redoes_only_failed_rows(run):
     refuse_second = at_step(1, fail(UsageError("Not now.")))
     assert (

@@ -98,8 +98,11 @@ def _constraint(schema: str | None, choices: tuple[str, ...]) -> Constraint:
 def complete_model(context: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
     from laguna_core.checkpoint.pins import PINS
 
-    names = [CompletionItem(name) for name in ("auto", *PINS) if name.startswith(typed)]
-    return names or [CompletionItem(typed, type="dir")]
+    return _names_or_folder(("auto", *PINS), typed)
+
+
+def _names_or_folder(names: tuple[str, ...], typed: str) -> list[CompletionItem]:
+    return [CompletionItem(name) for name in names if name.startswith(typed)] or [CompletionItem(typed, type="dir")]
 
 
 def quiet() -> bool:
@@ -142,6 +145,7 @@ _MODEL_FLAGS = (
     ),
     click.option(
         "--drafter",
+        shell_complete=lambda ctx, param, typed: _names_or_folder(("auto", "ngram", "none"), typed),
         default="auto",
         metavar="auto|ngram|none|FOLDER",
         help="What proposes tokens. auto is the model's DFlash drafter, or ngram if it has none.",
@@ -154,6 +158,9 @@ _MODEL_FLAGS = (
     ),
     click.option(
         "--device",
+        shell_complete=lambda ctx, param, typed: [
+            name for name in ("auto", "cpu", "cuda", "xpu") if name.startswith(typed)
+        ],
         default="auto",
         metavar="auto|cpu|cuda[:N]|xpu[:N]",
         help="Where the model runs. xpu is an Intel GPU, which auto never chooses.",

@@ -49,7 +49,14 @@ def test_usage_errors_show_escape_codes_as_text(before):
 
 @pytest.mark.parametrize(
     ("line", "offered"),
-    [("mod", ["plain,models"]), ("chat -m sm", ["plain,smol", "plain,smol-135m"]), ("pull ./", ["dir,./"])],
+    [
+        ("mod", ["plain,models"]),
+        ("chat -m sm", ["plain,smol", "plain,smol-135m"]),
+        ("pull ./", ["dir,./"]),
+        ("chat --device x", ["plain,xpu"]),
+        ("chat --drafter n", ["plain,ngram", "plain,none"]),
+        ("chat --drafter ./", ["dir,./"]),
+    ],
 )
 def test_completion(line, offered):
     env = {"_LAGUNA_COMPLETE": "bash_complete", "COMP_WORDS": f"laguna {line}", "COMP_CWORD": str(len(line.split()))}

@@ -55,7 +55,7 @@ class Piece(NamedTuple):
 @triton.jit(do_not_specialize=["rows"])
 def _side_by_side(
     x: tl.tensor, data: tl.tuple, scales: tl.tuple, out: tl.tensor, rows: int, inputs: int, stride: int,
-    PIECES: tl.tuple, FORMS: tl.tuple, SPLITS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
+    PIECES: tl.constexpr, FORMS: tl.constexpr, SPLITS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, split = tl.program_id(1), tl.program_id(2)
     row = tl.program_id(0) * TILE.rows + tl.arange(0, TILE.rows)
@@ -66,11 +66,6 @@ def _side_by_side(
             own, count = tile - PIECES[at].first_tile, PIECES[at].units // SPLITS
             total = product(x, real, data[at], scales[at], own, split * count, count, PIECES[at].units, FORMS[at], TILE)
             finish(total, out + PIECES[at].first_output, real, own, PIECES[at].outputs, False)
-
-
-def _constants(values: Iterable[object]) -> tuple[object, ...]:
-    """Within one compile-time tuple, Triton 3.6 would forget their field names."""
-    return tuple(map(tl.constexpr, values))
 
 
 class LinearOps(Launcher):
@@ -100,7 +95,7 @@ class LinearOps(Launcher):
         self.launch(
             _side_by_side, (cdiv(rows, tile.rows), first, tile.splits),
             x, tuple(weight.data for weight in weights), tuple(map(scales_of, weights)), out, rows, x.shape[1],
-            out.shape[2], _constants(pieces), _constants(map(form, weights)), tile.splits,
+            out.shape[2], self._constants(pieces), self._constants(map(form, weights)), tile.splits,
             Tiling(tile.outputs, tile.rows, tile.stages, False, False, self.card.native),
             num_warps=tile.warps, maxnreg=255,  # with fewer, three loops spill
         )  # fmt: skip
@@ -108,6 +103,10 @@ class LinearOps(Launcher):
 
     def mlp(self, x: Tensor, mlp: Mlp, prefill: bool) -> Tensor:
         return self.linear(self._multiply(x, mlp.gate_up, prefill, self.dtype, gated=True)[0], mlp.down, prefill)
+
+    def _constants(self, values: Iterable[object]) -> tuple[object, ...]:
+        """Within one compile-time tuple, Triton 3.6 would forget their field names. The interpreter takes them bare."""
+        return tuple(values if self.card.interpreted else map(tl.constexpr, values))
 
     def _multiply(self, x: Tensor, weight: Weight, prefill: bool, dtype: torch.dtype, gated: bool) -> Tensor:
         rows, units = x.shape[0], weight.data.shape[-3]

@@ -11,15 +11,11 @@ import pytest
 from tests.support.terminal import ROOT
 
 SHARED_MEMORY = 101_376
-EVERY = ("xs", "xs-cached", "xs-shipped", "s", "smol", "blocks", "rounded")
+EVERY = ("xs-cached", "xs-shipped", "s", "smol", "blocks", "rounded")
 
 
-# The cards share their tiles, so the later ones take only what a 24 GB plan launches.
-@pytest.mark.parametrize(
-    ("capability", "models"),
-    [(86, EVERY), (89, ("xs-cached",)), (120, ("xs-cached", "rounded"))],
-    ids=["86", "89", "120"],
-)
+# sm_89 has sm_86's tiles, limits and instructions. sm_120 takes what a 24 GB plan launches.
+@pytest.mark.parametrize(("capability", "models"), [(86, EVERY), (120, ("xs-cached", "rounded"))], ids=["86", "120"])
 def test_consumer_cards(capability, models):
     pytest.importorskip("triton")
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

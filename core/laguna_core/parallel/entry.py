@@ -7,7 +7,7 @@ import threading
 import time
 from contextlib import suppress
 from itertools import count
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,13 @@ from laguna_core.errors import LagunaError
 
 LINGER_SECONDS = 0.4  # if this rank failed because another died, that one must be seen to end first
 BEAT_SECONDS = 1.0
+REMOVAL_TRIES = 100
 
 
 def main() -> None:
     rank, channel, folder = int(sys.argv[1]), Connection(int(sys.argv[2])), Path(sys.argv[3])
-    threading.Thread(target=_end_with_parent, args=(folder,), daemon=True).start()
+    ending = threading.Thread(target=_end_with_parent, args=(folder,), daemon=True)
+    ending.start()
     groups: list[Any] = []
     threading.Thread(target=_beat, args=(folder / f"{rank}.beat", groups), daemon=True).start()
     try:
@@ -32,8 +34,17 @@ def main() -> None:
             cause = f"{type(error).__name__}: {cause.partition(chr(10))[0]}\nRun `laguna doctor` to check the machine."
         with suppress(OSError):
             (folder / f"{rank}.error").write_text(cause)
-        time.sleep(LINGER_SECONDS)
+        if wait([0], LINGER_SECONDS):  # rank 0 is gone, so the folder must go before this process does
+            ending.join()
     os._exit(LagunaError.exit_status)  # tearing down a collective would wait for the other ranks
+
+
+def remove_folder(folder: Path) -> None:
+    """Ranks that are still ending can write a beat or an error into it just after it has been emptied."""
+    for _ in range(REMOVAL_TRIES):
+        shutil.rmtree(folder, ignore_errors=True)
+        if not os.path.exists(folder):
+            return
 
 
 def _beat(path: Path, groups: list[Any]) -> None:
@@ -48,5 +59,5 @@ def _beat(path: Path, groups: list[Any]) -> None:
 def _end_with_parent(folder: Path) -> None:
     """Rank 0 holds the other end of stdin and never writes, so a read returns when it is gone, however it went."""
     os.read(0, 1)
-    shutil.rmtree(folder, ignore_errors=True)
+    remove_folder(folder)
     os._exit(LagunaError.exit_status)

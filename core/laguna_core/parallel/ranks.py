@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import shutil
 import signal
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 
 from laguna_core.errors import EngineError, LagunaError
-from laguna_core.parallel.entry import BEAT_SECONDS
+from laguna_core.parallel.entry import BEAT_SECONDS, remove_folder
 from laguna_core.platform.group import Gloo, Group
 
 BLAME_SECONDS = 1.0  # a dead rank's sockets fail just before its exit is reported
@@ -96,7 +95,7 @@ class Ranks:
             channel.close()
             if process.stdin is not None:
                 process.stdin.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        remove_folder(self.folder)
 
     def _kill(self) -> None:
         for process in self.processes:
@@ -113,7 +112,7 @@ class Ranks:
         self._kill()
         # Nothing can interrupt a native call that waits for the dead rank. Only gloo's are sure to fail by themselves.
         if not isinstance(self.group, Gloo) and not self._outside.wait(STUCK_SECONDS):
-            shutil.rmtree(self.folder, ignore_errors=True)
+            remove_folder(self.folder)
             os.write(2, f"Error: {self._loss}\n".encode())
             os._exit(EngineError.exit_status)
 

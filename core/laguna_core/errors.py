@@ -36,5 +36,9 @@ class MachineError(LagunaError):
     """The machine lacks the device, memory or disk space that the settings need."""
 
 
+class DeviceError(MachineError):
+    """The card that --device names is missing or cannot be used."""
+
+
 class EngineError(LagunaError):
     """A request or the whole engine failed while running. `Engine.fault` tells which."""

@@ -15,6 +15,7 @@ from typing import Any
 
 from laguna_cli.doctor.check import Check, Findings, explain
 from laguna_cli.doctor.torch_checks import REINSTALL, REINSTALL_XPU, TorchChecks
+from laguna_core.errors import DeviceError
 from laguna_core.platform import intel
 from laguna_core.settings import Settings
 
@@ -86,6 +87,8 @@ def child(argument: str) -> None:
             print(json.dumps({"start": name}), file=file)
             try:
                 check = step()
+            except DeviceError:  # the gpu check fails for it, with the cause and the fix
+                check = Check(name, "skip", f"--device {settings.device} cannot be used; see the gpu check")
             except Exception as error:
                 check = Check(name, "fail", explain(error), _fix(name, settings))
             record = {"check": dataclasses.asdict(check), "plan": checks.planned, "speed": checks.speed}

@@ -14,6 +14,13 @@ def test_it_plans_for_a_card_that_is_not_there(user, doctor):
     assert checks["triton"]["status"] == "skip" and "laguna pull xs" in checks["model files"]["fix"]
 
 
+@pytest.mark.parametrize("device", ["cuda:99", "xpu:99"])
+def test_a_missing_card_is_blamed_once_and_not_on_the_flags(doctor, device):
+    checks, plan = doctor("--device", device)
+    assert [checks[name]["status"] for name in ("gpu", "what fits", "plan")] == ["fail", "skip", "skip"]
+    assert plan is None and "see the gpu check" in checks["plan"]["detail"]
+
+
 def test_the_report_shows_the_parts_and_what_would_fit(user):
     done = user.run("doctor", "--model", "xs", "--weights", "shipped", "--vram", "22GiB", "--ram", "5GiB")
     assert done.returncode == 3 and "\x1b" not in done.stdout

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 import torch
 
-from laguna_core.errors import MachineError, UsageError
+from laguna_core.errors import DeviceError, MachineError, UsageError
 from laguna_core.platform import intel, xpu
 from laguna_core.platform.nvml import LEAST_CAPABILITY, why_unusable
 from laguna_core.platform.pinned import release_idle
@@ -91,7 +91,7 @@ def choose_device(name: str) -> tuple[torch.device, str | None]:
     if name == "auto":
         return torch.device("cpu"), problem + ". To try the Intel GPU, give --device xpu" * bool(intel.cards())
     doctor = "laguna doctor --device xpu" if kind == "xpu" else "laguna doctor"
-    raise MachineError(f"--device {name} cannot be used: {problem}. Run `{doctor}`, or use --device cpu.")
+    raise DeviceError(f"--device {name} cannot be used: {problem}. Run `{doctor}`, or use --device cpu.")
 
 
 def why_no_card(kind: str) -> tuple[str, str | None]:

@@ -78,7 +78,6 @@ def test_a_graph_is_captured_once_and_then_replayed(install, kind):
     assert module.mock_calls == [
         call.graph_pool_handle(),
         call.Stream(),
-        "work",
         call.synchronize(),
         call.empty_cache(),
         graph,
@@ -86,6 +85,7 @@ def test_a_graph_is_captured_once_and_then_replayed(install, kind):
         graph.capture_begin((0, 1), **options),
         "work",
         graph.capture_end(),
+        graph.replay(),
         graph.replay(),
     ]
 

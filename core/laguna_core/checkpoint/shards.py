@@ -10,6 +10,7 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -27,6 +28,8 @@ DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I
 DTYPES |= {"U8": torch.uint8, "F8_E4M3": torch.float8_e4m3fn}
 _MAX_HEADER = 100_000_000  # safetensors' own limit
 _MOST_PINNED = 128 << 20  # larger tensors are too few to repay the pinning
+_PIECE = 4 << 20  # of a large tensor; one thread copies only about 3 GB/s
+_readers = ThreadPoolExecutor(8, "laguna-read")
 
 
 class Shard:
@@ -37,6 +40,12 @@ class Shard:
         weakref.finalize(self, self.file.close)
 
     def fill(self, buffer: memoryview, offset: int) -> None:
+        if len(buffer) < 2 * _PIECE:
+            return self._fill(buffer, offset)
+        starts = range(0, len(buffer), _PIECE)
+        list(_readers.map(lambda start: self._fill(buffer[start : start + _PIECE], offset + start), starts))
+
+    def _fill(self, buffer: memoryview, offset: int) -> None:
         while len(buffer):
             try:
                 count = self._read(buffer, offset)

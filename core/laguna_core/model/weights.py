@@ -17,14 +17,14 @@ from laguna_core.plan.levels import Level
 from laguna_core.platform.ahead import ahead
 from laguna_core.platform.group import Group
 from laguna_core.platform.pinned import registered_bytes
-from laguna_kernels.formats import WeightFormat
+from laguna_kernels.formats import PLAIN, WeightFormat
 from laguna_kernels.layout import Heads, Mlp, Weight
 from laguna_kernels.matrix import Matrix, concatenate
 from laguna_kernels.ops import Ops
 
 ROW_SLICE = 4096
 EXPERT_SLICE = 32
-CACHED_VALUES = 1 << 23  # of one projection, repacked at a time
+CACHED_VALUES = 1 << 25  # of one projection, repacked at a time; a quarter as many where they become floats
 ALIGNMENT = 256
 
 ExpertSlices = Iterator[Matrix]
@@ -67,7 +67,9 @@ class Builder:
         """The cache takes nearly all the room that is left, so it comes last and is filled a few experts at a time."""
         slices = _read_experts(source, shape)
         for number, experts in enumerate(layer.experts for layer in shape.layers if layer.experts):
-            step = max(CACHED_VALUES // (experts.width * shape.hidden), 1)
+            formats = map(experts.format_of, ("gate_proj", "down_proj"))
+            as_stored = all(PLAIN != each == self._level.expert(each, shape.hidden) for each in formats)
+            step = max(CACHED_VALUES // (experts.width * shape.hidden * (1 if as_stored else 4)), 1)
             for first, packed in self._experts(experts, slices, step):
                 cache.load(number, first, packed)
             self._on_layer()

@@ -26,10 +26,11 @@ class Graphs:
 
     def run(self, key: Hashable, work: Callable[[], object]) -> None:
         """`work` must make no host sync, and must launch the same kernels whenever it has this key."""
-        if key in self._graphs:
-            self._graphs[key].replay()
-            return
-        work()  # for real, which also loads any kernel that is new
+        if key not in self._graphs:
+            self._graphs[key] = self._capture(work)
+        self._graphs[key].replay()
+
+    def _capture(self, work: Callable[[], object]) -> Any:
         self._api.synchronize()
         self._api.empty_cache()  # the allocator cannot give back idle blocks during a capture
         graph = self._new()
@@ -39,4 +40,4 @@ class Graphs:
                 work()
             finally:
                 graph.capture_end()
-        self._graphs[key] = graph
+        return graph

@@ -51,6 +51,17 @@ def test_interleaved_conversations_prefill_only_what_is_new(tiny, drafter, cold,
     assert bool(kept.host.owners) == (room is not None)
 
 
+def test_once_conversations_take_turns_on_the_device_a_prompt_waits_for_no_copy_to_the_host(tiny, cold):
+    engine = engine_for(tiny)
+    kept, ask = engine.scheduler.queues.prefixes.kept, asker(engine, cold, "replies")
+    ask(SYSTEM + random_tokens(70, 1))
+    assert not kept.host.owners
+    kept.cheap = len(kept.on_device)
+    ask(SYSTEM + random_tokens(70, 2))
+    latest = engine.scheduler.queues.prefixes.prefixes[-1]
+    assert all(None not in (each.page, each.host) for each in (*latest.pages, *latest.window_pages))
+
+
 def test_an_edit_or_a_retry_resumes_from_the_nearest_boundary(tiny, cold):
     ask = asker(engine_for(tiny), cold, "replies")
     first = SYSTEM + random_tokens(100, 1)

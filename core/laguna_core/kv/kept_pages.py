@@ -61,12 +61,16 @@ class KeptPages:
             each.page, self.on_device[page] = page, each
         return list(_pages(kept))
 
-    def offload(self, kept: list[Kept]) -> None:
-        """Gives up their pages on the device. The host must have room for those that it lacks."""
+    def back_up(self, kept: list[Kept]) -> None:
+        """Copies to the host those that it lacks. It must have room for them."""
         if new := [each for each in kept if each.host is None]:
             for each, host in zip(new, self.host.take(len(new)), strict=True):
                 each.host = host
             self._kv.queue(do.Offload(_pages(new), _hosts(new)))
+
+    def offload(self, kept: list[Kept]) -> None:
+        """Gives up their pages on the device, after `back_up`."""
+        self.back_up(kept)
         self._leave_device(kept)
 
     def release(self, kept: list[Kept]) -> None:

@@ -161,6 +161,9 @@ class PrefixCache:
         for each in held:
             each.prefixes += 1
         prefix.pages, prefix.window_pages = held[: len(full)], held[len(full) :]
+        # Where conversations take turns on the device, copy between the turns, and not while the next one waits.
+        if final and kept.host.owners and kept.host.free >= 2 * sum(each.host is None for each in held):
+            kept.back_up(held)
         return True
 
     def _keep_paged(self, prefix: Prefix, context: Context) -> bool:

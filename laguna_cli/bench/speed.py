@@ -19,6 +19,7 @@ from laguna_core.bench.routing import skewed
 from laguna_core.bench.speed import (
     ContextResult,
     first_tokens_ms,
+    longest_stall_ms,
     measure_batch,
     measure_context,
     measure_rows,
@@ -81,6 +82,10 @@ def run_speed(settings: Settings, work: Work, as_json: bool) -> None:
         stderr_console().print(f"Timing {size} at once", style="dim")
         throughput.append(measure_batch(engine, size, BATCH_CONTEXT, work.sampling))
     report["rows"] = [asdict(measure_rows(engine, *each, work.sampling)) for each in ROW_FILES if work.rows]
+    shared = contexts if setup.plan.slots > 1 else ()
+    report["stalls"] = [
+        {"context": each, "longest_ms": longest_stall_ms(engine, each, work.sampling)} for each in shared
+    ]
     if ceilings is not None:
         report["ceilings"] = asdict(ceilings)
         for context in contexts:
@@ -154,6 +159,7 @@ def _print(report: dict[str, Any], results: Sequence[ContextResult], profiles: d
         ("rows", "prompt", "reply", "running", "rows/s", "reply tok/s"),
         ([f"{value:,.0f}" for value in each.values()] for each in report["rows"]),
     )
+    print_table("A running reply beside a new prompt", ("prompt", "longest wait ms"), map(_stall, report["stalls"]))
     for name, lines in profiles.items():
         total = Line("total", sum(line.calls for line in lines), bytes=sum(line.bytes for line in lines))
         total.microseconds = sum(line.microseconds for line in lines)
@@ -198,6 +204,10 @@ def _misses(result: ContextResult) -> Sequence[str]:
 
 def _throughput(batch: dict[str, Any]) -> Sequence[str]:
     return str(batch["concurrency"]), str(batch["running"]), f"{batch['step_ms']:.2f}", f"{batch['decode_tok_s']:,.0f}"
+
+
+def _stall(stall: dict[str, Any]) -> Sequence[str]:
+    return f"{stall['context']:,}", "the prompt waits" if stall["longest_ms"] is None else f"{stall['longest_ms']:,.0f}"
 
 
 def _profile(line: Line) -> Sequence[str]:

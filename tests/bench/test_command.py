@@ -26,6 +26,7 @@ def test_speed_reports_each_context_and_batch(small):
         (700, True, True),
     ]
     assert [row["running"] for row in report["concurrency"]] == [2]
+    assert [(row["context"], row["longest_ms"] > 0) for row in report["stalls"]] == [(64, True), (700, True)]
 
 
 def test_speed_prints_tables(small):

@@ -96,6 +96,8 @@ def _triton(device: torch.device) -> tuple[Ops, Callable[[Work, Work], None]]:
         raise MachineError(f"Triton cannot be imported ({error}). Install it with `pip install triton`.") from error
     intel = device.type == "xpu"
     card = Card(0 if intel else devices.capability(device), devices.multiprocessors(device), intel)
+    if card.large:
+        devices.prefer_shared_memory()
     ops = TritonOps(device, torch.bfloat16, card)
     return ops, ops.precompile
 

@@ -205,12 +205,14 @@ class Nvfp4(Blocks):
         return torch.cat((codes, scales, divisor.expand(*codes.shape[:-1], 4)), -1).flatten(-2), None
 
     def _codes(self, blocks: Tensor) -> Tensor:
-        return _fields(blocks[..., :128], 4, 1)
+        """They take over their scale's sign, so that the kernel need not read it."""
+        codes, signs = _fields(blocks[..., :128], 4, 1).unflatten(-1, (16, 16)), blocks[..., 128:144, None] >> 7
+        return (codes ^ signs << 3).flatten(-2)
 
     def _values(self, blocks: Tensor, codes: Tensor) -> Tensor:
         import torch
 
-        scale = blocks[..., 128:144].view(torch.float8_e4m3fn).float() / _as(blocks[..., 144:], torch.float32)
+        scale = blocks[..., 128:144].view(torch.float8_e4m3fn).float().abs() / _as(blocks[..., 144:], torch.float32)
         return scale.new_tensor([*_E2M1, *(-value for value in _E2M1)])[codes.int()] * scale[..., None]
 
     def _scales(self, blocks: Tensor) -> tuple[Tensor, Tensor]:

@@ -23,6 +23,7 @@ OFFSET_UNIT = 64  # bytes; see `ExpertTable`
 MESSAGE = FIELDS + 2 * BLOCK  # control, tokens and samples
 CHUNK = DRAFTING  # in a prefill, this column holds the number of the row's chunk
 MAX_CHUNKS = 32  # in one prefill pass
+PREFILL_SIZES = (1, 129, 513, 2048, 6144)  # from each of these row counts on, a prefill pass has tiles of its own
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,8 @@ class Rows:
 
     Row i of a sequence is at position START + i. SHIFT is the number of earlier positions that are not in the pool.
 
-    A prefill takes the large tiles however short it is. Its `chunks` lie end to end, and every row has a control of its
-    own, whose COUNT is the rows left in its chunk.
+    A prefill has its own arithmetic however short it is. Its `chunks` lie end to end, and every row has a control of
+    its own, whose COUNT is the rows left in its chunk.
     """
 
     control: Tensor  # int32 [sequences, FIELDS]

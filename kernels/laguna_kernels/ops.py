@@ -27,6 +27,8 @@ from laguna_kernels.layout import (
 )
 from laguna_kernels.matrix import Matrix
 
+KERNELS_VERSION = 2  # results record it; it goes up when the Triton kernels come to round differently
+
 
 class Ops(Protocol):
     device: torch.device

@@ -50,7 +50,7 @@ def test_a_finished_file_needs_no_model(resume):
     [
         (POOL, {}),
         (POOL, {"prefill_chunk": 2048}),
-        (POOL, {"card": "RTX 3090", "weights": "balanced", "max_context": 4096, "page_selection": 2}),
+        (POOL, {"card": "RTX 3090", "weights": "balanced", "max_context": 4096, "page_selection": 2, "kernels": 2}),
         ([], {"kv_pool": 8192, "kv_policy": None, "prefill_chunk": None, "lookahead": None}),
     ],
 )

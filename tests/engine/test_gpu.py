@@ -157,7 +157,8 @@ def test_logits_are_near_float32_on_the_cpu(tiny, flags):
     expected = prompt_logits(engine_for(tiny, kv_pool=flags.get("kv_pool")), prompt)
     engine = engine_for(tiny, device="cuda", **flags)
     error = (prompt_logits(engine, prompt).cpu() - expected).norm(dim=1) / expected.norm(dim=1)
-    assert error.median() < (1e-4 if "dtype" in flags else 0.04)
+    rounds = "prefill_bits" in flags  # on the CPU in bfloat16, that gives an error of 0.057 and 73% of the tokens
+    assert error.median() < (1e-4 if "dtype" in flags else 0.08 if rounds else 0.04)
     reply = engine.generate(request(prompt[:100], 60)).token_ids
     along = prompt_logits(engine_for(tiny), prompt[:100] + reply)[99:-1]
-    assert (along.argmax(1) == torch.tensor(reply)).float().mean() > 0.8
+    assert (along.argmax(1) == torch.tensor(reply)).float().mean() > (0.6 if rounds else 0.8)

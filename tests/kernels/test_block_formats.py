@@ -7,7 +7,7 @@ import torch
 from laguna_kernels.block_formats import GGML, NVFP4
 from laguna_kernels.layout import Mlp
 from laguna_kernels.matrix import Matrix
-from tests.kernels.test_products import routing_for
+from tests.kernels.test_products import check_any_company, routing_for
 from tests.support.backends import DEVICE, DTYPE, ON_GPU, assert_near, randn
 from tests.support.nvfp4 import compress, decompress
 
@@ -58,6 +58,14 @@ def test_linear(ops, name, prefill):
     assert weight.data.nbytes + weight.scales.nbytes == matrix.format.size(values.numel(), DTYPE.itemsize)
 
 
+def test_a_negative_nvfp4_scale_keeps_its_sign(ops):
+    (matrix, values), x = drawn("NVFP4", 128, 256), randn(3, 256)
+    matrix.data[:, 129] ^= 0x80
+    values[:, 16:32] *= -1
+    for each in ops:
+        assert_near(each.linear(x, each.pack(matrix), False).float().sum(0), x.float() @ values.T)
+
+
 @pytest.mark.parametrize("prefill", [False, True])
 def test_types_side_by_side_whatever_rows_are_beside_them(ops, prefill):
     (keys, first), (values, second), gates = drawn("Q4_K", 160, 512), drawn("Q6_K", 32, 512), randn(6, 512) / 20
@@ -81,6 +89,18 @@ def test_experts_whatever_rows_are_beside_them(ops, up, down):
     assert_near(actual.float().sum(0), expected.float().sum(0))
     alone = type(routing)(routing.experts[:, :1].contiguous(), routing.weights[:, :1].contiguous())
     assert ops[1].experts(x[:1], alone, routed[1], shared[1], False).equal(actual[:, :1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("prefill", [False, True])
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+def test_a_row_has_the_same_bits_in_any_company(ops, format, prefill):
+    def mlps(*stack):
+        sides, generator = ((512, 2048), (512, 2048), (2048, 512)), torch.Generator(DEVICE)
+        gate, up, down = (Matrix(*format.random((*stack, *each), 0.03, generator), format) for each in sides)
+        return [Mlp(each.pack_gated(gate, up), each.pack(down)) for each in ops]
+
+    check_any_company(ops, mlps(32), mlps(), 2048, prefill)
 
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from laguna_kernels.formats import Integer
-from laguna_kernels.layout import Mlp, Routing
+from laguna_kernels.layout import PREFILL_SIZES, Mlp, Routing
 from laguna_kernels.matrix import Matrix
 from tests.support.backends import DEVICE, ON_GPU, assert_near, randn, rows_of
 
@@ -32,6 +32,14 @@ def test_linear(ops, bits, group, prefill):
     expected, actual = (each.linear(x, each.pack(weights), prefill).float().sum(0) for each in ops)
     assert_near(actual, expected)
     assert_near(ops[1].linear(x, ops[1].pack(weights).first(64), prefill).float().sum(0), expected[:, :64])
+
+
+def test_an_expanded_weight_gives_a_prefill_the_same_bits(ops):
+    from laguna_kernels.triton_ops.expand import expanded
+
+    weight, x = ops[1].pack(matrix(300, 256, bits=8, group=128)), randn(5, 256)
+    for each in (weight, weight.first(140)):
+        assert torch.equal(ops[1].linear(x, expanded(ops[1], each), True), ops[1].linear(x, each, True))
 
 
 def test_linear_keeps_float32_scales(ops):
@@ -112,10 +120,17 @@ def test_experts(ops, bits, group, rows, prefill):
 def test_a_row_has_the_same_bits_in_any_company(ops, hidden, width, bits, group, prefill):
     routed = mlps(ops, 32, hidden=hidden, width=width, bits=bits, group=group)
     shared = mlps(ops, hidden=hidden, width=width, bits=8 if group else 16, group=128)
-    x, routing, fast = randn(64, hidden), routing_for(64, 32, 8), ops[1]
+    check_any_company(ops, routed, shared, hidden, prefill)
+
+
+def check_any_company(ops, routed, shared, hidden, prefill):
+    """Each size of pass has its own tiles."""
+    total = PREFILL_SIZES[-1] if prefill else 64
+    x, routing, fast = randn(total, hidden), routing_for(total, 32, 8), ops[1]
     whole, dense = fast.experts(x, routing, routed[1], shared[1], prefill), fast.mlp(x, shared[1], prefill)
-    assert_near(whole.float().sum(0), ops[0].experts(x, routing, routed[0], shared[0], prefill)[0])
-    for rows in (slice(3, 4), slice(3, 11), slice(20, 36)):
+    assert_near(whole[:, :64].float().sum(0), ops[0].experts(x, routing, routed[0], shared[0], prefill)[0, :64])
+    for count in (*PREFILL_SIZES[:-1], 16) if prefill else (1, 8, 16):
+        rows = slice(3, 3 + count)
         few = Routing(routing.experts[:, rows].contiguous(), routing.weights[:, rows].contiguous())
         assert torch.equal(fast.experts(x[rows], few, routed[1], shared[1], prefill), whole[:, rows])
         assert torch.equal(fast.mlp(x[rows], shared[1], prefill), dense[:, rows])

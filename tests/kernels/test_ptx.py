@@ -48,5 +48,5 @@ def test_every_field_of_every_word(format):
     low, high, extra = torch.randperm(1 << 16).short(), torch.randperm(1 << 16).short(), format.bits - 4
     for field in range(8):
         codes = (low >> field % 4 * 4 & 15) + 16 * ((high >> field * extra) % (1 << extra))
-        expected = E2M1[codes.int()] if format == NVFP4 else codes - 2 ** (format.bits - 1)
+        expected = E2M1[codes.int()] if format == NVFP4 else codes - 32 if format.bits == 6 else codes + 128
         assert torch.equal(execute(blocks.codes_ptx(format.kernel, extra, field), low, high), expected.double())

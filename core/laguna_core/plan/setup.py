@@ -41,6 +41,7 @@ from laguna_core.platform.device import (
 from laguna_core.settings import Settings
 from laguna_core.text.codec import Codec
 from laguna_core.text.synthetic import synthetic_codec
+from laguna_kernels.ops import KERNELS_VERSION
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,8 @@ class Setup:
         }
         if self.card is not None:
             values["card"] = self.card
+        if self.backend == "triton":
+            values["kernels"] = KERNELS_VERSION
         if plan.prefill_bits == 8:
             values["prefill_bits"] = 8
         if plan.ranks > 1:

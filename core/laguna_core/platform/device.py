@@ -1,5 +1,6 @@
 """Finding the devices, and measuring and limiting their memory."""
 
+import ctypes
 import re
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from laguna_core.platform.pinned import release_idle
 MIB, GIB = 1 << 20, 1 << 30
 CUDA_CONTEXT = 640 * MIB  # with the kernels' code
 OUTSIDE_TORCH = 144 * MIB  # the graphs themselves, and part of the plan's margin
+_FUNC_CACHE_PREFER_SHARED = 1  # a CUfunc_cache
 KERNEL_CODE = 160 * MIB  # the part of the CUDA context that is loaded after the free memory is read
 GPUS = ("cuda", "xpu")
 VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}  # the variable that chooses among the cards
@@ -253,3 +255,9 @@ def activate(device: torch.device, vram: int | None, sharers: int = 1) -> None:
         api(device.type).set_per_process_memory_fraction(min(share, 1.0), device)
     if device.type == "xpu":
         xpu.pin_exactly()
+
+
+def prefer_shared_memory() -> None:
+    """For the current NVIDIA card. A kernel that starts early otherwise crowds onto the multiprocessors whose L1 is
+    already divided as it needs."""
+    ctypes.CDLL("libcuda.so.1").cuCtxSetCacheConfig(_FUNC_CACHE_PREFER_SHARED)

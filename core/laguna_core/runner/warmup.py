@@ -16,9 +16,9 @@ from laguna_core.runner.buffers import Buffers
 from laguna_core.runner.runner import Runner
 from laguna_core.settings import MAX_DRAFT_TOKENS, Sampling
 from laguna_kernels.chunks import Room
-from laguna_kernels.layout import BLOCK, PAGE, power_of_two
+from laguna_kernels.layout import BLOCK, PAGE, PREFILL_SIZES, power_of_two
 
-ROW_TILES = (1, 16, 32)  # a row count for each size of tile
+ROW_TILES = (1, 8, 16, 32)  # a row count for each size of tile
 Work = Callable[[], object]
 
 
@@ -34,8 +34,13 @@ def passes(runner: Runner, plan: Plan) -> list[Work]:
         buffers.write([_block(1)])
         return partial(runner.run_cycle, buffers.device, Decode((), drafting=runner.dflash is not None))
 
+    def padded(rows: int) -> None:
+        packed = runner.packer.pack([_block(1)], Room(rows, 1, PAGE))
+        runner.forward(packed.tokens, packed.rows, feeding=True)
+
     work = [cycle(rows) for rows in ROW_TILES if rows <= BLOCK * plan.slots]
     work.append(partial(runner.prefill, Prefill(_block(3))))
+    work += [partial(padded, rows) for rows in PREFILL_SIZES[1:] if rows <= plan.chunk]
     return [*work, partial(_page, runner)] if runner.storage.layout.pages_out else work
 
 

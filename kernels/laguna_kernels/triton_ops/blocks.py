@@ -22,7 +22,8 @@ def _half(bits: tl.tensor) -> tl.tensor:
 def codes_ptx(kernel: int, extra: int, field: int) -> str:
     """`_codes` for two words at once, by masks, since casts from integers are slow. $1 is `low` and $2 is `high`."""
     if kernel == NVFP4.value:  # with its sign and magnitude moved into a bfloat16, a code is 2**-126 of its value
-        steps = [f"shr.u32 a, $1, {field % 4 * 4}", "and.b32 a, a, 0x000f000f", "mul.lo.u32 a, a, 0x1040"]
+        byte, nibble = field % 4 // 2 * 8, field % 2 * 4
+        steps = [f"shr.u32 a, $1, {byte}", f"and.b32 a, a, {0xF000F << nibble}", f"mul.lo.u32 a, a, {0x1040 >> nibble}"]
         steps, factor, addend = [*steps, "and.b32 a, a, 0x81c081c0"], 0x7E80, 0x8000
     else:  # 0x4300 | u is 128 + u
         steps = [f"shr.u32 a, $1, {field % 4 * 4}", "lop3.b32 a, a, 0x000f000f, 0x43004300, 0xea"]
@@ -30,13 +31,16 @@ def codes_ptx(kernel: int, extra: int, field: int) -> str:
             shift, mask = extra * field - 4, ((1 << extra) - 1) * 0x100010
             steps += [f"{'shr.u32' if shift > 0 else 'shl.b32'} b, $2, {abs(shift)}", f"lop3.b32 a, b, {mask}, a, 0xea"]
         factor, addend = 0x3F80, 0xC300 + (8 << extra)
-    steps += [f"mov.b32 b, {factor * 0x10001}", f"mov.b32 c, {addend * 0x10001}", "fma.rn.bf16x2 $0, a, b, c"]
+    if kernel == OFFSET_K.value:  # the 128 is taken off with the group's minimum
+        steps.append("mov.b32 $0, a")
+    else:
+        steps += [f"mov.b32 b, {factor * 0x10001}", f"mov.b32 c, {addend * 0x10001}", "fma.rn.bf16x2 $0, a, b, c"]
     return "{.reg .b32 a, b, c; " + "; ".join(steps) + ";}"
 
 
 @triton.jit
 def _codes(low: tl.tensor, high: tl.tensor, FIELD: tl.constexpr, FORM: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
-    """One run of codes, less their middle if they are integers."""
+    """One run of codes, less their middle if they are integers. In PTX, those of `OffsetK` are 128 more instead."""
     EXTRA: tl.constexpr = FORM.bits - 4
     if NATIVE:
         values = tl.inline_asm_elementwise(
@@ -52,20 +56,14 @@ def _codes(low: tl.tensor, high: tl.tensor, FIELD: tl.constexpr, FORM: tl.conste
 
 
 @triton.jit
-def _scale(
-    first: tl.tensor, second: tl.tensor, whole: tl.tensor, GROUP: tl.constexpr, FORM: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A group's scale, and for `OffsetK` the weight that its middle code stands for."""
-    byte = ((first if GROUP < 4 else second) << (24 - GROUP % 4 * 8)) >> 24
-    middle = tl.zeros(whole.shape, tl.float32)
-    if FORM.kernel == OFFSET_K:
-        scale = _half(whole) * byte.to(tl.float32)
-        middle = scale * (1 << (FORM.bits - 1)) - _half(whole >> 16) * ((second >> (8 * GROUP)) & 255).to(tl.float32)
-    elif FORM.kernel == NVFP4:
-        scale = _half((byte << 7) & 0xBF80) * whole.to(tl.float32, bitcast=True)
+def _scale(first: tl.tensor, second: tl.tensor, GROUP: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+    """A group's own scale, before its block's. Groups 4 to 7 of `OffsetK` are the minimums of 0 to 3."""
+    word = first if GROUP < 4 else second
+    if FORM.kernel == NVFP4:  # every other byte becomes a float16, two at once
+        scale = _half(((word << 7 if GROUP % 2 == 0 else word >> 1) & 0x3F803F80) >> (GROUP % 4 // 2 * 16))
     else:
-        scale = byte.to(tl.float32) * whole.to(tl.float32, bitcast=True)
-    return scale[:, None], middle[:, None]
+        scale = ((word << (24 - GROUP % 4 * 8)) >> 24).to(tl.float32)
+    return scale
 
 
 @triton.jit
@@ -84,29 +82,39 @@ def _add_unit(
         high >>= tl.cast(unit % 2 * 8, tl.int16)
     elif FORM.bits == 6:
         high = tl.load(rows + 32 + word)
-    scales += unit // 2 * 5 * 32
-    first, second = tl.load(scales + unit % 2 * 64), tl.load(scales + unit % 2 * 64 + 32)
-    whole = tl.load(scales + 4 * 32)
-    term, sums = tl.zeros_like(total), tl.zeros_like(total)
+    own = scales + unit // 2 * 5 * 32
+    first, second = tl.load(own + unit % 2 * 64), tl.load(own + unit % 2 * 64 + 32)
+    whole = tl.load((scales if FORM.kernel == NVFP4 else own) + 4 * 32)  # NVFP4's is the same in every block
+    block = _half(whole) if FORM.kernel == OFFSET_K else whole.to(tl.float32, bitcast=True)
+    zeros = tl.zeros_like(total)
+    term, sums, scaled = zeros, zeros, zeros
     for field in tl.static_range(128 // RUN):
         if field == 4:
             low = tl.load(rows + RUN + word)
         codes, inputs = _codes(low, high, field, FORM, TILE.native).to(dtype), tl.load(x + field * RUN, real, 0.0)
-        scale, middle = _scale(first, second, whole, field * RUN // FORM.group, FORM)
+        scale = _scale(first, second, field * RUN // FORM.group, FORM)
+        if FORM.kernel == OFFSET_K:
+            minimum = _scale(first, second, field * RUN // FORM.group + 4, FORM) * _half(whole >> 16)
+            scale *= block
+            base = (scale * (-128 if TILE.native else 1 << (FORM.bits - 1)) - minimum)[:, None]  # where `codes` is 0
         if TILE.prefill:
-            weights = codes.to(tl.float32) * scale
             if FORM.kernel == OFFSET_K:
-                weights += middle
+                weights = codes.to(tl.float32) * scale[:, None] + base
+            else:
+                weights = codes.to(tl.float32) * (scale * block)[:, None]
             total = tl.dot(weights.to(dtype), inputs, total, input_precision="ieee")
         else:
             term = tl.dot(codes, inputs, term, input_precision="ieee")
             if FORM.kernel == OFFSET_K:  # `tl.sum` would add in an order that depends on the number of rows
                 sums = tl.dot(tl.full(codes.shape, 1.0, dtype), inputs, sums, input_precision="ieee")
             if (field + 1) * RUN % FORM.group == 0:
-                total = tl.fma(term, scale, total)
                 if FORM.kernel == OFFSET_K:
-                    total = tl.fma(sums, middle, total)
-                term, sums = tl.zeros_like(total), tl.zeros_like(total)
+                    total = tl.fma(sums, base, tl.fma(term, scale[:, None], total))
+                else:
+                    scaled = tl.fma(term, scale[:, None], scaled)
+                term, sums = zeros, zeros
+    if not (TILE.prefill or FORM.kernel == OFFSET_K):
+        total = tl.fma(scaled, block[:, None], total)
     return total
 
 

@@ -190,7 +190,7 @@ class ExpertOps(Launcher):
         self.launch(
             _route, (total,), logits, bias, rows.control, routing.experts, routing.weights,
             total, rows.width, logits.stride(1), scale, terms, count, max(power_of_two(count), 32), per_token,
-            num_warps=1, overlap=not rows.prefill,
+            num_warps=1, overlap=not rows.prefill, maxnreg=168,  # with room, ptxas issues every load at once
         )  # fmt: skip
         return routing
 
@@ -199,7 +199,8 @@ class ExpertOps(Launcher):
     ) -> Tensor:
         cached = Cached(table.offsets, table.stamps, table.uses, table.state) if table else None
         choices, rows = routing.experts.shape
-        size = tiles.expert_tile(self.card, prefill, gated=True).rows
+        rounds = any(weight.input_group for mlp in (routed, shared) for weight in (mlp.gate_up, mlp.down))
+        size = tiles.expert_tile(self.card, rows, prefill, True, rounds).rows
         jobs, groups, scan = choices * rows, None, max(power_of_two(rows), size)
         if prefill or rows > UNGROUPED_ROWS:
             count = len(table.offsets if table else routed.down.data)
@@ -219,7 +220,7 @@ class ExpertOps(Launcher):
             (x, hidden, routed.gate_up, shared.gate_up, True),
             (hidden, out, routed.down, shared.down, False),
         ):
-            tile = tiles.expert_tile(self.card, prefill, gated)
+            tile = tiles.expert_tile(self.card, rows, prefill, gated, rounds)
             weights = ExpertWeights(weight.data, scales_of(weight), shared_weight.data, scales_of(shared_weight))
             routed_form, shared_form = form(weight), form(shared_weight)
             alike = routed_form == shared_form and weights.scales.dtype == weights.shared_scales.dtype

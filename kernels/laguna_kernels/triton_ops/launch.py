@@ -38,6 +38,20 @@ def await_inputs(OVERLAP: tl.constexpr, RELEASE: tl.constexpr = True) -> None:
         gdc_launch_dependents()
 
 
+@triton.constexpr_function
+def _lines(size: int) -> int:
+    return 1 << ((size - 1) // 128).bit_length()
+
+
+@triton.jit
+def prefetch(start: tl.tensor, SIZE: tl.constexpr, OVERLAP: tl.constexpr) -> None:
+    """Has L2 fetch so many elements while the kernel ahead still runs, and may still write them."""
+    if OVERLAP:
+        BYTES: tl.constexpr = SIZE * start.dtype.element_ty.primitive_bitwidth // 8
+        lines = start.to(tl.int64) + tl.minimum(tl.arange(0, _lines(BYTES)) * 128, BYTES - 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
+
+
 class Launcher:
     def __init__(self, device: torch.device, dtype: torch.dtype, card: Card) -> None:
         self.device = device

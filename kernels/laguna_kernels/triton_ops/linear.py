@@ -12,7 +12,8 @@ from torch import Tensor
 from laguna_kernels.layout import Mlp, Weight
 from laguna_kernels.matrix import Matrix
 from laguna_kernels.triton_ops import packing, tiles
-from laguna_kernels.triton_ops.launch import Launcher, await_inputs, cdiv
+from laguna_kernels.triton_ops.expand import expanded
+from laguna_kernels.triton_ops.launch import Launcher, await_inputs, cdiv, prefetch
 from laguna_kernels.triton_ops.product import Tiling, finish, form, product, scales_of
 from laguna_kernels.triton_ops.rounded import Rounded, round_inputs, rounded_product
 
@@ -23,13 +24,16 @@ ROW_TILE_GROUP = tl.constexpr(8)
 def _linear(
     x: tl.tensor, rounded: Rounded, data: tl.tensor, scales: tl.tensor, out: tl.tensor,
     rows: int, inputs: int, outputs: int, units: int, count: int,
-    FORM: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
+    FORM: tl.constexpr, TILE: tl.constexpr, EARLY: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     # Programs that run together share a weight tile and a few row tiles, which keeps both in L2.
     tile, split = tl.program_id(1), tl.program_id(2)
     row_tile = tl.program_id(0)
     if TILE.prefill:
         row_tile, split = row_tile + split * ROW_TILE_GROUP, 0
+    if EARLY > 0:  # such a tile is one strip
+        UNIT: tl.constexpr = 32 * FORM.words
+        prefetch(data + (tile * units + split * count) * UNIT, EARLY * UNIT, OVERLAP)
     await_inputs(OVERLAP)
     if row_tile * TILE.rows >= rows:
         return
@@ -109,6 +113,8 @@ class LinearOps(Launcher):
         return tuple(values if self.card.interpreted else map(tl.constexpr, values))
 
     def _multiply(self, x: Tensor, weight: Weight, prefill: bool, dtype: torch.dtype, gated: bool) -> Tensor:
+        if prefill and tiles.expands(self.card, weight, len(x)):
+            weight = expanded(self, weight)
         rows, units = x.shape[0], weight.data.shape[-3]
         tile = tiles.linear_tile(self.card, weight, rows, prefill, gated)
         outputs = weight.outputs // 2 if gated else weight.outputs
@@ -122,7 +128,7 @@ class LinearOps(Launcher):
         self.launch(
             _linear, grid,
             x, rounded, weight.data, weight.scales, out, rows, weight.inputs, padded, units, units // tile.splits,
-            form(weight), Tiling(tile.outputs, tile.rows, tile.stages, gated, prefill, self.card.native),
+            form(weight), Tiling(tile.outputs, tile.rows, tile.stages, gated, prefill, self.card.native), tile.early,
             num_warps=tile.warps, maxnreg=tile.registers, overlap=not prefill,
         )  # fmt: skip
         return out if padded == outputs else out[..., :outputs]

@@ -149,6 +149,6 @@ class RopeOps(Launcher):
         self.launch(
             _store, (total, heads.kv), source, rows.control, rows.width, out, table, length, *resident(cache),
             HeadShape(heads.kv, group, heads.dim), parts.shape[0], power_of_two(group + 2), heads.rotated // 2,
-            num_warps=2 if rows.prefill else 8, overlap=not rows.prefill,
+            num_warps=1 if rows.prefill else 8, overlap=not rows.prefill,
         )  # fmt: skip
         return Queries(queries, gates, window)

@@ -22,6 +22,7 @@ from laguna_kernels.triton_ops.launch import (
     Launcher,
     await_inputs,
     cdiv,
+    prefetch,
 )
 from laguna_kernels.triton_ops.product import unpack
 from laguna_kernels.triton_ops.records import (
@@ -72,7 +73,10 @@ def _take_page(
     q: tl.tensor, record: tl.tensor, ages: tl.tensor, state: tl.tensor, scale: float,
     WINDOW: tl.constexpr, NATIVE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """One step of online softmax. `ages` is how far each query is past the page's first position."""
+    """One step of online softmax. `ages` is how far each query is past the page's first position.
+
+    The mass is kept apart for each position in a page, and added up by `_sum_rows`.
+    """
     peak, mass, first, second = state
     DIM: tl.constexpr = 2 * first.shape[1]
     dtype: tl.constexpr = q[0].dtype
@@ -80,23 +84,32 @@ def _take_page(
     keys = _halves(record, (offset[None, :], half[:, None]), DIM, NATIVE)
     values = _halves(record, (PAGE + offset[:, None], half[None, :]), DIM, NATIVE)
     scores = tl.dot(q[0], keys[0].to(dtype), input_precision="ieee")
-    scores = tl.dot(q[1], keys[1].to(dtype), scores, input_precision="ieee") * scale
+    scores = tl.dot(q[1], keys[1].to(dtype), scores, input_precision="ieee")
     if record.dtype.element_ty == tl.int8:
         scores *= tl.load(record_scales(record, DIM) + offset)[None, :]
-    age = ages[:, None] - offset[None, :]
-    visible = age >= 0
+    visible = offset[None, :] <= ages[:, None]
     if WINDOW > 0:
-        visible &= age < WINDOW
+        visible &= offset[None, :] > ages[:, None] - WINDOW
     scores = tl.where(visible, scores, float("-inf"))
-    higher = tl.maximum(peak, tl.max(scores, 1))
-    shares, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-    mass = tl.fma(mass, fade, tl.sum(shares, 1))
+    higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+    shares, fade = tl.exp2(tl.fma(scores, scale, -higher[:, None])), tl.exp2(peak - higher)
+    mass = tl.fma(mass, fade[:, None], shares)
     if record.dtype.element_ty == tl.int8:
         shares *= tl.load(record_scales(record, DIM) + PAGE + offset)[None, :]
     shares = shares.to(dtype)
     first = tl.dot(shares, values[0].to(dtype), first * fade[:, None], input_precision="ieee")
     second = tl.dot(shares, values[1].to(dtype), second * fade[:, None], input_precision="ieee")
     return higher, mass, first, second
+
+
+@triton.jit
+def _sum_rows(values: tl.tensor) -> tl.tensor:
+    """Of [rows, PAGE], two at a time. `tl.sum` alone would add in an order that depends on the size of the tile."""
+    values = tl.reshape(values, (values.shape[0], 2, 2, 2, 2, 2, 2))
+    values = tl.sum(tl.sum(values, 6), 1)  # these two lie within a thread
+    for axis in tl.static_range(4, 0, -1):
+        values = tl.sum(values, axis)
+    return values
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -115,10 +128,14 @@ def _attend_split(
     count, shift = tl.load(control + COUNT), tl.load(control + SHIFT)
     first = _next_page(_first_page(start, shift, PLACE.window, host is not None), split, TILE.splits)
     end = tl.cdiv(start + count, PAGE)
-    # A split usually has one page of a window, and can find it while the kernel ahead still runs.
+    # A split can find its first page while the kernel ahead still runs. Of a window it usually has no other.
     SINGLE: tl.constexpr = PLACE.window > 0 and PLACE.ring_pages < TILE.splits
     if SINGLE:
         only = resident_record(cache, PLACE, slot, head, first, 0)
+    if OVERLAP and host is None:  # noqa: SIM102 (resolved at compile time)
+        if (tile == 0) & (first < end):
+            earliest = only if SINGLE else resident_record(cache, PLACE, slot, head, first, shift // PAGE)
+            prefetch(earliest, PLACE.record, OVERLAP)
     await_inputs(OVERLAP)
     if (tile * ROWS >= count * GROUP) | (first >= end):
         return
@@ -133,7 +150,7 @@ def _attend_split(
     else:
         q = tl.load(queries + half, real[:, None], 0.0), tl.load(queries + DIM // 2 + half, real[:, None], 0.0)
     zeros = tl.zeros((ROWS, DIM // 2), tl.float32)
-    state = tl.full((ROWS,), NO_KEY_YET, tl.float32), tl.zeros((ROWS,), tl.float32), zeros, zeros
+    state = tl.full((ROWS,), NO_KEY_YET, tl.float32), tl.zeros((ROWS, PAGE), tl.float32), zeros, zeros
     dropped = shift // PAGE
     if host is not None:
         for page in tl.range(first, dropped, TILE.splits, num_stages=TILE.stages):
@@ -144,7 +161,7 @@ def _attend_split(
     for page in tl.range(first, end, TILE.splits, num_stages=TILE.stages):
         record = only if SINGLE else resident_record(cache, PLACE, slot, head, page, dropped)
         state = _take_page(q, record, positions - page * PAGE, state, scale, PLACE.window, NATIVE)
-    part, mass = vector * TILE.splits + split, tl.maximum(state[1], 1e-30)
+    part, mass = vector * TILE.splits + split, tl.maximum(_sum_rows(state[1]), 1e-30)
     dtype: tl.constexpr = partial.dtype.element_ty
     means = (state[2] / mass[:, None]).to(dtype), (state[3] / mass[:, None]).to(dtype)
     partial += part[:, None] * DIM
@@ -185,7 +202,7 @@ def _merge(
 def attend_step(ops: Launcher, queries: Queries, cache: Cache, rows: Rows) -> Tensor:
     total, heads, dim = queries.values.shape
     kv, window = cache.records.shape[-2], cache.window if isinstance(cache, WindowCache) else 0
-    tile = tiles.step_attention_tile(ops.card, window, kv)
+    tile = tiles.step_attention_tile(ops.card, window, kv, rows.width * heads // kv)
     partial = ops.empty(total, heads, tile.splits, dim)
     log_mass = ops.empty(total, heads, tile.splits, dtype=torch.float32)
     host = streamed(cache)

@@ -4,11 +4,14 @@ Whatever changes the order of a sum (splits, tile depth) depends on the weight a
 number of rows and never on autotuning. That is what makes a row's bits independent of its neighbours.
 """
 
+from bisect import bisect
 from dataclasses import dataclass
 from math import gcd
 from typing import NamedTuple
 
-from laguna_kernels.layout import Weight
+from laguna_kernels.block_formats import Blocks
+from laguna_kernels.formats import PLAIN, Integer
+from laguna_kernels.layout import PREFILL_SIZES, Weight
 
 MOST_SPLITS = 64  # of attention; the memory plan has room for their partial results
 
@@ -46,6 +49,7 @@ class Tile(NamedTuple):
     stages: int
     splits: int = 1  # programs that share a tile's inputs
     registers: int | None = None  # left to itself, ptxas spills a word or two to fit one more program
+    early: int = 0  # units of weights that L2 fetches while the kernel ahead still runs
 
 
 def _row_tile(card: Card, rows: int) -> int:
@@ -63,34 +67,69 @@ def _registers(card: Card) -> int | None:
     return None if card.large else 168
 
 
+def _prefill_size(rows: int) -> int:
+    return bisect(PREFILL_SIZES, rows) - 1
+
+
 def _prefill_tile(card: Card) -> Tile:
     """An Intel warp has 16 threads, so the same tile takes more of them."""
     return Tile(128, 64, 16 if card.intel else 4, 3)
 
 
+def expands(card: Card, weight: Weight, rows: int) -> bool:
+    """Whether a prefill unpacks the weight once instead of in every tile. Only large cards multiply so fast."""
+    return card.large and weight.format == Integer(8, 128) and not weight.input_group and _prefill_size(rows) > 0
+
+
+def _linear_prefill_tile(card: Card, weight: Weight, rows: int, gated: bool) -> Tile:
+    size = _prefill_size(rows)
+    if not card.native or weight.input_group:
+        return _prefill_tile(card)
+    if (
+        not gated and weight.outputs * (1, 2, 8, 16, 48)[size] < 40 * card.multiprocessors
+    ):  # large tiles would be too few
+        return Tile(64, 64, 4, 4) if size else Tile(32, 32, 2, 6)
+    if not card.large:
+        return _prefill_tile(card)
+    return Tile(128, 256, 8, 4) if size >= 3 and weight.format == PLAIN else Tile(128, 128, 8 if gated else 4, 3)
+
+
 def linear_tile(card: Card, weight: Weight, rows: int, prefill: bool, gated: bool) -> Tile:
     if prefill:
-        if card.large and not weight.input_group:
-            return Tile(128, 128, 8 if gated else 4, 3)
-        return _prefill_tile(card)
+        return _linear_prefill_tile(card, weight, rows, gated)
     outputs, programs = (128, 4) if card.interpreted else (32, 5 * card.multiprocessors)
-    splits = 1 if gated else _divisor(min(programs // -(-weight.outputs // outputs), 8), weight.data.shape[-3])
-    return Tile(outputs, _row_tile(card, rows), 2, 4, splits, registers=_registers(card))
+    tiles, units = -(-weight.outputs // outputs), weight.data.shape[-3]
+    splits = 1 if gated else _divisor(min(programs // tiles, 8), units)
+    # Fetching more than this slows the norm ahead by as much as it saves.
+    early = units // splits if weight.outputs <= 256 else int(weight.outputs > weight.inputs)
+    warps = 1 if card.large and rows <= 8 and isinstance(weight.format, Blocks) else 2  # a warp's outputs share work
+    return Tile(outputs, _row_tile(card, rows), warps, 4, splits, _registers(card), early)
 
 
-def expert_tile(card: Card, prefill: bool, gated: bool) -> Tile:
-    if prefill:
-        return _prefill_tile(card)
+def expert_tile(card: Card, rows: int, prefill: bool, gated: bool, rounds: bool) -> Tile:
+    """With `rounds`, a prefill's inputs have 8 bits, and it needs a second accumulator."""
+    if prefill:  # the longer the pass, the more rows an expert has
+        size = _prefill_size(rows)
+        if card.native and size < 2:
+            return Tile(64, 8 << size, 2, 3)
+        return Tile(128, 128, 4, 2) if card.large and size == 4 and not rounds else _prefill_tile(card)
+    if card.large and not (gated and rows <= 2):  # with few rows, few programs have the longest loop
+        return Tile(32, 8, 1, 3)
     outputs, warps = 128 if card.interpreted else 64, 4 if card.intel else 2
     return Tile(outputs, _row_tile(card, 8), warps, 4 if gated else 3, registers=_registers(card))
 
 
-def step_attention_tile(card: Card, window: int, kv_heads: int) -> Tile:
+def step_attention_tile(card: Card, window: int, kv_heads: int, queries: int) -> Tile:
+    """`queries` are one sequence's, for one KV head. On a consumer card a tall tile's padding would cost more than
+    unpacking a page again."""
+    tall = card.large and queries > 32
     if window:  # it spans at most this many pages, so that each program takes one
-        return Tile(64, 16, 4, 1, min(-(-window // 64) + 2, 16), registers=96)
+        return Tile(64, 64 if tall else 16, 4, 1, min(-(-window // 64) + 2, 16), None if tall else 96)
     # Four programs of 8-bit pages run on a multiprocessor at once. A few more would make a second wave as long.
     splits = 2 if card.interpreted else min(max(4 * card.multiprocessors // kv_heads, 1), MOST_SPLITS)
-    return Tile(64, 16, 4, 5, splits, 128) if card.large else Tile(64, 16, 4, 3, splits, _registers(card))
+    if card.large:
+        return Tile(64, 64, 4, 5, splits) if tall else Tile(64, 16, 4, 5, splits, 128)
+    return Tile(64, 16, 4, 3, splits, _registers(card))
 
 
 def chunk_attention_tile(card: Card, window: int) -> Tile:
@@ -99,7 +138,7 @@ def chunk_attention_tile(card: Card, window: int) -> Tile:
     if not card.native:
         return Tile(32, 64, 8, 3) if card.intel else Tile(64, 64, 4, 3)
     # With fewer rows than a head has dimensions, Triton splits a row among warps, and its softmax needs barriers.
-    return Tile(32 if window else 64, 128, 8, 3)
+    return Tile(32, 128, 4, 3)
 
 
 def scoring_tile(card: Card) -> tuple[Tile, int]:

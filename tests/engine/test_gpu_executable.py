@@ -68,9 +68,9 @@ def test_chat(user, xs):  # noqa: F811
     assert "cached" in terminal.text and all(answer for _, answer in user.turns())
 
 
-@pytest.mark.parametrize(("card", "length"), [(24, 261_000), (12, 64_000)])
-def test_a_long_exact_context_stays_within_the_card(user, xs, card, length):  # noqa: F811
-    row = {"prompt_token_ids": random_tokens(length, vocab=XS.shape.vocab), "max_tokens": 1000, "ignore_eos": True}
+@pytest.mark.parametrize("card", [24, 12])
+def test_a_long_exact_context_stays_within_the_card(user, xs, card):  # noqa: F811
+    row = {"prompt_token_ids": random_tokens(261_000, vocab=XS.shape.vocab), "max_tokens": 1000, "ignore_eos": True}
     (result,), samples = watched_run(user, [row], *xs, "--vram", f"{card}GiB", "--ram", "32GiB")
     vram, ram = (max(sample[part] for sample in samples) for part in (0, 1))
     print(f"{card} GiB: peak VRAM {vram / GIB:.2f} GiB, peak RAM {ram / GIB:.2f} GiB", result["stats"])

@@ -18,7 +18,7 @@ FORBIDDEN = -3.2e38
 # Columns of `Rows.control`. TEMPERATURE to CUTOFF hold float32 bits.
 SLOT, START, COUNT, SHIFT, DRAFTING, TOP_K, SEED_LOW, SEED_HIGH, TEMPERATURE, TOP_P, MIN_P, CUTOFF, CHAINED = range(13)
 FIELDS = 16
-BLOCK = 16  # the most rows of one sequence in a cycle
+BLOCK = 32  # the most rows of one sequence in a cycle
 OFFSET_UNIT = 64  # bytes; see `ExpertTable`
 MESSAGE = FIELDS + 2 * BLOCK  # control, tokens and samples
 CHUNK = DRAFTING  # in a prefill, this column holds the number of the row's chunk

@@ -13,11 +13,13 @@ from laguna_core.kv.prefix_cache import Match
 from laguna_core.load import load, prepare_synthetic
 from laguna_core.plan.memory import GIB, Machine, plan_memory
 from laguna_core.settings import Settings
+from laguna_core.speculate.width import WidthControl
 from tests.support.builds import BUILDS, pin_of
 from tests.support.engines import (
     engine_for,
     prompt_logits,
     random_tokens,
+    recording_batches,
     request,
     right_up_to,
     run_all,
@@ -75,6 +77,18 @@ def check_widths(engine, length, tokens, cases, **sampling):
 def test_full_size_xs_is_bit_identical_at_every_width(length, sampling):
     cases = [(width, graphs) for width in (0, 3, 7, 15) for graphs in (True, False)]
     check_widths(xs(), length, 512, cases[1:], **sampling)
+
+
+def test_the_longest_blocks_of_a_copy_are_bit_identical(monkeypatch):
+    engine = xs(6)
+    monkeypatch.setattr(WidthControl, "choose", lambda _, offers: max(offers))
+    plain, logits = check_widths(engine, 1000, 300, [], **SAMPLED)
+    prompt, batches = random_tokens(1000, vocab=VOCAB), recording_batches(engine)
+    engine.tune(draft_tokens=None)
+    proposer = right_up_to(29, prompt, plain.token_ids, VOCAB)
+    reply, other = reply_and_logits(engine, request(prompt, 300, engine.open_context(), proposer, **SAMPLED))
+    assert reply.token_ids == plain.token_ids and torch.equal(other, logits)
+    assert max(batch.decode.blocks[0].count for batch in batches if batch.decode) == 32
 
 
 @pytest.mark.parametrize("build", BUILDS)

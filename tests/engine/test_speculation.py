@@ -25,6 +25,26 @@ def test_scripted_drafters_give_the_plain_tokens(tiny, sampling):
         assert reply.stats.passes in passes and reply.stats.drafted
 
 
+@pytest.mark.parametrize(
+    ("flags", "widest"), [({}, 32), ({"kv_pool": 512, "kv_policy": "recent"}, 32), ({"kv_pool": 512}, 16)]
+)
+def test_a_copy_that_holds_runs_longer_blocks_and_leaves_the_same_next_turn(tiny, drafter, monkeypatch, flags, widest):
+    engine, prompt, outcomes = engine_for(tiny, drafter=drafter, **flags), random_tokens(400), []
+    plain = engine_for(tiny, **flags).generate(request(prompt, 150, temperature=1.0)).token_ids
+    monkeypatch.setattr(WidthControl, "choose", lambda _, offers: max(offers))
+    batches = recording_batches(engine)
+    for width, right in [(0, 0), (None, 31), (None, 20)]:
+        engine.tune(draft_tokens=width)
+        context = engine.open_context()
+        reply = engine.generate(request(prompt, 150, context, right_up_to(right, prompt, plain), temperature=1.0))
+        turn = engine.generate(request((*prompt, *reply.token_ids[:-3], 40), 9, context, temperature=1.0))
+        outcomes.append((reply.token_ids, turn.token_ids, turn.stats.cached_tokens))
+        engine.close_context(context)
+    assert outcomes[0] == outcomes[1] == outcomes[2]
+    blocks = [batch.decode.blocks[0] for batch in batches if batch.decode]
+    assert max(block.count for block in blocks) == widest and max(block.drafts for block in blocks) <= 15
+
+
 def test_rollback_across_the_wrap_of_the_real_window(tmp_path):
     tiny_laguna(tmp_path, quantised=False, sliding_window=512)
     engine = engine_for(tmp_path, draft_tokens=15)
@@ -113,7 +133,8 @@ def test_ngram_lookup_continues_the_latest_match():
 
 @pytest.mark.parametrize(
     ("rule", "matched", "drafts"),
-    [(ALONE, 1, 0), (ALONE, 3, 3), (ALONE, 4, 7), (ALONE, 7, 7), (ALONE, 8, 15), (COPYING, 15, 0), (COPYING, 16, 23)],
+    [(ALONE, 1, 0), (ALONE, 3, 3), (ALONE, 4, 7), (ALONE, 7, 7), (ALONE, 15, 15), (ALONE, 16, 23)]
+    + [(ALONE, 8, 15), (COPYING, 15, 0), (COPYING, 16, 23)],
 )
 def test_a_longer_match_is_trusted_with_more_drafts(rule, matched, drafts):
     tokens = [*range(60), *range(20 - matched, 20)]
@@ -191,13 +212,20 @@ def test_a_wasted_cycle_costs_the_next_page_turn_no_query(tiny):
     assert seen == [range(598, 630), range(608, 640)] * 2
 
 
-def widths_chosen(control, accepted, per_draft):
+def widths_chosen(control, accepted, per_draft, offer=15):
     chosen = []
     for _ in range(400):
-        chosen.append(drafts := control.choose([15]))
+        chosen.append(drafts := control.choose([offer]))
         control.record_cost(1, drafts, 1 + per_draft * drafts + 0.2 * bool(drafts))
         control.record_block(drafts, min(drafts, accepted))
     return sorted(chosen[-100:])[50]
+
+
+def test_a_width_that_was_never_tried_is_judged_by_those_that_were():
+    control = WidthControl()
+    for _ in range(25):  # before any exploring
+        control.record_block(7, 7)
+    assert control.choose([15]) == 15
 
 
 def test_width_follows_acceptance_and_cost():
@@ -207,3 +235,4 @@ def test_width_follows_acceptance_and_cost():
     assert widths_chosen(WidthControl(), 15, 0.1) == 15
     assert widths_chosen(WidthControl(), 3, 0.1) == 3
     assert widths_chosen(WidthControl(), 15, 1.5) == 0
+    assert [widths_chosen(WidthControl(), accepted, 0.1, 31) for accepted in (16, 31)] == [15, 31]

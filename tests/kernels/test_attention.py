@@ -197,8 +197,8 @@ def test_top_shares(ops, pairs, count):
 @pytest.mark.parametrize("prefill", [False, True])
 @pytest.mark.parametrize(("shape", "kind"), CASES)
 def test_a_row_has_the_same_bits_wherever_its_block_starts(ops, shape, kind, prefill):
-    heads, count = heads_of(shape), 300 if prefill else 16
-    parts, pair, start = projection(heads, count), caches(kind, heads, 64), 2300 if prefill else 2296
+    heads, count = heads_of(shape), 300 if prefill else 32
+    parts, pair, start = projection(heads, count), caches(kind, heads, 64), 2300 if prefill else 2280
     whole = attention(ops[1], parts, heads, pair[0], rows_of(count, (1, start, count, 0), prefill=prefill))
     for first, last in zip((0, 1, 6), (1, 6, count), strict=True):
         rows = rows_of(last - first, (1, start + first, last - first, 0), prefill=prefill)

@@ -9,7 +9,9 @@ from laguna_core.runner.batch import Block, Decode, Result
 from laguna_core.settings import MAX_DRAFT_TOKENS
 from laguna_core.speculate.ngram import Proposer
 from laguna_core.speculate.width import CONFIDENCE_CUTOFF, WidthControl
-from laguna_kernels.layout import BLOCK, PAGE, power_of_two
+from laguna_kernels.layout import PAGE, power_of_two
+
+CHAINED_ROWS = MAX_DRAFT_TOKENS + 1  # of a running block and the one queued behind it
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,12 @@ class Drafts:
         cycle leaves no more behind than a rejected block.
         """
         ahead = [block.count for block in running.blocks]
-        if max(ahead) > BLOCK // 2 or (not self._dflash and any(each.proposer for each in sequences)):
+        if max(ahead) > CHAINED_ROWS // 2 or (not self._dflash and any(each.proposer for each in sequences)):
             return None  # n-gram look-up alone needs the very latest tokens
         cycle = self._cycle(sequences, ahead)
         pairs = zip(sequences, cycle.blocks, strict=True)
-        return cycle if all(b.after + b.count <= min(self.room(each) + 1, BLOCK) for each, b in pairs) else None
+        fits = all(block.after + block.count <= min(self.room(each) + 1, CHAINED_ROWS) for each, block in pairs)
+        return cycle if fits else None
 
     def probe(self, sequence: Sequence) -> Decode | None:
         """A pass over the likely next tokens, which leaves their queries beside those of the last committed ones."""
@@ -77,18 +80,19 @@ class Drafts:
     def _cycle(self, sequences: tuple[Sequence, ...], ahead: list[int]) -> Decode:
         """A sequence's drafts are the host's if it has any, and else DFlash's. `ahead` rows are still running."""
         tuning, fixed = self.tuning, self.tuning.draft_tokens
-        most = min(self._most, self._step_rows // power_of_two(len(sequences)) - 1)
-        most = most if fixed is None else min(most, fixed)
+        most = min(self._layout.most_drafts, self._step_rows // power_of_two(len(sequences)) - 1)
+        most = most if fixed is None else min(most, fixed, self._most)
         offers, proposals = [], []
         for sequence, after in zip(sequences, ahead, strict=True):
             room = most if after else min(most, self.room(sequence))
             proposal = self._proposal(sequence, after + room) if room else ()
             offers.append(len(proposal[after : after + room]) or (room if self._dflash else 0))
             proposals.append(proposal if len(proposal) > after else ())
+        if by_dflash := self._dflash and (tuning.always_draft or not all(proposals)):
+            offers = [min(offer, self._most) for offer in offers]
         drafts, cutoff = most, 0.0
         if fixed is None:
-            widths = self._widths if self._dflash and not all(proposals) else self._host_widths
-            drafts, cutoff = widths.choose(offers), CONFIDENCE_CUTOFF
+            drafts, cutoff = (self._widths if by_dflash else self._host_widths).choose(offers), CONFIDENCE_CUTOFF
         blocks = []
         for sequence, after, offer, proposal in zip(sequences, ahead, offers, proposals, strict=True):
             view, count = sequence.context.view(), min(offer, drafts)

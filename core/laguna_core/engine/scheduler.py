@@ -12,7 +12,6 @@ from laguna_core.kv.paging.chunks import Chunks
 from laguna_core.plan.memory import Plan
 from laguna_core.runner.batch import Batch, Block, Decode, Prefill
 from laguna_core.runner.packing import most_staged
-from laguna_core.settings import MAX_DRAFT_TOKENS
 from laguna_kernels.chunks import SEGMENT
 from laguna_kernels.layout import PAGE, Chunk
 
@@ -73,7 +72,7 @@ class Scheduler:
 
     def commit_wasted(self, sequence: Sequence) -> None:
         """For a block that was queued behind one that ended otherwise than the device assumed."""
-        self.kv.commit(sequence.context, (), min(self.drafts.room(sequence) + 1, MAX_DRAFT_TOKENS))
+        self.kv.commit(sequence.context, (), min(self.drafts.room(sequence) + 1, self.kv.layout.most_drafts))
 
     def commit_chunk(self, admitted: Admitted, chunk: Prefill) -> None:
         kv, sequence, context = self.kv, admitted.sequence, admitted.sequence.context

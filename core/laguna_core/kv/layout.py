@@ -8,7 +8,7 @@ import torch
 
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
 from laguna_core.settings import MAX_DRAFT_TOKENS
-from laguna_kernels.layout import PAGE, QUERY_HISTORY, record_length
+from laguna_kernels.layout import BLOCK, PAGE, QUERY_HISTORY, record_length
 
 SLAB_BYTES = 64 << 20  # of host pages, pinned at a time
 QUESTION_QUERIES = 16  # of the prompt's last positions; each adds to the cost of every page turn
@@ -68,6 +68,12 @@ class Layout:
     def streamed(self) -> bool:
         """Full attention reads the pages on the host too."""
         return self.pages_out and self.policy == "exact"
+
+    @cached_property
+    def most_drafts(self) -> int:
+        """In one block. A copy may run longer than usual, if that overwrites no query or key that is still needed."""
+        roomy = not self.scored and all(each.ring * PAGE >= each.size + BLOCK for each in self.windows)
+        return BLOCK - 1 if roomy else MAX_DRAFT_TOKENS
 
     @cached_property
     def window_sizes(self) -> list[int]:

@@ -9,7 +9,6 @@ from laguna_core.kv import commands as do
 from laguna_core.kv.allocator import Allocator
 from laguna_core.kv.context import Checkpoint, Context, Swapped
 from laguna_core.kv.layout import Layout, pages_for
-from laguna_core.settings import MAX_DRAFT_TOKENS
 from laguna_kernels.layout import PAGE, QUERY_HISTORY
 
 MAX_CHECKPOINTS = 8
@@ -171,7 +170,7 @@ class KVManager:
 
     def end_turn(self, context: Context) -> None:
         """Assumes the longest rejected block, so that the next turn cannot depend on the draft width."""
-        self.commit(context, (), MAX_DRAFT_TOKENS)
+        self.commit(context, (), self.layout.most_drafts)
         context.queries = _before(context.queries, context.length)
         if context.slot is not None:
             self.checkpoint(context)

@@ -14,7 +14,6 @@ from laguna_core.kv.context import Context
 from laguna_core.kv.kept_pages import Kept, KeptPages
 from laguna_core.kv.layout import pages_for
 from laguna_core.kv.manager import KVManager
-from laguna_core.settings import MAX_DRAFT_TOKENS
 from laguna_kernels.layout import PAGE, QUERY_HISTORY
 
 MAX_PREFIXES = 128
@@ -64,7 +63,7 @@ class PrefixCache:
     def offer(self, context: Context, exact: bool, branch: bool = False, final: bool = False) -> None:
         """Keeps a context as it is now, if there is room. A `final` one is about to be freed, so nothing is copied."""
         # Assume the longest rejected block, so that what can be reused does not depend on the draft width.
-        written = context.written if exact else max(context.written, context.length + MAX_DRAFT_TOKENS)
+        written = context.written if exact else max(context.written, context.length + self._kv.layout.most_drafts)
         new = Prefix(np.array(context.tokens, np.int32), written, exact, branch)
         earlier = [old for old in self.prefixes if common_length(old.tokens, new.tokens) == len(old.tokens)]
         if any(len(old.tokens) == context.length and old.exact >= exact for old in earlier):

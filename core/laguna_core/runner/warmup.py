@@ -16,9 +16,10 @@ from laguna_core.runner.buffers import Buffers
 from laguna_core.runner.runner import Runner
 from laguna_core.settings import MAX_DRAFT_TOKENS, Sampling
 from laguna_kernels.chunks import Room
-from laguna_kernels.layout import BLOCK, PAGE, PREFILL_SIZES, power_of_two
+from laguna_kernels.layout import PAGE, PREFILL_SIZES, power_of_two
 
 ROW_TILES = (1, 8, 16, 32)  # a row count for each size of tile
+DRAFTED_ROWS = MAX_DRAFT_TOKENS + 1  # the most in a block that DFlash drafts
 Work = Callable[[], object]
 
 
@@ -30,7 +31,7 @@ def passes(runner: Runner, plan: Plan) -> list[Work]:
     """Between them these launch every variant of every kernel."""
 
     def cycle(rows: int) -> Work:
-        buffers = Buffers(max(rows // BLOCK, 1), min(rows, BLOCK), runner.ops.device)
+        buffers = Buffers(max(rows // DRAFTED_ROWS, 1), min(rows, DRAFTED_ROWS), runner.ops.device)
         buffers.write([_block(1)])
         return partial(runner.run_cycle, buffers.device, Decode((), drafting=runner.dflash is not None))
 
@@ -38,7 +39,7 @@ def passes(runner: Runner, plan: Plan) -> list[Work]:
         packed = runner.packer.pack([_block(1)], Room(rows, 1, PAGE))
         runner.forward(packed.tokens, packed.rows, feeding=True)
 
-    work = [cycle(rows) for rows in ROW_TILES if rows <= BLOCK * plan.slots]
+    work = [cycle(rows) for rows in ROW_TILES]
     work.append(partial(runner.prefill, Prefill(_block(3))))
     work += [partial(padded, rows) for rows in PREFILL_SIZES[1:] if rows <= plan.chunk]
     return [*work, partial(_page, runner)] if runner.storage.layout.pages_out else work
@@ -47,7 +48,7 @@ def passes(runner: Runner, plan: Plan) -> list[Work]:
 def captures(runner: Runner, plan: Plan, draft_tokens: int | None) -> list[Work]:
     """A pass of each size that has a graph. The largest come first, and the rest reuse their memory."""
     scored, dflash = runner.storage.layout.scored, runner.dflash
-    widest = 1 + (MAX_DRAFT_TOKENS if draft_tokens is None else draft_tokens)
+    widest = 1 + (runner.storage.layout.most_drafts if draft_tokens is None else draft_tokens)
     sizes = [
         (sequences, width)
         for sequences in {power_of_two(count + 1) for count in range(plan.slots)}
@@ -57,10 +58,10 @@ def captures(runner: Runner, plan: Plan, draft_tokens: int | None) -> list[Work]
     cycles = [
         Decode((_block(width),) * sequences, drafting, feeding=draft_tokens != 0 or scored)
         for sequences, width in sorted(sizes, key=lambda size: (-size[0] * size[1], size))
-        for drafting in ((True, False) if dflash and width > 1 else (False,))
+        for drafting in ((True, False) if dflash and 1 < width <= DRAFTED_ROWS else (False,))
     ]
     if scored and dflash:
-        cycles.append(Decode((_block(min(dflash.shape.block, BLOCK)),), drafting=True, probing=True))
+        cycles.append(Decode((_block(min(dflash.shape.block, DRAFTED_ROWS)),), drafting=True, probing=True))
     # One real row serves for any size: the rest is padding.
     prefills: list[Work] = [partial(_prefill, runner, room) for room in reversed(runner.packer.rooms)]
     return prefills + [partial(runner.decode, cycle) for cycle in cycles]

@@ -3,9 +3,9 @@
 from bisect import bisect
 from collections.abc import Sequence
 
-from laguna_core.settings import MAX_DRAFT_TOKENS
+from laguna_kernels.layout import BLOCK
 
-CHOICES = (0, 1, 3, 7, 15)  # with the anchor, the widths that have graphs
+CHOICES = (0, 1, 3, 7, 15, 31)  # with the anchor, the widths that have graphs
 CONFIDENCE_CUTOFF = 0.2  # a DFlash block is cut where the product of its confidences falls under this
 MEMORY = 0.96  # of the acceptance averages, per block
 MISS_RATES = (0.01, 0.05, 0.2)
@@ -17,10 +17,10 @@ EXPLORING = (30, 31)  # two in a row, since a chained cycle is chosen one early
 class WidthControl:
     def __init__(self) -> None:
         # The chance that a block long enough to hold draft i has it accepted. It starts at the published rates.
-        self._survival = [0.75 ** (depth + 1) for depth in range(MAX_DRAFT_TOKENS)]
+        self._survival = [0.75 ** (depth + 1) for depth in range(BLOCK - 1)]
         self._seconds: dict[tuple[int, int, int], float] = {}
         self._missed = 0.0  # the recent share of experts that had to be fetched
-        self._tried = [0] * MAX_DRAFT_TOKENS
+        self._tried = [0] * (BLOCK - 1)
         self._cycles = self._blocks = 0
 
     def choose(self, offers: Sequence[int]) -> int:
@@ -46,7 +46,10 @@ class WidthControl:
             memory = MEMORY ** min(self._blocks - self._tried[depth], 8)
             self._survival[depth] = memory * self._survival[depth] + (1 - memory) * (depth < accepted)
             self._tried[depth] = self._blocks
-        for depth in range(max(offered, 1), MAX_DRAFT_TOKENS):
+        known = sum(map(bool, self._tried))
+        for depth in range(max(offered, 1), BLOCK - 1):
+            if depth >= known > 0:  # until it is tried, drafts are taken to go on failing at the same rate
+                self._survival[depth] = self._survival[known - 1] * self._survival[depth - known]
             self._survival[depth] = min(self._survival[depth], self._survival[depth - 1])
 
     def record_cost(self, sequences: int, drafts: int, seconds: float | None, missed: float = 0.0) -> None:

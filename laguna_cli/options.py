@@ -154,7 +154,8 @@ _MODEL_FLAGS = (
         "--draft-tokens",
         type=_AUTO_COUNT,
         metavar="auto|N",
-        help=f"Drafts checked per pass, from 0 (plain decode) to {MAX_DRAFT_TOKENS}. Changes speed, never the output.",
+        help=f"Drafts checked per pass, from 0 (plain decode) to {MAX_DRAFT_TOKENS}. auto may take more while a reply "
+        "copies. Changes speed, never the output.",
     ),
     click.option(
         "--device",

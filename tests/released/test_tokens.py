@@ -1,4 +1,4 @@
-"""Today's engine gives the tokens that the first release gave."""
+"""Today's engine gives the tokens that the first release gave, and the logits that were recorded for its kernels."""
 
 import json
 from pathlib import Path

@@ -1,8 +1,9 @@
-"""Seeded workloads whose results were recorded from the first release.
+"""Seeded workloads whose tokens were recorded from the first release.
 
 `python -m tests.released.workloads` prints their tokens, from a tiny model on the CPU. With `--gpu` it prints a hash of
 all their logits, from XS's shapes with random weights. It uses nothing that the release lacks, so it runs there too.
 The "scored" results are those of today's page selection, and are recorded again when that is changed on purpose.
+The hashes are those of today's `KERNELS_VERSION`.
 """
 
 import gc

@@ -29,7 +29,8 @@ def check_python() -> Check:
     return Check("python", "warn", detail, "Only the CPU path runs on this system. For a GPU, use Linux or WSL 2.")
 
 
-def check_memory(needed: int | None) -> Check:
+def check_memory(needed: int | None, ram: int | None = None) -> Check:
+    """With `ram`, the plan may be for another machine."""
     memory = psutil.virtual_memory()
     detail = f"{format_size(memory.available)} available of {format_size(memory.total)}"
     if needed is None:
@@ -37,6 +38,8 @@ def check_memory(needed: int | None) -> Check:
     detail += f"; the plan needs {format_size(needed)}"
     if needed <= memory.available:
         return Check("host memory", "ok", detail)
+    if ram is not None and ram > memory.total:
+        return Check("host memory", "skip", f"{detail}, on the larger machine that --ram describes")
     return Check("host memory", "fail", detail, "Close other programs, or lower --max-context.")
 
 

@@ -37,7 +37,7 @@ def examine(settings: Settings, defaults: Check) -> Findings:
     found = probe(settings, has_driver)
     torch, plan, fit, tensors, gpu, pinning, triton, bandwidth, estimate = found.checks
     compiler = host.check_compiler(needed=xpu or gpu.status == "ok", xpu=xpu)
-    memory = host.check_memory(found.plan["host_bytes"] if found.plan else None)
+    memory = host.check_memory(found.plan["host_bytes"] if found.plan else None, settings.ram)
     model = found.plan["model"] if found.plan and settings.model == "auto" else settings.model
     unknown = [Check(files.NAME, "skip", "with no plan, no model was chosen"), files.check_disk(0)]
     shards, disk = unknown if model == "auto" else files.check_files(model, settings.drafter)

@@ -14,6 +14,17 @@ def test_it_plans_for_a_card_that_is_not_there(user, doctor):
     assert checks["triton"]["status"] == "skip" and "laguna pull xs" in checks["model files"]["fix"]
 
 
+def test_a_plan_for_another_machines_ram_is_not_held_against_this_one(user):
+    (user.folder / "sitecustomize.py").write_text(
+        "import psutil; real = psutil.virtual_memory(); "
+        "psutil.virtual_memory = lambda: real._replace(total=8 << 30, available=6 << 30)"
+    )
+    user.env |= {"PYTHONPATH": f"{user.folder}:{user.env['PYTHONPATH']}", "HF_HUB_OFFLINE": "1"}
+    done = user.run("doctor", "--json", "--vram", "12GiB", "--ram", "32GiB")
+    check = next(check for check in json.loads(done.stdout)["checks"] if check["name"] == "host memory")
+    assert (check["status"], done.returncode) == ("skip", 0) and "--ram" in check["detail"]
+
+
 @pytest.mark.parametrize("device", ["cuda:99", "xpu:99"])
 def test_a_missing_card_is_blamed_once_and_not_on_the_flags(doctor, device):
     checks, plan = doctor("--device", device)

@@ -7,7 +7,11 @@ import pytest
 from click.testing import CliRunner
 
 from laguna_cli.main import main
+from laguna_core.bench.speed import longest_stall_ms
 from laguna_core.checkpoint.pins import PINS
+from laguna_core.load import load, prepare_synthetic
+from laguna_core.settings import Sampling, Settings
+from laguna_core.speculate.width import WidthControl
 from laguna_kernels.formats import PLAIN
 from laguna_kernels.reference import ReferenceOps
 
@@ -27,6 +31,16 @@ def test_speed_reports_each_context_and_batch(small):
     ]
     assert [row["running"] for row in report["concurrency"]] == [2]
     assert [(row["context"], row["longest_ms"] > 0) for row in report["stalls"]] == [(64, True), (700, True)]
+
+
+def test_the_running_reply_outlasts_a_prompt_of_many_passes(monkeypatch):
+    pin = PINS["smol-135m"]  # with random weights it repeats one token, so look-up would soon finish the reply
+    shape = replace(pin.shape, vocab=512, layers=pin.shape.layers[:1])
+    monkeypatch.setitem(PINS, "smol-135m", replace(pin, shape=shape))
+    monkeypatch.setattr("laguna_core.engine.scheduler.BRIEF_ROWS", 64)
+    monkeypatch.setattr(WidthControl, "choose", lambda _, offers: max(offers))
+    engine = load(prepare_synthetic(Settings("smol-135m", device="cpu", concurrency=2)))
+    assert longest_stall_ms(engine, 4096, Sampling(temperature=0)) is not None
 
 
 def test_speed_prints_tables(small):

@@ -25,7 +25,7 @@ from laguna_core.text.codec import Prompt
 from laguna_kernels.layout import OFFSET_UNIT, PAGE
 
 CYCLE_DRAFTS = 7
-COMPARED_TOKENS, GINI_TOKENS, STALL_TOKENS = 12, 2048, 1024
+COMPARED_TOKENS, GINI_TOKENS = 12, 2048
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
 
 
@@ -227,19 +227,22 @@ def longest_stall_ms(engine: Engine, context: int, sampling: Sampling) -> float 
     """The longest that a running reply waits for a token while another's prompt is prefilled, or None if the plan has
     the prompt wait for the reply instead."""
     setup, sampling = engine.setup, replace(sampling, ignore_eos=True, seed=0)
-    reply = engine.submit(Request(Prompt(code_tokens(setup, 16)), replace(sampling, max_tokens=STALL_TOKENS)))
-    engine.step()
     tokens = code_tokens(setup, min(context, setup.plan.max_context - 1), context + 2)
-    prompt = engine.submit(Request(Prompt(tokens), replace(sampling, max_tokens=1)))
-    times, ended = [time.perf_counter()], set[int]()
-    while not ended:
-        events = engine.step()
-        ended = {event.request for event in events if isinstance(event, Finished)}
-        times += [time.perf_counter() for event in events if event.request == reply][:1]
-    for number in (reply, prompt):
-        engine.cancel(number)
-    while engine.busy:
+    steps = len(tokens) // PAGE + 16  # a pass reads a page at least, so a reply of one token a step outlasts them
+    with drafting(engine, 0):
+        reply = engine.submit(Request(Prompt(code_tokens(setup, 16)), replace(sampling, max_tokens=steps)))
         engine.step()
+        prompt = engine.submit(Request(Prompt(tokens), replace(sampling, max_tokens=1)))
+        times, ended = [time.perf_counter()], set[int]()
+        while not ended:
+            events = engine.step()
+            ended = {event.request for event in events if isinstance(event, Finished)}
+            if any(event.request == reply for event in events):
+                times.append(time.perf_counter())
+        for number in (reply, prompt):
+            engine.cancel(number)
+        while engine.busy:
+            engine.step()
     return 1000 * max(after - before for before, after in pairwise(times)) if prompt in ended else None
 
 

@@ -11,6 +11,7 @@ WEIGHT_LEVELS = ("shipped", "balanced", "compact")
 KV_POLICIES = ("scored", "recent", "exact")
 DTYPES = ("bfloat16", "float32")
 MAX_DRAFT_TOKENS = 15
+DRAFTED_ROWS = MAX_DRAFT_TOKENS + 1  # the most in a block, unless it follows a copy
 MAX_CONCURRENCY = 128
 MAX_RANKS = 16
 MIN_KV_POOL = 512

@@ -4,7 +4,7 @@ Times are wall clock around `Engine.step`, host work included: the median after 
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -185,6 +185,13 @@ def first_tokens_ms(engine: Engine, sampling: Sampling) -> float:
     return median(timed(engine, request, 0)[1])
 
 
+def _cancel(engine: Engine, requests: Iterable[int]) -> None:
+    for number in requests:
+        engine.cancel(number)
+    while engine.busy:
+        engine.step()
+
+
 def measure_batch(engine: Engine, concurrency: int, context: int, sampling: Sampling) -> BatchResult:
     """Plain decode of different prompts, timed once all that fit have joined."""
     steps, setup = 40, engine.setup
@@ -201,10 +208,7 @@ def measure_batch(engine: Engine, concurrency: int, context: int, sampling: Samp
             if events and all(isinstance(event, Generated) for event in events):
                 timings.append(1000 * (time.perf_counter() - began))
                 running = len(events)
-        for number in numbers:
-            engine.cancel(number)
-        while engine.busy:
-            engine.step()
+        _cancel(engine, numbers)
     return BatchResult(concurrency, running, median(timings), 1000 * running / median(timings))
 
 
@@ -239,10 +243,7 @@ def longest_stall_ms(engine: Engine, context: int, sampling: Sampling) -> float 
             ended = {event.request for event in events if isinstance(event, Finished)}
             if any(event.request == reply for event in events):
                 times.append(time.perf_counter())
-        for number in (reply, prompt):
-            engine.cancel(number)
-        while engine.busy:
-            engine.step()
+        _cancel(engine, (reply, prompt))
     return 1000 * max(after - before for before, after in pairwise(times)) if prompt in ended else None
 
 

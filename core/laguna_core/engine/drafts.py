@@ -6,12 +6,10 @@ from itertools import takewhile
 from laguna_core.engine.sequence import Sequence
 from laguna_core.kv.layout import Layout
 from laguna_core.runner.batch import Block, Decode, Result
-from laguna_core.settings import MAX_DRAFT_TOKENS
+from laguna_core.settings import DRAFTED_ROWS, MAX_DRAFT_TOKENS
 from laguna_core.speculate.ngram import Proposer
 from laguna_core.speculate.width import CONFIDENCE_CUTOFF, WidthControl
 from laguna_kernels.layout import PAGE, power_of_two
-
-CHAINED_ROWS = MAX_DRAFT_TOKENS + 1  # of a running block and the one queued behind it
 
 
 @dataclass(frozen=True)
@@ -44,11 +42,11 @@ class Drafts:
         cycle leaves no more behind than a rejected block.
         """
         ahead = [block.count for block in running.blocks]
-        if max(ahead) > CHAINED_ROWS // 2 or (not self._dflash and any(each.proposer for each in sequences)):
+        if max(ahead) > DRAFTED_ROWS // 2 or (not self._dflash and any(each.proposer for each in sequences)):
             return None  # n-gram look-up alone needs the very latest tokens
         cycle = self._cycle(sequences, ahead)
         pairs = zip(sequences, cycle.blocks, strict=True)
-        fits = all(block.after + block.count <= min(self.room(each) + 1, CHAINED_ROWS) for each, block in pairs)
+        fits = all(block.after + block.count <= min(self.room(each) + 1, DRAFTED_ROWS) for each, block in pairs)
         return cycle if fits else None
 
     def probe(self, sequence: Sequence) -> Decode | None:

@@ -68,7 +68,7 @@ class Builder:
         slices = _read_experts(source, shape)
         for number, experts in enumerate(layer.experts for layer in shape.layers if layer.experts):
             formats = map(experts.format_of, ("gate_proj", "down_proj"))
-            as_stored = all(PLAIN != each == self._level.expert(each, shape.hidden) for each in formats)
+            as_stored = all(each != PLAIN and self._level.expert(each, shape.hidden) == each for each in formats)
             step = max(CACHED_VALUES // (experts.width * shape.hidden * (1 if as_stored else 4)), 1)
             for first, packed in self._experts(experts, slices, step):
                 cache.load(number, first, packed)

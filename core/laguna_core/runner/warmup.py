@@ -14,12 +14,11 @@ from laguna_core.platform.pinned import integers
 from laguna_core.runner.batch import Batch, Block, Decode, Prefill
 from laguna_core.runner.buffers import Buffers
 from laguna_core.runner.runner import Runner
-from laguna_core.settings import MAX_DRAFT_TOKENS, Sampling
+from laguna_core.settings import DRAFTED_ROWS, Sampling
 from laguna_kernels.chunks import Room
 from laguna_kernels.layout import PAGE, PREFILL_SIZES, power_of_two
 
 ROW_TILES = (1, 8, 16, 32)  # a row count for each size of tile
-DRAFTED_ROWS = MAX_DRAFT_TOKENS + 1  # the most in a block that DFlash drafts
 Work = Callable[[], object]
 
 

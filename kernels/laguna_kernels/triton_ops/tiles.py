@@ -85,9 +85,8 @@ def _linear_prefill_tile(card: Card, weight: Weight, rows: int, gated: bool) -> 
     size = _prefill_size(rows)
     if not card.native or weight.input_group:
         return _prefill_tile(card)
-    if (
-        not gated and weight.outputs * (1, 2, 8, 16, 48)[size] < 40 * card.multiprocessors
-    ):  # large tiles would be too few
+    few_large_tiles = weight.outputs * (1, 2, 8, 16, 48)[size] < 40 * card.multiprocessors
+    if few_large_tiles and not gated:
         return Tile(64, 64, 4, 4) if size else Tile(32, 32, 2, 6)
     if not card.large:
         return _prefill_tile(card)

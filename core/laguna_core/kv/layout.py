@@ -7,7 +7,7 @@ from math import prod
 import torch
 
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
-from laguna_core.settings import MAX_DRAFT_TOKENS
+from laguna_core.settings import DRAFTED_ROWS, MAX_DRAFT_TOKENS
 from laguna_kernels.layout import BLOCK, PAGE, QUERY_HISTORY, record_length
 
 SLAB_BYTES = 64 << 20  # of host pages, pinned at a time
@@ -20,7 +20,7 @@ def pages_for(positions: int) -> int:
 
 def ring_pages(window: int) -> int:
     """A ring holds the window and a block, so a rejected draft overwrites nothing that is still visible."""
-    return pages_for(window + MAX_DRAFT_TOKENS + 1)
+    return pages_for(window + DRAFTED_ROWS)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The profile's accounting, with no GPU: its passes run on the torch back end, and no kernel is timed."""
 
+import math
+
 import pytest
 
 from laguna_core.bench import profile
@@ -7,12 +9,16 @@ from laguna_core.bench.speed import profile_context
 from tests.support.engines import engine_for
 
 
+def profiled(engine, monkeypatch, ceilings):
+    monkeypatch.setattr(profile, "_timeline", lambda run, *before: [step() for step in (run, *before, run)][:0])
+    monkeypatch.setattr(type(engine.runner.ops), "launch", None, raising=False)
+    return profile_context(engine, 1024, ceilings)
+
+
 @pytest.mark.parametrize("pool", [None, 512])
 def test_every_op_of_a_pass_gets_its_line(small, monkeypatch, pool):
-    monkeypatch.setattr(profile, "_timeline", lambda run, *before: [step() for step in (run, *before, run)][:0])
     engine = engine_for(small, kv_pool=pool)
-    monkeypatch.setattr(type(engine.runner.ops), "launch", None, raising=False)
-    profiles = profile_context(engine, 1024, profile.Ceilings(1e9, 1e12))
+    profiles = profiled(engine, monkeypatch, profile.Ceilings(1e9, 1e12))
     lines = {line.op: line for line in next(iter(profiles.values()))}
     if pool:
         assert lines["page_mass"].bytes and lines["move_pages"].calls
@@ -20,3 +26,13 @@ def test_every_op_of_a_pass_gets_its_line(small, monkeypatch, pool):
         head = engine.runner.target.head
         assert len(profiles) == 3 and lines["store"].calls == 2 and lines["full attention"].bytes
         assert lines[f"linear {head.inputs} to {head.outputs}, 16-bit"].bytes >= head.data.nbytes
+
+
+def test_a_prefill_reads_each_key_once_and_scores_each_pair_once(small, monkeypatch):
+    engine = engine_for(small)
+    profiles = profiled(engine, monkeypatch, profile.Ceilings(math.inf, 1e6))  # so a floor counts operations
+    step, _, prefill = (next(line for line in each if line.op == "full attention") for each in profiles.values())
+    rows = min(engine.setup.plan.chunk, 1024)
+    pairs = sum(range(1025 - rows, 1025))
+    assert prefill.bytes == pytest.approx(step.bytes * 1024 / 1025, rel=1e-4)
+    assert prefill.floor_microseconds == pytest.approx(step.floor_microseconds * pairs / 1025)

@@ -13,7 +13,7 @@ from laguna_core.bench.trace import experts_in, watching
 from laguna_core.engine import Engine
 from laguna_core.errors import MachineError
 from laguna_core.platform.device import best_seconds
-from laguna_kernels.layout import COUNT, PAGE, SHIFT, START, Cache, Mlp, Queries, Rows, Weight, WindowCache
+from laguna_kernels.layout import COUNT, PAGE, SHIFT, SLOT, START, Cache, Chunk, Mlp, Queries, Rows, Weight, WindowCache
 from laguna_kernels.ops import Ops
 
 OPS = tuple(name for name in vars(Ops) if not name.startswith(("_", "pack")))
@@ -117,11 +117,11 @@ def _mlp_cost(mlp: Mlp, copies: int, rows: int) -> tuple[int, int]:
 
 def _attention_cost(queries: Queries, cache: Cache, rows: Rows) -> tuple[int, int]:
     size = pairs = 0
-    for control in rows.control.tolist():
-        before, count = control[START] - control[SHIFT], control[COUNT]
+    for block in rows.chunks or [Chunk(*each) for each in rows.control[:, [SLOT, START, COUNT, SHIFT]].tolist()]:
+        before, count = block.start - block.shift, block.count
         seen = torch.arange(before, before + count) + 1
         if isinstance(cache, WindowCache):
-            seen, before = (seen + control[SHIFT]).clamp(max=cache.window), min(control[START], cache.window)
+            seen, before = (seen + block.shift).clamp(max=cache.window), min(block.start, cache.window)
         pairs, size = pairs + int(seen.sum()), size + (before + count) * bool(count)
     page = cache.records.shape[-2] * cache.records.shape[-1] * cache.records.element_size()
     return size * page // PAGE, 4 * pairs * queries.values[0].numel()

@@ -157,3 +157,12 @@ def test_a_waiting_chat_does_not_starve_the_running_row(tiny, growing):
     short = sped_up(growing)[1]
     replies, _ = drive(engine, [short, replace(turn, context=context), row])
     assert tokens(replies) == [growing[1], growing[3], growing[0]]
+
+
+@pytest.mark.parametrize("beside_a_reply", [False, True])
+def test_a_step_waits_for_its_pass_only_beside_a_reply_which_would_else_wait_for_two(tiny, beside_a_reply):
+    engine, results = build(tiny, 2), []
+    result = engine.runner.result
+    engine.runner.result = lambda: (results.append(result()), results[-1])[1]
+    run_all(engine, [request(random_tokens(9), 40)] * beside_a_reply + [request(random_tokens(1200, 1), 1)])
+    assert (sum(bool(each.next_tokens) for each in results) > 2) == beside_a_reply

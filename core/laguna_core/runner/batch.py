@@ -113,7 +113,7 @@ class Misses:
 @dataclass(frozen=True)
 class Result:
     verified: tuple[Verified, ...] = ()  # for each block of the cycle
-    next_tokens: tuple[int, ...] = ()  # after each chunk, if any of them ends its prompt
+    next_tokens: tuple[int, ...] = ()  # after each chunk, if any of them ends its prompt or there is a cycle
     seconds: float = field(default=0.0, compare=False)
     typical: bool = field(default=False, compare=False)  # the time is that of a cycle, with no other work
     experts: Misses = field(default=Misses(), compare=False)

@@ -75,13 +75,14 @@ class Runner:
             tokens = self.prefill(*batch.prefill)[1] if batch.prefill else None
             quick = all(isinstance(each, TableCommand) for each in batch.commands)
             typical = quick and tokens is None and graphs == len(self.graphs or ())
-            wanted = tokens if any(chunk.last for chunk in batch.prefill) else None
+            wanted = tokens if batch.decode or any(chunk.last for chunk in batch.prefill) else None
             self._launched.append(_Launched(verified, wanted, began, typical, self._scores))
         elif self.experts is not None:
             self.experts.hot_set.save(self.experts.uses)
 
     def result(self) -> Result:
-        """The one host sync of a step. It does not wait for a chunk that more of its prompt follows."""
+        """The one host sync of a step. It does not wait for a chunk that more of its prompt follows, unless replies
+        run beside it: their next tokens would wait for that pass and for the prompt's last."""
         launched = self._launched.popleft()
         verified = launched.verified()
         tokens = () if launched.next_tokens is None else tuple(launched.next_tokens.tolist())

@@ -112,7 +112,8 @@ def expert_tile(card: Card, rows: int, prefill: bool, gated: bool, rounds: bool)
         if card.native and size < 2:
             return Tile(64, 8 << size, 2, 3)
         return Tile(128, 128, 4, 2) if card.large and size == 4 and not rounds else _prefill_tile(card)
-    if card.large and not (gated and rows <= 2):  # with few rows, few programs have the longest loop
+    # Narrow tiles spread a few rows' experts over the card, but the gated loop of one or two is too long for a warp.
+    if card.large and rows <= 8 and not (gated and rows <= 2):
         return Tile(32, 8, 1, 3)
     outputs, warps = 128 if card.interpreted else 64, 4 if card.intel else 2
     return Tile(outputs, _row_tile(card, 8), warps, 4 if gated else 3, registers=_registers(card))

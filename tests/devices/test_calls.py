@@ -67,9 +67,18 @@ def test_streams(install, kind):
 
 
 @both
-def test_a_graph_is_captured_once_and_then_replayed(install, kind):
+def test_a_graph_is_captured_once_and_then_replayed_and_the_workspace_stays(install, monkeypatch, kind):
+    class Block:
+        def __init__(self, size, **_):
+            module.mock_calls.append(f"take {size}")
+
+        def __del__(self):
+            module.mock_calls.append("free")
+
     module = install(kind)
     graphs = Graphs(kind)
+    graphs.workspace = 5
+    monkeypatch.setattr(torch, "empty", Block)
     for _ in range(2):
         graphs.run("key", lambda: module.mock_calls.append("work"))
     graph, options = (
@@ -79,7 +88,9 @@ def test_a_graph_is_captured_once_and_then_replayed(install, kind):
         call.graph_pool_handle(),
         call.Stream(),
         call.synchronize(),
+        "take 5",
         call.empty_cache(),
+        "free",
         graph,
         call.stream(module.Stream.return_value),
         graph.capture_begin((0, 1), **options),

@@ -176,3 +176,12 @@ def test_logits_are_near_float32_on_the_cpu(tiny, flags):
     reply = engine.generate(request(prompt[:100], 60)).token_ids
     along = prompt_logits(engine_for(tiny), prompt[:100] + reply)[99:-1]
     assert (along.argmax(1) == torch.tensor(reply)).float().mean() > (0.6 if rounds else 0.8)
+
+
+def test_a_late_capture_leaves_the_workspace_whole():
+    engine = xs(6)
+    graphs = len(engine.runner.graphs)
+    engine.generate(request(random_tokens(9, vocab=VOCAB), 9, logprobs=1))
+    reserved = torch.cuda.memory_reserved()
+    torch.empty(engine.setup.plan.parts["workspace"], dtype=torch.uint8, device="cuda")
+    assert len(engine.runner.graphs) > graphs and torch.cuda.memory_reserved() == reserved

@@ -1,7 +1,10 @@
 """CUDA and XPU graphs: capture a pass over fixed buffers once, then replay it."""
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any
+
+import torch
 
 from laguna_core.platform.device import api
 
@@ -10,6 +13,8 @@ class Graphs:
     """All graphs share one memory pool, which is safe because they run one at a time and keep no result in it."""
 
     def __init__(self, kind: str = "cuda") -> None:
+        self.workspace = 0  # bytes of the idle block that other passes need whole, and a capture must not give back
+        self._kind = kind
         self._api = api(kind)
         self._new = self._api.XPUGraph if kind == "xpu" else self._api.CUDAGraph
         self._options = {} if kind == "xpu" else {"capture_error_mode": "thread_local"}
@@ -32,7 +37,7 @@ class Graphs:
 
     def _capture(self, work: Callable[[], object]) -> Any:
         self._api.synchronize()
-        self._api.empty_cache()  # the allocator cannot give back idle blocks during a capture
+        self._release_idle()  # the allocator cannot do that during a capture
         graph = self._new()
         with self._api.stream(self._stream):
             graph.capture_begin(self._pool, **self._options)
@@ -41,3 +46,9 @@ class Graphs:
             finally:
                 graph.capture_end()
         return graph
+
+    def _release_idle(self) -> None:
+        held = []
+        with suppress(torch.OutOfMemoryError):  # then part of the block is in use, which keeps it too
+            held.append(torch.empty(self.workspace, dtype=torch.uint8, device=self._kind))
+        self._api.empty_cache()

@@ -98,6 +98,8 @@ def warm_up(
         on_progress(Progress("load", "kernels", done, len(work)))
     # torch keeps this block and cuts prefill's temporaries from it, instead of asking the driver for each new size.
     torch.empty(plan.parts["workspace"], dtype=torch.uint8, device=runner.ops.device)
+    if runner.graphs is not None:
+        runner.graphs.workspace = plan.parts["workspace"]
     runner.storage.checkpoint_buffers.expect()
     if runner.experts is not None:
         runner.experts.uses.zero_()

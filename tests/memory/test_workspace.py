@@ -1,0 +1,68 @@
+"""A prefill's temporaries against the plan's workspace: true shapes, no storage, and a model of torch's allocator."""
+
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from laguna_core.checkpoint.pins import PINS
+from laguna_core.kv.context import View
+from laguna_core.kv.storage import Storage
+from laguna_core.model.weights import Builder
+from laguna_core.plan.levels import LEVELS
+from laguna_core.plan.memory import GIB, MIB, Machine, layout_of, plan_memory
+from laguna_core.runner.batch import Block, Prefill
+from laguna_core.runner.runner import Runner
+from laguna_core.settings import Sampling, Settings
+from laguna_core.speculate.dflash import DFlash
+
+pytest.importorskip("triton")
+from laguna_kernels.triton_ops import TritonOps  # noqa: E402
+from tests.support.compile_for import CARDS, CPU, Shapes  # noqa: E402
+
+
+class BestFit(TorchDispatchMode):
+    """Puts each tensor of over 1 MiB at the start of the smallest gap that holds it, within one block."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.size, self.taken, self.end = size, {}, 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        out = function(*arguments, **options or {})
+        fresh = isinstance(out, torch.Tensor) and function._schema.returns[0].alias_info is None
+        if fresh and (size := out.untyped_storage().nbytes()) > MIB:
+            starts = sorted(self.taken)
+            gaps = zip([0, *map(self.taken.get, starts)], [*starts, self.size], strict=True)
+            fitting = [(end - start, start) for start, end in gaps if end - start >= size]
+            assert fitting, f"no room for {tuple(out.shape)}"
+            start = min(fitting)[1]
+            self.taken[start], self.end = start + size, max(self.end, start + size)
+            weakref.finalize(out.untyped_storage(), self.taken.pop, start)
+        return out
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+@pytest.mark.parametrize(
+    ("model", "vram", "bits"), [("xs", 7, 16), ("xs", 23, 8), ("xs", 79, 16), ("s", 23, 16), ("s", 23, 8)]
+)
+def test_a_chunk_fits_the_workspace(model, vram, bits, capability):
+    shape, drafter = PINS[model].shape, PINS[model].drafter_shape
+    plan = plan_memory(Machine(vram * GIB, 90 * GIB), shape, drafter, Settings(prefill_bits=bits))
+    shape = replace(shape, layers=shape.layers[:9])
+    drafter = replace(drafter, taps=tuple(range(len(drafter.taps))))
+    ops = TritonOps(torch.device("meta"), torch.bfloat16, CARDS[capability])
+    ops.launch = lambda *_, **__: None
+    builder = Builder(ops, replace(LEVELS[plan.weights], host_embedding=False), 0, prefill_bits=bits)
+    target = builder.target(Shapes(shape, CPU), shape)
+    dflash = DFlash.build(Builder(ops, LEVELS[plan.drafter_weights], 0), Shapes(drafter, CPU), drafter)
+    ops.device, layout = CPU, layout_of(plan, shape, drafter)
+    runner = Runner(
+        target, dflash, Storage(ops, layout, torch.empty(layout.page_bytes, dtype=torch.uint8), 1, 1, 0), None
+    )
+    with BestFit(plan.parts["workspace"]) as block:
+        for start in (0, 40_000):
+            runner.prefill(Prefill(Block(View(0, start), Sampling(), (0,) * plan.chunk)))
+    assert block.end > block.size / 2

@@ -32,7 +32,7 @@ def test_a_step_reads_the_checkpoint_less_the_embedding_and_idle_experts():
 
 def test_time_is_bytes_over_bandwidth_and_a_fixed_cost():
     found = estimate(rate=936e9)
-    assert found.step_ms == pytest.approx(found.step_bytes / 936e6 + 1.35)
+    assert found.step_ms == pytest.approx(found.step_bytes / 936e6 + 1.2)
     assert found.speculative_tok_s == pytest.approx(3800 / found.cycle_ms)
 
 

@@ -11,7 +11,7 @@ from laguna_core.plan.memory import Plan, layout_of
 from laguna_kernels.formats import PLAIN
 
 PUBLISHED_TOKENS_PER_PASS = 3.8  # with up to seven drafts
-LAYER_FIXED_MS = 1.35 / 40  # what no bandwidth removes: 1.35 ms for XS's 40 layers, with consumer tiles on an H200
+LAYER_FIXED_MS = 1.2 / 40  # what no bandwidth removes: 1.2 ms for XS's 40 layers, with consumer tiles on an H200
 CYCLE_EXPERT_SPREAD = 39 / 8  # a cycle's 8 rows touch about 39 of XS's experts in a layer, where one row touches 8
 SHORT_CONTEXT = 1024
 LOAD_SPREAD = 1.02  # a log-normal load with this deviation has the Gini coefficient reported for XS, 0.53

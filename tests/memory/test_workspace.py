@@ -10,17 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.kv.context import View
 from laguna_core.kv.storage import Storage
-from laguna_core.model.weights import Builder
-from laguna_core.plan.levels import LEVELS
 from laguna_core.plan.memory import GIB, MIB, Machine, layout_of, plan_memory
 from laguna_core.runner.batch import Block, Prefill
 from laguna_core.runner.runner import Runner
 from laguna_core.settings import Sampling, Settings
-from laguna_core.speculate.dflash import DFlash
 
 pytest.importorskip("triton")
 from laguna_kernels.triton_ops import TritonOps  # noqa: E402
-from tests.support.compile_for import CARDS, CPU, Shapes  # noqa: E402
+from tests.support.compile_for import CARDS, CPU, without_storage  # noqa: E402
 
 
 class BestFit(TorchDispatchMode):
@@ -55,9 +52,7 @@ def test_a_chunk_fits_the_workspace(model, vram, bits, capability):
     drafter = replace(drafter, taps=tuple(range(len(drafter.taps))))
     ops = TritonOps(torch.device("meta"), torch.bfloat16, CARDS[capability])
     ops.launch = lambda *_, **__: None
-    builder = Builder(ops, replace(LEVELS[plan.weights], host_embedding=False), 0, prefill_bits=bits)
-    target = builder.target(Shapes(shape, CPU), shape)
-    dflash = DFlash.build(Builder(ops, LEVELS[plan.drafter_weights], 0), Shapes(drafter, CPU), drafter)
+    target, dflash = without_storage(ops, plan, shape, drafter)
     ops.device, layout = CPU, layout_of(plan, shape, drafter)
     runner = Runner(
         target, dflash, Storage(ops, layout, torch.empty(layout.page_bytes, dtype=torch.uint8), 1, 1, 0), None

@@ -95,15 +95,21 @@ class Recorder(TritonOps):
         self.kernels.setdefault(compiled.hash, (compiled, self.prefill))
 
 
+def without_storage(ops, plan, shape, drafter):
+    """The target and its drafter as the plan has them. `ops` must be on the meta device."""
+    builder = Builder(ops, replace(LEVELS[plan.weights], host_embedding=False), 0, prefill_bits=plan.prefill_bits)
+    target = builder.target(Shapes(shape, CPU), shape)
+    dflash = drafter and DFlash.build(Builder(ops, LEVELS[plan.drafter_weights], 0), Shapes(drafter, CPU), drafter)
+    return target, dflash
+
+
 def record(ops, name):
     pin, layers, settings = MODELS[name]
     shape, drafter = PINS[pin].shape, PINS[pin].drafter_shape
     shape = replace(shape, layers=tuple(shape.layers[index] for index in layers))
     drafter = drafter and replace(drafter, body=replace(drafter.body, layers=drafter.body.layers[:1]), taps=(0, 1))
     plan = plan_memory(Machine(80 * GIB, 80 * GIB), shape, drafter, replace(settings, max_context=4096, concurrency=2))
-    builder = Builder(ops, replace(LEVELS[plan.weights], host_embedding=False), 0)
-    target = builder.target(Shapes(shape, CPU), shape)
-    dflash = drafter and DFlash.build(Builder(ops, LEVELS[plan.drafter_weights], 0), Shapes(drafter, CPU), drafter)
+    target, dflash = without_storage(ops, plan, shape, drafter)
     ops.device = CPU
     layout = layout_of(plan, shape, drafter)
     if name.endswith("cached"):

@@ -76,7 +76,7 @@ class Blocks(WeightFormat):
         import torch
 
         blocks, extra = self._blocks(data), self.bits - 4
-        codes, run = self._codes(blocks).flatten(-2), 16 if extra else self.group
+        codes, run = self._codes(blocks).flatten(-2), 16 if extra else 32
         planes = [_words(codes & 15, 4, run).unflatten(-1, (-1, 32))]
         if extra:
             planes.append(_words(codes >> 4, extra, run).unflatten(-1, (-1, 8 * extra)))
@@ -205,9 +205,9 @@ class Nvfp4(Blocks):
         return torch.cat((codes, scales, divisor.expand(*codes.shape[:-1], 4)), -1).flatten(-2), None
 
     def _codes(self, blocks: Tensor) -> Tensor:
-        """They take over their scale's sign, so that the kernel need not read it."""
-        codes, signs = _fields(blocks[..., :128], 4, 1).unflatten(-1, (16, 16)), blocks[..., 128:144, None] >> 7
-        return (codes ^ signs << 3).flatten(-2)
+        """They take over their scale's sign, or its zero, since the kernel's scales can hold neither."""
+        codes, scales = _fields(blocks[..., :128], 4, 1).unflatten(-1, (16, 16)), blocks[..., 128:144, None]
+        return ((codes ^ scales >> 7 << 3) * (scales & 127 != 0)).flatten(-2)
 
     def _values(self, blocks: Tensor, codes: Tensor) -> Tensor:
         import torch
@@ -216,10 +216,13 @@ class Nvfp4(Blocks):
         return scale.new_tensor([*_E2M1, *(-value for value in _E2M1)])[codes.int()] * scale[..., None]
 
     def _scales(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
-        """Ampere has no E4M3. The kernel shifts the scales into float16, which divides them by 2**8."""
+        """Ampere has no E4M3. Times 2**118, every scale is a bfloat16 0x7XX0, and the kernel gets the XX. Its codes
+        are 2**-126 of their values, which leaves 2**8 to the whole."""
         import torch
 
-        return blocks[..., 128:144], (2.0**8 / _as(blocks[..., 144:], torch.float32)).view(torch.uint8)
+        raised = (blocks[..., 128:144].view(torch.float8_e4m3fn).bfloat16() * 2.0**118).view(torch.int16)
+        groups = (raised >> 4).to(torch.uint8).unflatten(-1, (2, 4, 2)).transpose(-1, -2).flatten(-3)
+        return groups, (2.0**8 / _as(blocks[..., 144:], torch.float32)).view(torch.uint8)
 
     def _spread(self, blocks: Tensor, std: float) -> None:
         import torch

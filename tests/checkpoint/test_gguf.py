@@ -28,7 +28,7 @@ from laguna_core.settings import Settings
 from laguna_core.text.synthetic import write_text_files
 from laguna_kernels.block_formats import GGML
 from tests.support.backends import ON_GPU, twins
-from tests.support.engines import engine_for, prompt_logits, random_tokens, request, with_expert_cache
+from tests.support.engines import check_on_gpu, engine_for, prompt_logits, random_tokens, request, with_expert_cache
 from tests.support.tiny import tiny_drafter
 
 Type = gguf.GGMLQuantizationType
@@ -145,6 +145,12 @@ def logits(model):
 def test_logits_are_those_of_the_same_weights_in_safetensors(tmp_path, shape, types):
     ours, twin = write_gguf(tmp_path / "a.gguf", shape, types), write_twin(tmp_path / "twin", shape, types)
     torch.testing.assert_close(logits(ours), logits(twin), atol=2e-4, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [LAGUNA, LLAMA], ids=["laguna", "llama"])
+def test_a_gpu_reads_the_file_as_the_cpu_does(tmp_path, shape):
+    check_on_gpu(write_gguf(tmp_path / "a.gguf", shape))
 
 
 def test_ollamas_rope_keys_give_the_same_shape(tmp_path):

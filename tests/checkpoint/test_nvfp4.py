@@ -16,7 +16,7 @@ from laguna_core.model.share import Share
 from laguna_core.plan.split import check_size
 from laguna_kernels.block_formats import NVFP4
 from laguna_kernels.formats import PLAIN
-from tests.support.engines import engine_for, prompt_logits, random_tokens, request, with_expert_cache
+from tests.support.engines import check_on_gpu, engine_for, prompt_logits, random_tokens, request, with_expert_cache
 from tests.support.nvfp4 import SCHEME, compress, decompress
 from tests.support.tiny import tiny_laguna, write_shards
 
@@ -54,6 +54,11 @@ def test_logits_are_those_of_the_decompressed_weights(checkpoint):
     (folder, oracle, _), prompt = checkpoint, random_tokens(80)
     expected = oracle(torch.tensor([prompt])).logits[0]
     torch.testing.assert_close(prompt_logits(engine_for(folder), prompt), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.gpu
+def test_a_gpu_reads_the_checkpoint_as_the_cpu_does(checkpoint):
+    check_on_gpu(checkpoint[0])
 
 
 def test_the_config_foretells_the_headers(checkpoint):

@@ -17,6 +17,7 @@ from laguna_core.speculate.width import WidthControl
 from tests.support.builds import BUILDS, pin_of
 from tests.support.engines import (
     engine_for,
+    median_error,
     prompt_logits,
     random_tokens,
     recording_batches,
@@ -170,9 +171,9 @@ def test_logits_are_near_float32_on_the_cpu(tiny, flags):
     prompt = random_tokens(700)
     expected = prompt_logits(engine_for(tiny, kv_pool=flags.get("kv_pool")), prompt)
     engine = engine_for(tiny, device="cuda", **flags)
-    error = (prompt_logits(engine, prompt).cpu() - expected).norm(dim=1) / expected.norm(dim=1)
+    error = median_error(prompt_logits(engine, prompt), expected)
     rounds = "prefill_bits" in flags  # on the CPU in bfloat16, that gives an error of 0.057 and 73% of the tokens
-    assert error.median() < (1e-4 if "dtype" in flags else 0.08 if rounds else 0.04)
+    assert error < (1e-4 if "dtype" in flags else 0.08 if rounds else 0.04)
     reply = engine.generate(request(prompt[:100], 60)).token_ids
     along = prompt_logits(engine_for(tiny), prompt[:100] + reply)[99:-1]
     assert (along.argmax(1) == torch.tensor(reply)).float().mean() > (0.6 if rounds else 0.8)

@@ -58,12 +58,20 @@ def test_linear(ops, name, prefill):
     assert weight.data.nbytes + weight.scales.nbytes == matrix.format.size(values.numel(), DTYPE.itemsize)
 
 
-def test_a_negative_nvfp4_scale_keeps_its_sign(ops):
-    (matrix, values), x = drawn("NVFP4", 128, 256), randn(3, 256)
-    matrix.data[:, 129] ^= 0x80
-    values[:, 16:32] *= -1
+@pytest.mark.parametrize("prefill", [False, True])
+def test_no_nvfp4_weight_is_rounded_whatever_its_scale(ops, prefill):
+    """Negative, zero and subnormal ones too. Each row picks out one input of a group."""
+    scales = torch.arange(256, dtype=torch.uint8).view(16, 16).repeat(8, 1)
+    scales[scales & 127 == 127] = 1  # NaN
+    module = {
+        "weight_packed": torch.randint(0, 256, (128, 128), dtype=torch.uint8),
+        "weight_scale": scales.view(torch.float8_e4m3fn),
+        "weight_global_scale": torch.tensor([64.0]),
+    }
+    matrix = Matrix(*NVFP4.read(*(each.to(DEVICE) for each in module.values())), NVFP4)
+    x, expected = torch.eye(256, dtype=DTYPE, device=DEVICE)[::17].contiguous(), decompress(module).T[::17]
     for each in ops:
-        assert_near(each.linear(x, each.pack(matrix), False).float().sum(0), x.float() @ values.T)
+        assert each.linear(x, each.pack(matrix), prefill).float().sum(0).cpu().equal(expected)
 
 
 @pytest.mark.parametrize("prefill", [False, True])

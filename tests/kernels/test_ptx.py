@@ -5,9 +5,10 @@ import re
 import pytest
 import torch
 
-from laguna_kernels.block_formats import GGML, NVFP4
+from laguna_kernels.block_formats import GGML
 
 blocks = pytest.importorskip("laguna_kernels.triton_ops.blocks")
+nvfp4 = pytest.importorskip("laguna_kernels.triton_ops.nvfp4")
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -42,11 +43,20 @@ def execute(ptx, *words):
     return halves(registers["$0"])
 
 
-@pytest.mark.parametrize("format", [GGML["Q4_K"], GGML["Q5_K"], GGML["Q6_K"], NVFP4], ids=str)
+@pytest.mark.parametrize("format", [GGML["Q4_K"], GGML["Q5_K"], GGML["Q6_K"]], ids=str)
 def test_every_field_of_every_word(format):
     torch.manual_seed(0)
     low, high, extra = torch.randperm(1 << 16).short(), torch.randperm(1 << 16).short(), format.bits - 4
     for field in range(8):
         codes = (low >> field % 4 * 4 & 15) + 16 * ((high >> field * extra) % (1 << extra))
-        expected = E2M1[codes.int()] if format == NVFP4 else codes - 32 if format.bits == 6 else codes + 128
+        expected = codes - 32 if format.bits == 6 else codes + 128
         assert torch.equal(execute(blocks.codes_ptx(format.kernel, extra, field), low, high), expected.double())
+
+
+def test_every_nvfp4_word_times_any_scale():
+    torch.manual_seed(0)
+    words = torch.randperm(1 << 16).short()
+    scales = torch.randint(1, 127, words.shape, dtype=torch.uint8).view(torch.float8_e4m3fn).bfloat16()
+    for field in range(4):
+        expected = E2M1[(words >> field * 4 & 15).int()].double() * scales / 2**8
+        assert torch.equal(execute(nvfp4.weights_ptx(field), words, scales * 2.0**118), expected)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from laguna_core.bench.proposers import Scripted
+from laguna_core.bench.trace import reply_logits
 from laguna_core.engine import Request
 from laguna_core.events import Finished
 from laguna_core.load import load, prepare
@@ -61,6 +62,12 @@ def prompt_logits(engine, prompt):
     return torch.cat(logits)
 
 
+def median_error(actual, expected):
+    """Relative, over positions. In bfloat16 a few positions route to other experts, and are far off."""
+    assert actual.shape == expected.shape
+    return ((actual.cpu() - expected).norm(dim=1) / expected.norm(dim=1)).median()
+
+
 def draft_logits(engine, context, anchor):
     """DFlash's, for the anchor and 15 masks."""
     runner, buffers = engine.runner, Buffers(1, 16, engine.runner.ops.device)
@@ -84,3 +91,16 @@ def with_expert_cache(setup, least, on_host=None):
     arena = least * sum(sizes) + pages * layout.page_bytes
     experts = ExpertPlan(moe.count, moe.per_token, sizes, layout.page_bytes, arena, on_host or moe.count)
     return replace(setup, plan=replace(setup.plan, pages=pages, experts=experts))
+
+
+def check_on_gpu(model):
+    """Its prefill and its steps are near the CPU's float32, and experts on the host change no bit."""
+    cpu, gpu = (engine_for(model, device=device, draft_tokens=0, max_context=512) for device in ("cpu", "cuda"))
+    prompt = random_tokens(200)
+    prefill = prompt_logits(gpu, prompt)  # before it is cached
+    steps, reply = reply_logits(gpu, request(prompt, 40)), gpu.generate(request(prompt, 40)).token_ids
+    expected = prompt_logits(cpu, prompt + reply)
+    assert median_error(prefill, expected[:200]) < 0.04 and median_error(steps, expected[199:-1]) < 0.04
+    if gpu.setup.shape.layers[-1].experts:
+        cached = load(with_expert_cache(gpu.setup, 3))
+        assert torch.equal(reply_logits(cached, request(prompt, 40)), steps)

@@ -1,4 +1,4 @@
-"""The product's loop for `block_formats`.
+"""The product's loop for GGUF's K-quants.
 
 Codes are exact in bfloat16. A cycle multiplies them as they are and scales each group's sum. A prefill has no room for
 a second accumulator, so it scales them in float32 and rounds the weights once.
@@ -9,7 +9,7 @@ import triton.language as tl
 
 from laguna_kernels import block_formats
 
-OFFSET_K, NVFP4 = map(tl.constexpr, (block_formats.OffsetK.kernel, block_formats.Nvfp4.kernel))
+OFFSET_K = tl.constexpr(block_formats.OffsetK.kernel)
 
 
 @triton.jit
@@ -21,26 +21,21 @@ def _half(bits: tl.tensor) -> tl.tensor:
 @triton.constexpr_function
 def codes_ptx(kernel: int, extra: int, field: int) -> str:
     """`_codes` for two words at once, by masks, since casts from integers are slow. $1 is `low` and $2 is `high`."""
-    if kernel == NVFP4.value:  # with its sign and magnitude moved into a bfloat16, a code is 2**-126 of its value
-        byte, nibble = field % 4 // 2 * 8, field % 2 * 4
-        steps = [f"shr.u32 a, $1, {byte}", f"and.b32 a, a, {0xF000F << nibble}", f"mul.lo.u32 a, a, {0x1040 >> nibble}"]
-        steps, factor, addend = [*steps, "and.b32 a, a, 0x81c081c0"], 0x7E80, 0x8000
-    else:  # 0x4300 | u is 128 + u
-        steps = [f"shr.u32 a, $1, {field % 4 * 4}", "lop3.b32 a, a, 0x000f000f, 0x43004300, 0xea"]
-        if extra:
-            shift, mask = extra * field - 4, ((1 << extra) - 1) * 0x100010
-            steps += [f"{'shr.u32' if shift > 0 else 'shl.b32'} b, $2, {abs(shift)}", f"lop3.b32 a, b, {mask}, a, 0xea"]
-        factor, addend = 0x3F80, 0xC300 + (8 << extra)
+    steps = [f"shr.u32 a, $1, {field % 4 * 4}", "lop3.b32 a, a, 0x000f000f, 0x43004300, 0xea"]  # 0x4300 | u is 128 + u
+    if extra:
+        shift, mask = extra * field - 4, ((1 << extra) - 1) * 0x100010
+        steps += [f"{'shr.u32' if shift > 0 else 'shl.b32'} b, $2, {abs(shift)}", f"lop3.b32 a, b, {mask}, a, 0xea"]
     if kernel == OFFSET_K.value:  # the 128 is taken off with the group's minimum
         steps.append("mov.b32 $0, a")
     else:
-        steps += [f"mov.b32 b, {factor * 0x10001}", f"mov.b32 c, {addend * 0x10001}", "fma.rn.bf16x2 $0, a, b, c"]
+        middle = (0xC300 + (8 << extra)) * 0x10001
+        steps += ["mov.b32 b, 0x3f803f80", f"mov.b32 c, {middle}", "fma.rn.bf16x2 $0, a, b, c"]
     return "{.reg .b32 a, b, c; " + "; ".join(steps) + ";}"
 
 
 @triton.jit
 def _codes(low: tl.tensor, high: tl.tensor, FIELD: tl.constexpr, FORM: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
-    """One run of codes, less their middle if they are integers. In PTX, those of `OffsetK` are 128 more instead."""
+    """One run of codes, less their middle. In PTX, those of `OffsetK` are 128 more instead."""
     EXTRA: tl.constexpr = FORM.bits - 4
     if NATIVE:
         values = tl.inline_asm_elementwise(
@@ -48,22 +43,15 @@ def _codes(low: tl.tensor, high: tl.tensor, FIELD: tl.constexpr, FORM: tl.conste
         )
     else:
         codes = (low >> (FIELD % 4 * 4)) & 15
-        if FORM.kernel == NVFP4:
-            values = _half((codes & 7) << 9 | (codes & 8) << 12) * 2.0**14
-        else:
-            values = (codes | ((high >> (EXTRA * FIELD)) & ((1 << EXTRA) - 1)) << 4) - (8 << EXTRA)
+        values = (codes | ((high >> (EXTRA * FIELD)) & ((1 << EXTRA) - 1)) << 4) - (8 << EXTRA)
     return values
 
 
 @triton.jit
-def _scale(first: tl.tensor, second: tl.tensor, GROUP: tl.constexpr, FORM: tl.constexpr) -> tl.tensor:
+def _scale(first: tl.tensor, second: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
     """A group's own scale, before its block's. Groups 4 to 7 of `OffsetK` are the minimums of 0 to 3."""
     word = first if GROUP < 4 else second
-    if FORM.kernel == NVFP4:  # every other byte becomes a float16, two at once
-        scale = _half(((word << 7 if GROUP % 2 == 0 else word >> 1) & 0x3F803F80) >> (GROUP % 4 // 2 * 16))
-    else:
-        scale = ((word << (24 - GROUP % 4 * 8)) >> 24).to(tl.float32)
-    return scale
+    return ((word << (24 - GROUP % 4 * 8)) >> 24).to(tl.float32)
 
 
 @triton.jit
@@ -84,7 +72,7 @@ def _add_unit(
         high = tl.load(rows + 32 + word)
     own = scales + unit // 2 * 5 * 32
     first, second = tl.load(own + unit % 2 * 64), tl.load(own + unit % 2 * 64 + 32)
-    whole = tl.load((scales if FORM.kernel == NVFP4 else own) + 4 * 32)  # NVFP4's is the same in every block
+    whole = tl.load(own + 4 * 32)
     block = _half(whole) if FORM.kernel == OFFSET_K else whole.to(tl.float32, bitcast=True)
     zeros = tl.zeros_like(total)
     term, sums, scaled = zeros, zeros, zeros
@@ -92,9 +80,9 @@ def _add_unit(
         if field == 4:
             low = tl.load(rows + RUN + word)
         codes, inputs = _codes(low, high, field, FORM, TILE.native).to(dtype), tl.load(x + field * RUN, real, 0.0)
-        scale = _scale(first, second, field * RUN // FORM.group, FORM)
+        scale = _scale(first, second, field * RUN // FORM.group)
         if FORM.kernel == OFFSET_K:
-            minimum = _scale(first, second, field * RUN // FORM.group + 4, FORM) * _half(whole >> 16)
+            minimum = _scale(first, second, field * RUN // FORM.group + 4) * _half(whole >> 16)
             scale *= block
             base = (scale * (-128 if TILE.native else 1 << (FORM.bits - 1)) - minimum)[:, None]  # where `codes` is 0
         if TILE.prefill:

@@ -9,11 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from laguna_kernels import formats
+from laguna_kernels import block_formats, formats
 from laguna_kernels.layout import Weight
 from laguna_kernels.triton_ops.blocks import block_product
+from laguna_kernels.triton_ops.nvfp4 import nvfp4_product
 
-PLAIN, INTEGER = map(tl.constexpr, (formats.Plain.kernel, formats.Integer.kernel))
+PLAIN, INTEGER, NVFP4 = map(tl.constexpr, (formats.Plain.kernel, formats.Integer.kernel, block_formats.Nvfp4.kernel))
 
 
 class Form(NamedTuple):
@@ -84,6 +85,8 @@ def product(
     """float32 [TILE.outputs, rows], over `count` of the weight's `units` of inputs from `first`."""
     if FORM.kernel == PLAIN or FORM.kernel == INTEGER:  # noqa: SIM109 (Triton has no `in`)
         total = _product(x_rows, real, data, scales, tile, first, count, units, FORM, TILE)
+    elif FORM.kernel == NVFP4:
+        total = nvfp4_product(x_rows, real, data, scales, tile, first, count, units, TILE)
     else:
         total = block_product(x_rows, real, data, scales, tile, first, count, units, FORM, TILE)
     return total

@@ -8,7 +8,7 @@ import pytest
 from laguna_core.errors import UsageError
 from laguna_core.events import Prefilled
 from tests.kv.test_sequences import build, drive
-from tests.support.engines import engine_for, random_tokens, request
+from tests.support.engines import engine_for, random_tokens, request, run_all
 from tests.support.stores import assert_owned
 
 SYSTEM = random_tokens(200, 50)
@@ -115,3 +115,12 @@ def test_a_tight_paged_store_gives_the_tokens_of_cold_starts(tiny, seed):
     replies, alone = drive(engine, rows)[0], drive(build(tiny, 1, sharing=False), rows)[0]
     assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in alone]
     assert any(reply.stats.cached_tokens for reply in replies)
+
+
+def test_requests_with_different_salts_share_nothing(tiny):
+    engine = engine_for(tiny, concurrency=4)
+    secret = turn(SYSTEM + random_tokens(100, 1), "replies")
+    together = run_all(engine, [replace(secret, cache_salt=salt) for salt in ("owner", "guest", "")])
+    assert [reply.stats.cached_tokens for reply in together] == [0, 0, 0]
+    assert engine.generate(replace(secret, cache_salt="other")).stats.cached_tokens == 0
+    assert engine.generate(replace(secret, cache_salt="owner")).stats.cached_tokens == 299

@@ -126,10 +126,10 @@ class Operations(RuleBasedStateMachine):
     def share(self, source):
         donor = self.contexts[source]
         if donor.slot is not None and donor.length:
-            self.prefixes.offer(donor, exact=True)
+            self.prefixes.offer(donor, "", exact=True)
             self.kv.free(self.contexts[3 - source])
             fork = self.contexts[3 - source]
-            match = self.prefixes.find(np.array(donor.tokens + [0] * 32), donor.length, 1, exact=True)
+            match = self.prefixes.find(np.array(donor.tokens + [0] * 32), "", donor.length, 1, exact=True)
             if match.prefix and self.prefixes.fill(fork, match):
                 assert fork.tokens == donor.tokens[: match.position]
                 self.seen.add("share paged" if fork.host_pages else "share")

@@ -254,7 +254,7 @@ class Engine:
         return Sequence(
             next(self._numbers), list(prompt.token_ids), length, min(length + (sampling.max_tokens or limit), limit),
             request.context or Context(), request.context is not None, sampling, proposer,
-            prompt.system_tokens, prompt.reply_tokens, request.cache,
+            prompt.system_tokens, prompt.reply_tokens, request.cache, request.cache_salt,
         )  # fmt: skip
 
     def _check_idle(self, context: Context) -> None:

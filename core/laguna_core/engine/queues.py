@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from itertools import islice
 from operator import attrgetter
 
-import numpy as np
-
 from laguna_core.engine.sequence import Sequence
 from laguna_core.kv.context import Context
 from laguna_core.kv.layout import pages_for
@@ -53,7 +51,7 @@ class Queues:
         self._cheap_pages = plan.experts.cheap_pages if plan.experts else plan.pages
         self.prefixes = PrefixCache(kv, plan.host_parts["shared prefixes"], min(self._cheap_pages, plan.pages))
         self._idle: list[Context] = []  # chats' contexts between their turns
-        self._last_prompt = np.empty(0, np.int32)
+        self._last_started: list[Sequence] = []
         self._blocked = False  # nothing was freed since the next sequence last failed to fit
 
     def admit(self) -> None:
@@ -62,7 +60,7 @@ class Queues:
         while self.swapped and self._affordable(self.swapped[0]) and self._allocate(self.swapped[0], final=0):
             self.decoding.append(self.swapped.pop(0))
         self._blocked = bool(self.swapped)
-        while self.waiting and not self._blocked and self._pass_has_room():
+        while self.waiting and not self._blocked and self._pass_has_room(self.waiting[0].cache_salt):
             self._blocked = not self._start(self.waiting[0])
         assert not self._blocked or self.decoding or self.prefilling, "the plan has room for any one request"
 
@@ -90,7 +88,7 @@ class Queues:
             exact &= length == min(self._chunks.floor(length), self._chunks.reusable(sequence.prompt_length))
         wanted = branch or sequence.cache == "replies" or (sequence.cache == "prompts" and exact)
         if wanted and context.slot is not None and length >= LEAST_SHARED and not sequence.chat:
-            self.prefixes.offer(context, exact, branch, final)
+            self.prefixes.offer(context, sequence.cache_salt, exact, branch, final)
 
     def retire(self, sequence: Sequence) -> None:
         for queue in (self.decoding, self.swapped, self.waiting):
@@ -120,10 +118,11 @@ class Queues:
     def _running(self) -> list[Sequence]:
         return [*self.decoding, *(each.sequence for each in self.prefilling)]
 
-    def _pass_has_room(self) -> bool:
+    def _pass_has_room(self, salt: str) -> bool:
         """For one more prompt, which must also wait for any prefix that is about to be offered."""
         unread = sum(each.sequence.prompt_length - each.sequence.context.length for each in self.prefilling)
-        offers = any(pause > each.sequence.context.length for each in self.prefilling for pause in each.pauses)
+        sharing = [each for each in self.prefilling if each.sequence.cache_salt == salt]
+        offers = any(pause > each.sequence.context.length for each in sharing for pause in each.pauses)
         return unread < min(self._chunks.size, PACKED_ROWS) and len(self.prefilling) < MAX_CHUNKS and not offers
 
     def _reserve(self, context: Context, positions: int) -> bool:
@@ -172,7 +171,7 @@ class Queues:
             return False
         if empty := context.slot is None and not context.length:
             limit = self._chunks.reusable(sequence.prompt_length) if exact else sequence.prompt_length - 1
-            match = self.prefixes.find(sequence.prompt, limit * sequence.reuses, pinned, exact)
+            match = self.prefixes.find(sequence.prompt, sequence.cache_salt, limit * sequence.reuses, pinned, exact)
         if not self._affordable(sequence, match.shared_pages):
             return False
         if idle := context in self._idle:
@@ -233,9 +232,10 @@ class Queues:
     def _pauses(self, sequence: Sequence, common: int) -> tuple[int, ...]:
         """The end of what the prompt has in common with a kept prefix or a prompt near it, and of its system prompt."""
         prompt, reusable = sequence.prompt, self._chunks.reusable
-        others = [self._last_prompt, *(other.prompt for other in islice(self.waiting, 1, NEIGHBOURS))]
-        self._last_prompt = prompt
-        wanted = [max(common, *(min(common_length(prompt, other), reusable(len(other))) for other in others))]
+        near = [*self._last_started, *islice(self.waiting, 1, NEIGHBOURS)]
+        others = [other.prompt for other in near if other.cache_salt == sequence.cache_salt]
+        self._last_started = [sequence]
+        wanted = [max([common, *(min(common_length(prompt, other), reusable(len(other))) for other in others)])]
         if sequence.cache != "shared":
             wanted.append(sequence.system_tokens)
         if sequence.cache == "prompts" and len(prompt) > self._chunks.pool:

@@ -22,3 +22,4 @@ class Request:
     context: Context | None = None  # from `Engine.open_context`; keeps the KV for the next request
     proposer: Proposer | None = None  # its drafts replace the drafter's
     cache: CacheMode = "shared"
+    cache_salt: str = ""  # requests share cached prefixes only if their salts are equal

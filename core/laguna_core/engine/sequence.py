@@ -30,6 +30,7 @@ class Sequence:
     system_tokens: int = 0
     reply_tokens: int = 0  # at the end of the prompt: an earlier reply, which this one continues
     cache: CacheMode = "shared"
+    cache_salt: str = ""
 
     @property
     def reuses(self) -> bool:

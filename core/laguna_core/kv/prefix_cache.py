@@ -29,6 +29,7 @@ def common_length(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.
 @dataclass(eq=False)
 class Prefix:
     tokens: np.ndarray
+    salt: str
     written: int
     exact: bool  # a cold start of any longer prompt computes the same bits
     branch: bool  # several conversations start from it
@@ -60,12 +61,12 @@ class PrefixCache:
         self._kv = kv
         self._clock = count(1)
 
-    def offer(self, context: Context, exact: bool, branch: bool = False, final: bool = False) -> None:
+    def offer(self, context: Context, salt: str, exact: bool, branch: bool = False, final: bool = False) -> None:
         """Keeps a context as it is now, if there is room. A `final` one is about to be freed, so nothing is copied."""
         # Assume the longest rejected block, so that what can be reused does not depend on the draft width.
         written = context.written if exact else max(context.written, context.length + self._kv.layout.most_drafts)
-        new = Prefix(np.array(context.tokens, np.int32), written, exact, branch)
-        earlier = [old for old in self.prefixes if common_length(old.tokens, new.tokens) == len(old.tokens)]
+        new = Prefix(np.array(context.tokens, np.int32), salt, written, exact, branch)
+        earlier = [old for old in self._salted(salt) if common_length(old.tokens, new.tokens) == len(old.tokens)]
         if any(len(old.tokens) == context.length and old.exact >= exact for old in earlier):
             return
         if not (self._keep_paged(new, context) if context.shuffled else self._keep(new, context, final)):
@@ -77,12 +78,12 @@ class PrefixCache:
         while len(self.prefixes) > MAX_PREFIXES or sum(each.superseded for each in self.prefixes) > MAX_SUPERSEDED:
             self.drop()
 
-    def find(self, prompt: np.ndarray, limit: int, pinned: int, exact: bool) -> Match:
+    def find(self, prompt: np.ndarray, salt: str, limit: int, pinned: int, exact: bool) -> Match:
         """The prefix that spares most of the first `limit` tokens."""
         best, longest = Match(), 0
         # Pages are chosen by the latest queries, which only a paged prefix keeps.
         unpaged_limit = min(limit, len(prompt) - QUERY_HISTORY * self._kv.layout.scored)
-        for prefix in self.prefixes:
+        for prefix in self._salted(salt):
             common = common_length(prefix.tokens, prompt)
             longest, position = max(longest, common), min(common, limit if prefix.paged else unpaged_limit)
             if prefix.paged is None:
@@ -174,6 +175,9 @@ class PrefixCache:
         prefix.paged = Context()
         self._kv.fork(context, prefix.paged)
         return True
+
+    def _salted(self, salt: str) -> list[Prefix]:
+        return [prefix for prefix in self.prefixes if prefix.salt == salt]
 
     def _touch(self, prefix: Prefix) -> None:
         self.prefixes.append(self.prefixes.pop(self.prefixes.index(prefix)))

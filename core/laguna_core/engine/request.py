@@ -12,6 +12,7 @@ from laguna_core.text.codec import Prompt
 # What the prefix cache keeps of a request that has no context: "shared", an opening that others near it have too;
 # "prompts", also its system prompt and its whole prompt; "replies", also its reply. Only the last can change a bit.
 CacheMode = Literal["shared", "prompts", "replies"]
+Priority = Literal["interactive", "batch"]
 
 
 @dataclass(frozen=True)
@@ -23,3 +24,6 @@ class Request:
     proposer: Proposer | None = None  # its drafts replace the drafter's
     cache: CacheMode = "shared"
     cache_salt: str = ""  # requests share cached prefixes only if their salts are equal
+    priority: Priority = "interactive"  # batch rows start after interactive requests, and give them their slots
+    client: str = ""  # clients share the slots evenly
+    persist: bool = True  # whether its KV may be written to the disk cache

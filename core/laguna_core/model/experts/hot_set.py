@@ -8,8 +8,10 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
+
+from laguna_core.atomic import replacing
 
 KEY = "uses.v1"  # the format's version
 SAVE_EVERY = 30.0  # seconds
@@ -31,8 +33,8 @@ class HotSet:
         """Earlier runs count half. It waits for the device, so call it when that is idle."""
         if not self._path or time.monotonic() < self._saved_at + SAVE_EVERY or not uses.any():
             return
-        self._saved_at, temporary = time.monotonic(), self._path.with_suffix(f".{os.getpid()}.tmp")
+        self._saved_at = time.monotonic()
         with suppress(OSError, SafetensorError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            save_file({KEY: self.earlier / 2 + uses.cpu()}, temporary)
-            temporary.replace(self._path)
+            with replacing(self._path, durable=False) as file:
+                file.write(save({KEY: self.earlier / 2 + uses.cpu()}))

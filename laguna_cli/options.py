@@ -242,7 +242,8 @@ _SAMPLING_FLAGS = (
     click.option(
         "--choices",
         type=_Parsed("list", parse_choices),
-        help='Answer with exactly one of these, such as good,bad. Put "double quotes" around one with a comma.',
+        help='Answer with exactly one of these, such as good,bad. Put "double quotes" around one with a comma. '
+        "The choice is greedy and without thinking, unless you give --temperature or --think.",
     ),
 )
 
@@ -269,6 +270,14 @@ class SamplingChoices:
 
     def __post_init__(self) -> None:
         self.apply(Sampling())  # refuses a bad value before any model is loaded
+
+    def choosing(self) -> "SamplingChoices":
+        """With --choices, equal prompts get the same label at once: greedy and without thinking, unless asked."""
+        if not self.choices:
+            return self
+        temperature = 0.0 if self.temperature is None else self.temperature
+        asks_to_think = self.think is not None or self.think_budget is not None
+        return dataclasses.replace(self, temperature=temperature, think=self.think if asks_to_think else False)
 
     def apply(self, defaults: Sampling) -> Sampling:
         """`defaults`, overridden by what the user gave."""

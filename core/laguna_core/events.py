@@ -125,6 +125,7 @@ class Finished:
     parsed: Any = None  # the value of a constrained answer, only when the reason is "stop"
     logprobs: tuple[Logprob, ...] = ()
     prompt_logprobs: tuple[Logprob, ...] = ()  # from the prompt's second token on
+    unavailable: bool = False  # the error is a server's, which had no engine for it; the same request may work later
 
 
 Event = Prefilled | Generated | Finished

@@ -36,6 +36,16 @@ class Dispatcher:
         self._inbox: SimpleQueue[tuple[Callable[[Job], None], tuple[Job, ...]]] = SimpleQueue()
         self._refusing = threading.Event()
 
+    @property
+    def fault(self) -> LagunaError | None:
+        """Why the server cannot go on."""
+        return self.engine.fault
+
+    @property
+    def asleep(self) -> bool:
+        """Whether a request may yet be refused because the card is taken."""
+        return False
+
     def submit(self, *jobs: Job) -> None:
         """They reach the engine before the same step, so that it sees what their prompts share."""
         self._inbox.put((self._start, jobs))

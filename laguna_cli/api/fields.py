@@ -89,7 +89,7 @@ DOUBTFUL_KEYS = frozenset(
 
 def read_fields(given: Mapping[str, Any]) -> Fields:
     """Keys outside KNOWN_KEYS are the caller's to carry or refuse."""
-    values = {key: value for key, value in given.items() if value is not None and key in KNOWN_KEYS}
+    values = {key: _whole(value) for key, value in given.items() if value is not None and key in KNOWN_KEYS}
     for key, value in values.items():
         if key in _NEUTRAL and not any(_same(value, neutral) for neutral in _NEUTRAL[key]):
             raise UnsupportedError(f"{key} = {value!r:.60} is not supported. Remove it.")
@@ -107,6 +107,13 @@ def read_fields(given: Mapping[str, Any]) -> Fields:
     except msgspec.ValidationError as error:
         cause, _, path = str(error).replace("`", "").replace(" | null", "").rpartition(" - at $.")
         raise UsageError(f"{path} has the wrong type. {cause}.") from None
+
+
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, and pandas writes 20 as 20.0. Past 2**53 a float has lost digits."""
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
+    return value
 
 
 def _respell(values: dict[str, Any]) -> None:

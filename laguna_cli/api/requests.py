@@ -35,10 +35,12 @@ class Question:
 
 def ask(fields: Fields, setup: Setup, choices: SamplingChoices) -> Question:
     """The request's own fields come first, then the flags, then the model's defaults."""
-    sampling = _sampling(fields, choices.apply(setup.codec.defaults))
     tools = normalise_tools(fields.tools) if fields.tools else []
-    if (constraint := constraint_of(fields, tools, sampling.constraint)) != sampling.constraint:
-        sampling = dataclasses.replace(sampling, constraint=constraint)
+    flagged = choices.apply(setup.codec.defaults).constraint
+    constraint = constraint_of(fields, tools, flagged)
+    if constraint == flagged:
+        choices = _choosing(fields, choices)
+    sampling = _sampling(fields, dataclasses.replace(choices.apply(setup.codec.defaults), constraint=constraint))
     if fields.n is not None and not 1 <= fields.n <= MAX_CONCURRENCY:
         raise UsageError(f"n must be a whole number, from 1 to {MAX_CONCURRENCY}; got {fields.n!r:.60}.")
     sampling.check_ids(setup.codec.vocab_size)
@@ -58,6 +60,16 @@ def ask(fields: Fields, setup: Setup, choices: SamplingChoices) -> Question:
         )
     setup.check_prompt(prompt.token_ids)
     return Question(prompt, sampling, fields.n or 1)
+
+
+def _choosing(fields: Fields, choices: SamplingChoices) -> SamplingChoices:
+    """The defaults of --choices. Asking for several replies is asking to sample, and for a budget, to think."""
+    chosen = choices.choosing()
+    if fields.n is not None and fields.n > 1:
+        chosen = dataclasses.replace(chosen, temperature=choices.temperature)
+    if fields.think_budget is not None:
+        chosen = dataclasses.replace(chosen, think=choices.think)
+    return chosen
 
 
 def _sampling(fields: Fields, defaults: Sampling) -> Sampling:

@@ -277,6 +277,33 @@ def test_a_key_that_may_be_a_request_or_data_is_carried_with_one_warning(run):
     assert done.stderr.count("warning: 'options'") == 1
 
 
+def test_a_whole_number_may_be_written_as_a_float(run):
+    done = run([GOOD | {"max_tokens": 20.0, "seed": 7.0}, {"prompt": "a", "max_tokens": 20.5}])
+    [request] = done.engine.requests
+    assert (request.sampling.max_tokens, request.sampling.seed) == (20, 7)
+    assert "max_tokens" in done.results[1]["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "fields", "temperature", "thinks"),
+    [
+        ([], {}, 0, False),
+        (["--temperature", 0.5], {}, 0.5, False),
+        (["--think"], {}, 0, True),
+        (["--think-budget", 50], {}, 0, True),
+        (["-n", 2], {}, 1, False),
+        ([], {"temperature": 0.7, "think": True}, 0.7, True),
+        ([], {"think_budget": 50}, 0, True),
+        ([], {"reasoning_effort": "high"}, 0, True),
+        ([], {"guided_regex": "[ab]+"}, 1, True),
+    ],
+)
+def test_choices_are_greedy_and_without_thinking_unless_asked(run, flags, fields, temperature, thinks):
+    request = run([GOOD | fields], "--choices", "good,bad", *flags).engine.requests[0]
+    assert request.sampling.temperature == temperature
+    assert seen(request).endswith("<think>") == thinks
+
+
 def test_a_seed_of_minus_one_is_random(run):
     assert run([GOOD | {"seed": -1}], "--seed", 5, out=None).engine.requests[0].sampling.seed is None
     assert run([GOOD], "--seed", -1, out=None).engine.requests[0].sampling.seed is None

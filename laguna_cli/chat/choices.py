@@ -20,11 +20,16 @@ class Overrides:
     typed: dict[str, Any] = field(default_factory=dict)
     max_tokens: int | None = None  # a configured default, for a chat that has no limit of its own
 
-    def sampling(self, transcript: Transcript, defaults: Sampling) -> Sampling:
+    def apply(self, transcript: Transcript) -> Transcript:
+        """A copy with the settings that are in force, which is not for saving."""
         values: dict[str, Any] = {"max_tokens": transcript.choices.max_tokens or self.max_tokens} | self.typed
-        stop_loops = values.pop("stop_loops", transcript.stop_loops)
-        sampling = dataclasses.replace(transcript.choices, **values).apply(defaults)
-        return dataclasses.replace(sampling, stop_loops=stop_loops)
+        values.pop("stop_loops", None)
+        choices = dataclasses.replace(transcript.choices, **values).choosing()
+        return dataclasses.replace(transcript, choices=choices)
+
+    def sampling(self, transcript: Transcript, defaults: Sampling) -> Sampling:
+        stop_loops = self.typed.get("stop_loops", transcript.stop_loops)
+        return dataclasses.replace(self.apply(transcript).choices.apply(defaults), stop_loops=stop_loops)
 
     def forget(self, name: str) -> None:
         self.typed.pop(name, None)

@@ -95,11 +95,11 @@ class Session:
         return self._engine.fault
 
     def prompt_for(self, turns: list[Turn]) -> Prompt:
-        return render(self.setup, self.transcript, turns, self._ids)
+        return render(self.setup, self._overrides.apply(self.transcript), turns, self._ids)
 
     def fitting(self, transcript: Transcript, turns: list[Turn]) -> Prompt:
         """Raises ContextError for a prompt that is too long."""
-        return fitting(self.setup, transcript, turns, _WAYS_OUT, self._ids)
+        return fitting(self.setup, self._overrides.apply(transcript), turns, _WAYS_OUT, self._ids)
 
     def tokens_used(self) -> int:
         return len(self.prompt_for(self.turns_with("")).token_ids)

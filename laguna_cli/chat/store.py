@@ -4,12 +4,12 @@ import os
 import re
 import secrets
 import sys
-import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from laguna_cli.chat.transcript import Transcript
+from laguna_core.atomic import replacing
 from laguna_core.errors import UsageError
 
 _NAME = re.compile(r"\w[\w .-]{0,59}")
@@ -91,16 +91,9 @@ class ChatFile:
         if self.exists() and self.path.read_bytes() != self._known:
             self.name = _fresh_name()
         data = transcript.to_json().encode()
-        descriptor, temporary = tempfile.mkstemp(dir=self.path.parent, suffix=".tmp")  # mode 0600
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(temporary, self.path)
-            self._known = data
-        finally:
-            Path(temporary).unlink(missing_ok=True)
+        with replacing(self.path, private=True) as file:
+            file.write(data)
+        self._known = data
 
     def remove(self) -> None:
         """The chat and its KV state. Raises OSError."""

@@ -1,6 +1,5 @@
 """`laguna chats`."""
 
-import copy
 from pathlib import Path
 
 import click
@@ -79,12 +78,7 @@ def export(name: str | None, form: str | None, output: Path | None) -> None:
 @click.option("--one-shot", is_flag=True, help="Remove every one-shot call that was saved with no --session name.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask before --one-shot removes them.")
 def remove(names: tuple[str, ...], one_shot: bool, yes: bool) -> None:
-    """Delete chats and their KV states, for good. `remove` does the same."""
+    """Delete chats and their KV states, for good."""
     from laguna_cli.chat import archive
 
     archive.remove(names, one_shot, yes)
-
-
-_long_name = copy.copy(remove)
-_long_name.hidden = True
-command.add_command(_long_name, "remove")

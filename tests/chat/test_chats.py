@@ -79,9 +79,9 @@ def test_an_export_is_whole_and_replaces_no_file(tmp_path):
 
 @pytest.mark.parametrize("arguments", [(), ("work", "typo"), ("../chats/work",), ("--one-shot",)])
 def test_a_doubtful_removal_removes_nothing(arguments):
-    assert chats("remove", *arguments).exit_code == 2 and len(saved_names()) == 5
+    assert chats("rm", *arguments).exit_code == 2 and len(saved_names()) == 5
 
 
 def test_remove_takes_the_kv_state_too_and_spares_named_calls():
-    assert chats("remove", "work", "broken").exit_code == chats("rm", "--one-shot", "--yes").exit_code == 0
+    assert chats("rm", "work", "broken").exit_code == chats("rm", "--one-shot", "--yes").exit_code == 0
     assert sorted(os.listdir(ChatFile().path.parent)) == ["nightly.json", "rough.json"]

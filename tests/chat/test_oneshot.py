@@ -158,3 +158,13 @@ def test_a_text_that_cannot_fit_is_refused_without_torch(user):
     (user.folder / "torch.py").write_text("raise ImportError('too slow')")
     done = user.run("chat", "--model", str(FILES / "model"), stdin=b"1,2," * 4_000_000)
     assert done.returncode == 2 and "more than 4,096 tokens" in done.stderr and "Nothing was sent" in done.stderr
+
+
+def test_choices_are_greedy_and_without_thinking_for_that_call_alone(user):
+    user.script(Say("yes"))
+    user.run("chat", "one", "--choices", "yes,no")
+    user.run("chat", "-c", "two")
+    user.run("chat", "three", "--choices", "yes,no", "--temperature", "0.5", "--think")
+    requests = user.requests()
+    assert [each["sampling"]["temperature"] for each in requests] == [0.0, 1.0, 0.5]
+    assert [each["prompt"].endswith("<think>") for each in requests] == [False, True, True]

@@ -46,9 +46,10 @@ class Codec:
         self.think_end = vocabulary.controls.get("</think>")
         self.call_start = vocabulary.controls.get("<tool_call>")
         self.call_end = vocabulary.controls.get("</tool_call>")
-        variables = template.variables if template else frozenset()
-        self.can_think = self.think_end is not None and "enable_thinking" in variables
-        self.can_call_tools = self.call_start is not None and self.call_end is not None and "tools" in variables
+        self.template_variables: frozenset[str] = template.variables if template else frozenset()
+        self.can_think = self.think_end is not None and "enable_thinking" in self.template_variables
+        has_call_tags = self.call_start is not None and self.call_end is not None
+        self.can_call_tools = has_call_tags and "tools" in self.template_variables
         options = generation.get("default_chat_template_kwargs")
         self.think_default = self.can_think and not (
             isinstance(options, dict) and options.get("enable_thinking") is False

@@ -85,6 +85,11 @@ def _build(spec: dict[str, Any]) -> Any:
     return tokenizer.compile() if _COMPILES else tokenizer
 
 
+def _ids(encode_batch: Callable[..., Any], text: str, add_special_tokens: bool = False) -> list[int]:
+    """`Tokenizer.encode` holds the interpreter's lock, so a long prompt would stop every thread. A batch does not."""
+    return encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
+
+
 class _Memo:
     """The ids of the texts that were encoded most recently, up to `budget` characters."""
 
@@ -145,8 +150,8 @@ class Vocabulary:
 
     def encode_raw(self, text: str) -> list[int]:
         """As the tokenizer would by itself, with control tokens where they are spelled."""
-        ids = self._tokenizer.encode(text, add_special_tokens=True).ids
-        start = self._tokenizer.encode("", add_special_tokens=True).ids
+        ids = _ids(self._tokenizer.encode_batch, text, add_special_tokens=True)
+        start = _ids(self._tokenizer.encode_batch, "", add_special_tokens=True)
         return ids[len(start) :] if start and ids[: 2 * len(start)] == 2 * start else ids
 
     @functools.cached_property
@@ -157,9 +162,9 @@ class Vocabulary:
             added["special"] = added["content"] in self.controls
         tokenizer = _build(spec)
         if _COMPILES:
-            return functools.partial(tokenizer.encode, encode_special_tokens=True)
+            return functools.partial(tokenizer.encode_batch, encode_special_tokens=True)
         tokenizer.encode_special_tokens = True
-        return tokenizer.encode
+        return tokenizer.encode_batch
 
     def quote(self, text: str, mark: str) -> str:
         check_text(text)
@@ -176,12 +181,12 @@ class Vocabulary:
         return self._memo.encode(text, self._encode_text) if self._memo else self._encode_text(text)
 
     def _encode_text(self, text: str) -> list[int]:
-        encode = self._encode_blind if self._control.search(text) else self._tokenizer.encode
-        return encode(text, add_special_tokens=False).ids
+        encode_batch = self._encode_blind if self._control.search(text) else self._tokenizer.encode_batch
+        return _ids(encode_batch, text)
 
     def encode_rendered(self, rendered: str) -> list[int]:
         if self._memo is None and USER_MARK not in rendered and MODEL_MARK not in rendered:
-            return self._tokenizer.encode(rendered, add_special_tokens=False).ids
+            return _ids(self._tokenizer.encode_batch, rendered)
         return self.encode_parts(self.split(rendered))
 
     def encode_parts(self, parts: Iterable[str | int]) -> list[int]:

@@ -129,3 +129,12 @@ class Finished:
 
 
 Event = Prefilled | Generated | Finished
+
+
+@dataclass(frozen=True)
+class Restored:
+    """What `Engine.restore_context` found in a KV file."""
+
+    tokens: int  # in the context
+    ids: tuple[int, ...]  # as given to `save_context`
+    note: str | None  # why later replies may differ from an unbroken chat's

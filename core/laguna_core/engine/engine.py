@@ -1,13 +1,15 @@
 """The one loop behind every command. A step schedules a batch, runs it, and updates the sequences with its result."""
 
 import secrets
-from collections import deque
+from collections import abc, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
 from typing import Any, get_args
 
+from laguna_core.engine import saved
 from laguna_core.engine.drafts import Tuning
 from laguna_core.engine.interrupts import interrupts_deferred
 from laguna_core.engine.output import Output
@@ -18,7 +20,7 @@ from laguna_core.engine.scheduler import Scheduled, Scheduler
 from laguna_core.engine.sequence import Sequence
 from laguna_core.engine.steering import Steering, check_steering
 from laguna_core.errors import EngineError, LagunaError, UsageError
-from laguna_core.events import Event, Finished, Prefilled
+from laguna_core.events import Event, Finished, Prefilled, Restored
 from laguna_core.kv.context import Context
 from laguna_core.plan.setup import Setup
 from laguna_core.platform.device import current
@@ -58,6 +60,14 @@ class Engine:
             with self._guarded():
                 self.scheduler.queues.forget(context)
                 self.flush()
+
+    def save_context(self, context: Context, path: Path, ids: abc.Sequence[int] = ()) -> int:
+        """Writes a KV file, and gives the number of tokens saved. `ids` are kept for the caller. Raises OSError."""
+        return saved.save_context(self, context, path, ids)
+
+    def restore_context(self, context: Context, path: Path) -> Restored:
+        """Replaces what `context` holds. Raises UsageError for a stale or damaged file."""
+        return saved.restore_context(self, context, path)
 
     def submit(self, request: Request) -> int:
         """Queues a request and gives the number that its events carry."""

@@ -1,23 +1,20 @@
 """Saves a chat's context to a KV file and restores it, so that the chat goes on with no prefill."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from __future__ import annotations
 
-from laguna_core.engine.engine import Engine
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
 from laguna_core.errors import MachineError, UsageError
+from laguna_core.events import Restored
 from laguna_core.kv.context import Context
 from laguna_core.kv.file import KVFile, write_file
 from laguna_core.plan.setup import Setup
 from laguna_core.platform.device import current
 
-
-@dataclass(frozen=True)
-class Restored:
-    tokens: int  # in the context
-    ids: tuple[int, ...]  # as given to `save_context`
-    note: str | None  # why later replies may differ from an unbroken chat's
+if TYPE_CHECKING:
+    from laguna_core.engine.engine import Engine
 
 
 def save_context(engine: Engine, context: Context, path: Path, ids: Sequence[int] = ()) -> int:

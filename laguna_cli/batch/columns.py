@@ -1,60 +1,48 @@
-"""Prompts made from rows of the user's own data, by --template or --column."""
+"""The cells of the user's own data: finding one by its name, and making a prompt of one by --column."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
-
-import jinja2
-from jinja2 import meta, nodes
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from collections.abc import Collection, Mapping
+from typing import Any, Protocol
 
 from laguna_core.errors import UsageError
 
-_WHOLE_ROW = "row"
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """`row.items` is the column of that name, and not the method."""
-        return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
+class Prompter(Protocol):
+    """Makes a request's fields from a row of data."""
+
+    columns: list[str]
+
+    def fields(self, row: Mapping[str, Any]) -> dict[str, Any]: ...
+
+
+def key_for(name: str, keys: Collection[str]) -> str | None:
+    """The key that is `name`, or else the only one that differs from it in case alone."""
+    if name in keys:
+        return name
+    alike = [key for key in keys if key.casefold() == name.casefold()]
+    return alike[0] if len(alike) == 1 else None
+
+
+def cell(row: Mapping[str, Any], name: str) -> Any:
+    key = key_for(name, row)
+    return None if key is None else row[key]
 
 
 def as_text(value: Any) -> str:
     """A null is nothing, and whatever else is not text is spelled as JSON."""
-    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-class Template:
-    """A cell is only ever a value, never template source."""
-
-    def __init__(self, source: str) -> None:
-        sandbox = _Sandbox(
-            undefined=jinja2.StrictUndefined,
-            keep_trailing_newline=True,
-            finalize=lambda value: value if isinstance(value, jinja2.Undefined) else as_text(value),
-        )
-        sandbox.globals.clear()  # else a missing column named "range" would be a function
-        try:
-            tree, self._template = sandbox.parse(source), sandbox.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise UsageError(
-                f"--template is not valid Jinja: {str(error.message).rstrip('.')}. Write a column as {{{{ name }}}}, "
-                "or as {{ row['its name'] }} if it is not one word."
-            ) from None
-        names = meta.find_undeclared_variables(tree)
-        if not names:
-            raise UsageError("--template uses no column, so every row would get one prompt. Write one as {{ name }}.")
-        row = nodes.Name(_WHOLE_ROW, "load")
-        names |= {node.attr for node in tree.find_all(nodes.Getattr) if node.node == row}
-        names |= {getattr(node.arg, "value", _WHOLE_ROW) for node in tree.find_all(nodes.Getitem) if node.node == row}
-        self.columns = sorted(map(str, names - {_WHOLE_ROW}))
-
-    def fields(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        try:
-            return {"prompt": self._template.render({_WHOLE_ROW: row, **row})}
-        except Exception as error:  # an expression can raise anything
-            raise UsageError(f"--template cannot be filled in: {str(error).rstrip('.')}.") from None
+def is_empty(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(is_empty, value.values()))
+    if isinstance(value, list):
+        return all(map(is_empty, value))
+    return not as_text(value).strip()
 
 
 class Column:
@@ -65,10 +53,10 @@ class Column:
 
     def fields(self, row: Mapping[str, Any]) -> dict[str, Any]:
         [name] = self.columns
-        value = row.get(name)
+        value = cell(row, name)
+        if is_empty(value):
+            raise UsageError(f"Its {name!r:.60} is empty or missing. Fill it in, or remove the row.")
         if not isinstance(value, list):
-            if not as_text(value).strip():
-                raise UsageError(f"Its {name!r:.60} is empty or missing. Fill it in, or remove the row.")
             return {"prompt": as_text(value)}
         if len(value) == 1 and isinstance(value[0], list):  # BFCL's one turn
             value = value[0]
@@ -83,6 +71,3 @@ class Column:
 
 def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
     return {"role": _SHAREGPT_ROLES.get(str(turn["from"]), turn["from"]), "content": turn.get("value")}
-
-
-Prompter = Template | Column

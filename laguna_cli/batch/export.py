@@ -1,21 +1,22 @@
 """A finished run's results as a CSV, TSV or Parquet table: the input's columns, then the answer's."""
 
+import codecs
 import csv
 import hashlib
 import itertools
 import math
 import os
 import re
-import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
-from laguna_cli.batch import tables
+from laguna_cli.batch import parquet
 from laguna_cli.batch.columns import as_text
 from laguna_cli.batch.layout import Source
 from laguna_cli.batch.output import refuse_input
 from laguna_cli.batch.results import LINE_START, Result, line_holder, reply_of
+from laguna_core.atomic import replacing
 from laguna_core.errors import MachineError, UsageError
 
 _SUFFIXES = (".csv", ".tsv", ".parquet")
@@ -45,7 +46,8 @@ def is_table(name: str) -> bool:
         return False
     try:
         with path.open("rb") as file:
-            return file.read(len(LINE_START)) != LINE_START
+            start = file.read(len(codecs.BOM_UTF8 + LINE_START))
+        return not start.removeprefix(codecs.BOM_UTF8).startswith(LINE_START)
     except OSError:
         return True
 
@@ -59,7 +61,7 @@ class Table:
         self.record = Path(f"{name}.results.jsonl")
         self._input = _stamp(source)
         if self._path.suffix.lower() == ".parquet":
-            tables.import_pyarrow()
+            parquet.import_pyarrow()
         if self._path.exists() and self._path.stat().st_size and not overwrite and not self.record.exists():
             raise UsageError(
                 f"{name} exists, and {self.record}, from which a run resumes, does not. "
@@ -68,62 +70,63 @@ class Table:
 
     def write(self, results: Results) -> list[str]:
         """Replaces the table atomically, and returns any notes."""
-        target = Path(os.path.realpath(self._path))
-        draft = target.with_name(f".{target.name}.part")
+        table = Path(os.path.realpath(self._path))
+        checksum_file = table.with_name(f".{table.name}.sha256")
         given, added = _columns(results)
+        write = self._write_parquet if self._path.suffix.lower() == ".parquet" else self._write_csv
         try:
-            if self._path.suffix.lower() == ".parquet":
-                self._write_parquet(draft, results(), given, added)
-            else:
-                self._write_csv(draft, results(), given, added)
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
-            notes = self._replace(target, draft)
+            with replacing(table) as draft:
+                write(draft, results(), self._in_header_order(given), added)
+                checksum = _checksum(draft)
+                last = checksum_file.read_bytes() if checksum_file.exists() else b""
+                notes = self._keep_edits(table, ours=(checksum, last))
+            checksum_file.write_bytes(checksum)
         except OSError as error:
             raise MachineError(
                 f"Cannot write {self._path}: {error.strerror or error}. The results are safe in {self.record}: "
                 "make room or correct the fault, then run the same command again."
             ) from None
-        finally:
-            draft.unlink(missing_ok=True)
         return notes
 
-    def _replace(self, table: Path, draft: Path) -> list[str]:
-        """A table that is not as laguna last wrote it holds the user's edits, and is kept under another name."""
-        notes, new = [], _checksum(draft)
-        last = table.with_name(f".{table.name}.sha256")
-        if table.exists():
-            shutil.copymode(table, draft)
-            ours = (new, last.read_bytes() if last.exists() else b"")
-            if not self._overwrite and table.stat().st_size and _checksum(table) not in ours:
-                names = (table.with_stem(f"{table.stem}.edited{number}") for number in itertools.count(1))
-                aside = table.rename(next(name for name in names if not name.exists()))
-                notes.append(f"{table.name} had been edited, and that version is now {aside.name}.")
-        os.replace(draft, table)
-        last.write_bytes(new)
-        return notes
+    def _in_header_order(self, given: dict[str, str]) -> dict[str, str]:
+        header = self._source.header
+        names = () if header is None else header.names + header.spare
+        return {name: given[name] for name in names if name in given} | given
 
-    def _write_csv(self, path: Path, results: Iterable[Result], given: Iterable[str], added: Added) -> None:
+    def _keep_edits(self, table: Path, ours: tuple[bytes, bytes]) -> list[str]:
+        """A table whose checksum is not one of `ours` holds the user's edits, and is kept under another name."""
+        if self._overwrite or not table.exists() or not table.stat().st_size:
+            return []
+        with table.open("rb") as file:
+            if _checksum(file) in ours:
+                return []
+        names = (table.with_stem(f"{table.stem}.edited{number}") for number in itertools.count(1))
+        aside = table.rename(next(name for name in names if not name.exists()))
+        return [f"{table.name} had been edited, and that version is now {aside.name}."]
+
+    def _write_csv(self, draft: BinaryIO, results: Iterator[Result], given: dict[str, str], added: Added) -> None:
         """With the input's delimiter and byte-order mark, which suit the spreadsheet that saved it."""
-        source, delimiter = self._source, "\t" if self._path.suffix.lower() == ".tsv" else ","
+        source = self._source
+        delimiter = "\t" if self._path.suffix.lower() == ".tsv" else ","
         if source.header is not None and self._path.suffix.lower() == f".{source.kind}":
             delimiter = source.header.delimiter
-        encoding = "utf-8-sig" if source.has_bom else "utf-8"
-        with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
-            # Unquoted, a cell could be split before a formula by a spreadsheet that expects another delimiter.
-            writer = csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL)
-            writer.writerow(map(_inert, (*given, *(column.name for column in added.values()))))
-            spread = _is_spread(added)
-            for result in results:
-                cells, answer = result.get("extra", {}), _answer(result, spread)
-                writer.writerow(map(_inert, (*map(cells.get, given), *map(answer.get, added))))
+        encoding = "utf-8-sig" if source.wants_bom else "utf-8"
+        text = codecs.getwriter(encoding)(draft, errors="backslashreplace")
+        # Unquoted, a cell could be split before a formula by a spreadsheet that expects another delimiter.
+        writer = csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_ALL)
+        writer.writerow(map(_inert, (*given, *(column.name for column in added.values()))))
+        spread = _is_spread(added)
+        for result in results:
+            cells = result.get("extra", {})
+            answer = _answer(result, spread)
+            writer.writerow(map(_inert, (*map(cells.get, given), *map(answer.get, added))))
 
-    def _write_parquet(self, path: Path, results: Iterator[Result], given: dict[str, str], added: Added) -> None:
-        pyarrow = tables.import_pyarrow()
+    def _write_parquet(self, draft: BinaryIO, results: Iterator[Result], given: dict[str, str], added: Added) -> None:
+        pyarrow = parquet.import_pyarrow()
         chunks = self._from_parquet(results) if self._source.kind == "parquet" else _from_cells(results, given)
         batches = (_with_answers(batch, its, added) for batch, its in chunks)
         group = [next(batches)]
-        with pyarrow.parquet.ParquetWriter(path, group[0].schema) as writer:
+        with pyarrow.parquet.ParquetWriter(draft, group[0].schema) as writer:
             size = 0
             for batch in batches:
                 if (size := size + group[-1].nbytes) > _GROUP_BYTES:
@@ -137,7 +140,7 @@ class Table:
         if _stamp(self._source) != self._input:
             raise UsageError(f"{self._source.name} changed during the run. Run the same command again to finish.")
         waiting, first = next(results, None), 1
-        for batch in tables.parquet_batches(self._source.file, self._source.name):
+        for batch in parquet.batches(self._source.file, self._source.name):
             its = []
             while waiting is not None and line_holder(waiting)["line"] < first + len(batch):
                 its.append(waiting)
@@ -156,9 +159,9 @@ def _stamp(source: Source) -> object:
     return status.st_size, status.st_mtime_ns
 
 
-def _checksum(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest().encode()
+def _checksum(file: BinaryIO) -> bytes:
+    file.seek(0)
+    return hashlib.file_digest(file, "sha256").hexdigest().encode()  # type: ignore[arg-type]
 
 
 def _answer(result: Result, spread: bool) -> dict[str, Any]:
@@ -226,7 +229,7 @@ def _inert(value: Any) -> str:
 
 
 def _from_cells(results: Iterator[Result], given: dict[str, str]) -> Iterator[tuple[Any, list[Result]]]:
-    while its := list(itertools.islice(results, tables.PARQUET_BATCH)):
+    while its := list(itertools.islice(results, parquet.BATCH_ROWS)):
         arrays = {key: _array([each.get("extra", {}).get(key) for each in its], kind) for key, kind in given.items()}
         yield arrays, its
 
@@ -236,13 +239,13 @@ def _with_answers(columns: Any, results: list[Result], added: Added) -> Any:
     arrays = columns if isinstance(columns, dict) else dict(zip(columns.schema.names, columns, strict=True))
     answers = [_answer(result, _is_spread(added)) for result in results]
     arrays |= {name: _array([answer.get(key) for answer in answers], kind) for key, (name, kind) in added.items()}
-    return tables.import_pyarrow().record_batch(list(arrays.values()), list(map(_encodable, arrays)))
+    return parquet.import_pyarrow().record_batch(list(arrays.values()), list(map(_encodable, arrays)))
 
 
 def _array(values: list[Any], kind: str) -> Any:
     if kind == "string":
         values = [None if value is None else _encodable(as_text(value)) for value in values]
-    return tables.import_pyarrow().array(values, kind)
+    return parquet.import_pyarrow().array(values, kind)
 
 
 def _encodable(text: str) -> str:

@@ -12,9 +12,9 @@ import click
 
 from laguna_cli import startup
 from laguna_cli.api.requests import Question
-from laguna_cli.batch.columns import Column, Prompter, Template
+from laguna_cli.batch.columns import Column, Prompter
 from laguna_cli.batch.export import Table, is_table
-from laguna_cli.batch.layout import Source
+from laguna_cli.batch.layout import Reading, Source
 from laguna_cli.batch.output import Output, ResultStream, open_output
 from laguna_cli.batch.progress import Meter, count
 from laguna_cli.batch.provenance import Provenance
@@ -23,6 +23,7 @@ from laguna_cli.batch.rows import identify
 from laguna_cli.batch.runner import Answerer, Runner
 from laguna_cli.batch.source import open_input
 from laguna_cli.batch.store import ResultFile
+from laguna_cli.batch.template import Template
 from laguna_cli.batch.worklist import Worklist
 from laguna_cli.options import SamplingChoices, quiet
 from laguna_cli.remote.client import RemoteEngine, find_server
@@ -51,6 +52,8 @@ class BatchOptions:
     template: str | None
     column: str | None
     input_format: str | None
+    encoding: str | None
+    quotes: bool | None
     server: bool
     n: int | None
     logprobs: int | None
@@ -99,10 +102,10 @@ def run_batch(options: BatchOptions, settings: Settings, choices: SamplingChoice
 
 def _open_source(options: BatchOptions, stack: ExitStack) -> Source:
     name = "stdin" if options.file == "-" else options.file
-    source = Source(stack.enter_context(open_input(options.file)), name, options.input_format, options.prompter)
+    reading = Reading(kind=options.input_format, encoding=options.encoding, quotes=options.quotes)
+    source = Source(stack.enter_context(open_input(options.file)), name, reading, options.prompter)
     source.check()
-    if source.header is not None and source.header.titles:
-        _say(f"The header is on line {source.header.line} of {name}; what is above it is left out.")
+    _say(*source.notes)
     return source
 
 

@@ -1,14 +1,15 @@
 """A locked file of lines that grows durably and is only ever rewritten atomically."""
 
+import codecs
 import contextlib
 import fcntl
 import os
-import stat
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from laguna_core.atomic import replacing, sync_folder
 from laguna_core.errors import UsageError
 
 _FLAGS = os.O_RDWR | os.O_CREAT | os.O_APPEND
@@ -28,12 +29,17 @@ class Journal:
     def size(self) -> int:
         return os.fstat(self._fd).st_size
 
+    @property
+    def start(self) -> int:
+        """Where the first line begins: after the byte-order mark that an editor may have added."""
+        return len(codecs.BOM_UTF8) if self.read(0, len(codecs.BOM_UTF8)) == codecs.BOM_UTF8 else 0
+
     def read(self, offset: int, length: int) -> bytes:
         return os.pread(self._fd, length, offset)
 
     def lines(self) -> Iterator[tuple[int, bytes]]:
         with open(self._fd, "rb", closefd=False) as file:
-            offset = file.seek(0)
+            offset = file.seek(self.start)
             for line in file:
                 yield offset, line
                 offset += len(line)
@@ -58,33 +64,20 @@ class Journal:
     def sync(self) -> None:
         while self._syncs:
             self._syncs.popleft().result()
-        folder = os.open(self.path.parent, os.O_RDONLY)
-        try:
-            with contextlib.suppress(OSError):  # some file systems cannot flush a folder
-                os.fsync(folder)
-        finally:
-            os.close(folder)
+        sync_folder(self.path.parent)
 
     def rewrite(self, lines: Iterable[bytes]) -> None:
         """Replace the file with `lines`, which may be read from it. The lock passes to the new file."""
-        draft = self.path.with_name(f".{self.path.name}.part")
-        draft.unlink(missing_ok=True)
-        fd = os.open(draft, _FLAGS | os.O_EXCL, 0o600)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX)
-            os.fchmod(fd, stat.S_IMODE(os.fstat(self._fd).st_mode))
-            with open(fd, "ab", closefd=False) as file:
-                file.writelines(lines)
-            os.fsync(fd)
-            self.sync()
-            os.replace(draft, self.path)
-        except BaseException:
-            os.close(fd)
-            draft.unlink(missing_ok=True)
-            raise
-        self._fd, old = fd, self._fd
-        os.close(old)
         self.sync()
+        with contextlib.ExitStack() as on_failure:
+            with replacing(self.path) as draft:
+                draft.writelines(lines)
+                fd = os.dup(draft.fileno())
+                on_failure.callback(os.close, fd)
+            fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
+            on_failure.pop_all()
+        os.close(self._fd)
+        self._fd = fd
 
     def close(self) -> None:
         self._syncer.shutdown()

@@ -23,7 +23,8 @@ _SET_BY = {
     "tp": ("tp",),
     "lookahead": ("drafter",),
 }
-_UNRECORDED = {"prefill_bits": 16, "tp": 1}  # the values for which the fingerprint has no key
+# What a result means by leaving a key out.
+_UNRECORDED = {"prefill_bits": 16, "tp": 1, "choosing": "sampled"}
 
 
 @dataclass(frozen=True)
@@ -39,37 +40,29 @@ class Provenance:
         flags = dataclasses.asdict(choices) | dict(own)
         flags |= {name: digest(flags[name]) for name in ("system", "template", "schema") if flags.get(name) is not None}
         given = {"--" + name.replace("_", "-"): value for name, value in flags.items() if value not in (None, ())}
+        if choices.choosing() != choices:
+            given["choosing"] = "greedy and without thinking, unless asked"
         values = {name: getattr(settings, name) for names in _SET_BY.values() for name in names}
         chosen = {name: value for name, value in values.items() if value != getattr(Settings, name)}
         return cls(json.loads(json.dumps({**fingerprint, **given})), chosen)
 
     def changes(self, mark: Mapping[str, Any]) -> tuple[list[str], list[str]]:
         """How this run differs from the result with this `laguna` object: by the user's doing, and by laguna's."""
-        before, now = mark["settings"], self.settings
+        before = mark["settings"]
         asked: list[str] = []
         unasked: list[str] = []
-        if before != now:
-            chosen = mark["chosen"] if "chosen" in mark else self._presumably_chosen(before)
-            for key in before | now:
-                if before.get(key) != now.get(key):
-                    moved = any(chosen.get(name) != self.chosen.get(name) for name in _SET_BY.get(key, ()))
-                    absent = _UNRECORDED.get(key, "not set")
-                    change = f"{key} was {before.get(key, absent)} and is now {now.get(key, absent)}"
-                    moved |= key == "model" or key.startswith("--")
-                    if key == "--stop" and "chosen" not in mark:  # the first release read no escapes in it
-                        moved = list(map(parse_stop, before.get(key, ()))) != now.get(key)
-                    (asked if moved else unasked).append(change)
+        for key in before | self.settings:
+            if before.get(key) != self.settings.get(key):
+                absent = _UNRECORDED.get(key, "not set")
+                change = f"{key} was {before.get(key, absent)} and is now {self.settings.get(key, absent)}"
+                (asked if self._was_asked(key, mark) else unasked).append(change)
         return asked, unasked
 
-    def _presumably_chosen(self, before: Mapping[str, Any]) -> dict[str, Any]:
-        """The first release recorded no flags. Today's are presumed, unless its settings show otherwise."""
-        chosen = dict(self.chosen)
-        for name in chosen.keys() & before.keys():
-            clipped = name == "kv_pool" and before[name] == before.get("max_context") <= chosen[name]
-            chosen[name] = chosen[name] if clipped else before[name]
-        chosen["tp"] = before.get("tp")
-        if before.get("kv_policy", "scored") != "scored":
-            chosen["kv_policy"] = before["kv_policy"]
-        if "device" in chosen and before.get("backend") != self.settings.get("backend"):
-            del chosen["device"]
-        return chosen
+    def _was_asked(self, key: str, mark: Mapping[str, Any]) -> bool:
+        """The first release recorded no model flags, and read no escapes in --stop."""
+        if key == "--stop" and "chosen" not in mark:
+            return [parse_stop(text) for text in mark["settings"].get(key, ())] != self.settings.get(key)
+        if key == "model" or key.startswith("--"):
+            return True
+        chosen = mark.get("chosen", self.chosen)
+        return any(chosen.get(name) != self.chosen.get(name) for name in _SET_BY.get(key, ()))

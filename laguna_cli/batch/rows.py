@@ -9,6 +9,7 @@ from typing import Any
 
 from laguna_cli.api.fields import KNOWN_KEYS, PROMPT_KEYS, Fields, UnsupportedError, read_fields
 from laguna_cli.api.openai import read_body
+from laguna_cli.batch.columns import cell
 from laguna_cli.batch.scratch import DiskMap
 from laguna_cli.batch.source import Record
 from laguna_core.errors import ContextError, UsageError
@@ -89,7 +90,7 @@ def identify(records: Iterable[Record], is_data: bool, whole: bool) -> Iterator[
             content, problem = _content(record)
             openai = not is_data and is_openai(fields)
             key = "custom_id" if openai else "id"
-            row_id = fields.get(key)
+            row_id = cell(fields, key) if is_data else fields.get(key)
             if is_data:
                 row_id = row_id if _is_id(row_id) else None
             elif row_id is not None and not _is_id(row_id):
@@ -115,7 +116,7 @@ def _content(record: Record) -> tuple[str, Problem | None]:
     if not isinstance(record.value, dict):
         message = f'A row must be a JSON object like {{"prompt": "..."}}; got {record.value!r:.60}.'
         return json.dumps(record.value), Problem("invalid_row", message)
-    items = sorted(record.value.items())
+    items = sorted((record.stored or record.value).items())
     try:
         return json.dumps(items, allow_nan=False), None
     except ValueError:

@@ -1,7 +1,7 @@
 """Opening the input as text, and its JSON records one at a time, in the encodings and layouts that people save."""
 
+import codecs
 import io
-import itertools
 import json
 import re
 import shutil
@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import IO, Any, TextIO
 
@@ -17,11 +17,18 @@ from laguna_cli.batch.scratch import temporary_disk
 from laguna_core.errors import UsageError
 
 MAX_ROW_CHARS = 16 * 2**20
+MAX_DOCUMENT_CHARS = 256 * 2**20  # of JSON that is not a row a line, and so is read whole
 MAX_DEPTH = 64
+BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 _TOO_LONG = f"The row is longer than the limit of {MAX_ROW_CHARS:,} characters. Split it."
 _TOO_DEEP = f"The row is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
-_BINARY = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Excel", b"\x28\xb5\x2f\xfd": "zstd"}
+_BINARY = {
+    b"\x1f\x8b": "gzip",
+    b"PK\x03\x04": "zip or Excel",
+    b"\xd0\xcf\x11\xe0": "binary Excel",
+    b"\x28\xb5\x2f\xfd": "zstd",
+}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _VISIBLE = re.compile(r"\S")
 _LAST_COMMA = re.compile(r",(?=\s*\]\s*\Z)")  # left after an array's last row by editing it
@@ -36,6 +43,7 @@ class Record:
     value: Any
     problem: str | None = None
     unit: str = "line"  # in a JSON array, `line` counts items
+    stored: Any = None  # the value before it was respelled for reading, by which a later run knows the row
 
 
 @contextmanager
@@ -58,21 +66,29 @@ def open_input(name: str) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def decoded(file: IO[bytes], name: str, start: int) -> Iterator[TextIO]:
-    """The text from offset `start`. A byte that is not UTF-8 stays in it as a surrogate, to spoil only its row."""
+def decoded(file: IO[bytes], name: str, start: int, encoding: str | None) -> Iterator[TextIO]:
+    """The text from offset `start`. It is Unicode if it has a byte-order mark, or if there is no `encoding`."""
     file.seek(start)
     head = file.read(4)
     file.seek(start)
     for magic, kind in _BINARY.items():
         if head.startswith(magic):
             raise UsageError(f"{name} is a {kind} file. Unpack it, or save it as JSONL or CSV.")
-    encoding = json.detect_encoding(head)
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
-    text = io.TextIOWrapper(file, encoding, errors)  # type: ignore[type-var]
+    if encoding is None or head.startswith(BOMS):
+        encoding = json.detect_encoding(head)
+    text = io.TextIOWrapper(file, encoding)  # type: ignore[type-var]
     try:
         yield text
     except UnicodeError:
-        raise UsageError(f"{name} starts as {encoding} but is not valid {encoding}. Save it as UTF-8.") from None
+        if encoding == "utf-8":
+            raise UsageError(
+                f"{name} is not Unicode{_first_stray_byte(text, start)}. Try --encoding cp1252, which is Excel's for "
+                "Western languages, or save the file as UTF-8. No row was run."
+            ) from None
+        place = _first_stray_byte(text, start) if encoding == "utf-8-sig" else ""
+        raise UsageError(
+            f"{name} is not valid {encoding.removesuffix('-sig')}{place}. Save it again as UTF-8, or check --encoding."
+        ) from None
     except OSError as error:
         raise UsageError(f"Cannot read {name}: {error.strerror}.") from None
     finally:
@@ -80,19 +96,32 @@ def decoded(file: IO[bytes], name: str, start: int) -> Iterator[TextIO]:
             text.detach()
 
 
+def _first_stray_byte(text: io.TextIOWrapper, start: int) -> str:
+    text.seek(start)
+    text.reconfigure(errors="surrogateescape")
+    line = 1
+    while piece := text.readline(_CHUNK):
+        if byte := _UNDECODED.search(piece):
+            return f": line {line} has the byte 0x{ord(byte[0]) & 0xFF:02X}"
+        line += piece.endswith("\n")
+    return ""
+
+
 def json_records(text: TextIO, name: str) -> Iterator[Record]:
-    return numbered_lines(text, _parse_line) if (prefix := _row_prefix(text)) is None else _items(text, name, prefix)
+    return _items(text, name) if _is_document(text) else numbered_lines(text, _parse_line)
 
 
-def _row_prefix(text: TextIO) -> str | None:
-    """ijson's path to a row: "item" in an array, "" for indented objects as jq prints them. None for a row a line."""
+def _is_document(text: TextIO) -> bool:
+    """Whether it is an array, or indented objects as jq prints them, and not a row a line."""
     start = text.tell()
     lines = filter(None, map(str.strip, iter(lambda: text.readline(MAX_ROW_CHARS), "")))
-    first, second = next(lines, ""), next(lines, "")
+    first = next(lines, "")
+    second = next(lines, "")
     text.seek(start)
     if first == "{":
-        return "" if second.startswith('"') else None
-    return "item" if first.startswith("[") and not (first.endswith("]") and second.startswith(("{", "["))) else None
+        return second.startswith('"')
+    is_row = first.endswith("]") and second.startswith(("{", "["))
+    return first.startswith("[") and not is_row
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -117,7 +146,7 @@ def numbered_lines(text: TextIO, parse: Callable[[int, str], Record]) -> Iterato
 
 def _parse_line(number: int, line: str) -> Record:
     try:
-        return checked(number, _DECODER.decode(line), line, "line")
+        return checked(number, _DECODER.decode(line), "line")
     except RecursionError:
         return Record(number, line, _TOO_DEEP)
     except ValueError as error:
@@ -130,79 +159,35 @@ def _cause(error: ValueError) -> str:
     return str(error).partition(";")[0]
 
 
-def checked(number: int, value: Any, text: str, unit: str) -> Record:
-    if not text.isascii() and (byte := _UNDECODED.search(text)):
-        problem = f"The byte 0x{ord(byte[0]) & 0xFF:02X} is not UTF-8. Save the file as UTF-8."
-        return Record(number, text, problem, unit)
+def checked(number: int, value: Any, unit: str, stored: Any = None) -> Record:
+    """A record of `value`, which has a problem if that is nested too deeply."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         nested = [item for item in level if isinstance(item, dict | list)]
         if not nested:
-            return Record(number, value, None, unit)
+            return Record(number, value, None, unit, stored)
         level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
-    return Record(number, text, _TOO_DEEP, unit)
+    return Record(number, f"{unit} {number}", _TOO_DEEP, unit)
 
 
-def _items(text: TextIO, name: str, prefix: str) -> Iterator[Record]:
-    """ijson streams strict JSON. Where it stops, Python's reader goes on, with the whole text in memory.
-
-    That one takes NaN and stray bytes, which then spoil only their row, and it names the line of a real error.
-    """
-    import ijson
-
-    backend = ijson.get_backend("python")  # the C one turns a lone surrogate into "?"
-    parser = backend.basic_parse_coro(parsed := ijson.sendable_list(), multiple_values=True, use_float=True)
-    start, number, held = text.tell(), 0, 0  # `held` counts the characters read since the last row
-
-    def events() -> Iterator[tuple[str, Any]]:
-        nonlocal held
-        depth = 0
-        while chunk := text.read(_CHUNK):
-            if held > MAX_ROW_CHARS:
-                raise UsageError(f"{name}, item {number + 1}: {_TOO_LONG} No row was run.")
-            held += len(chunk)
-            parser.send(chunk.encode())
-            for event in parsed:
-                depth += event[0].startswith("start_") - event[0].startswith("end_")
-                if depth > 2 * MAX_DEPTH:
-                    raise RecursionError
-                yield event
-            parsed.clear()
-        parser.close()
-        yield from parsed
-
-    try:
-        for number, value in enumerate(backend.items(backend.parse(events()), prefix, map_type=_Object), 1):
-            held = 0
-            yield checked(number, json.loads(plain := json.dumps(value)), plain, "item")
-    except (ijson.JSONError, ValueError, RecursionError):
-        text.seek(start)
-        yield from itertools.islice(_whole(text.read(), name), number, None)
-    finally:
-        with suppress(ijson.JSONError, ValueError):  # it objects to being left in the middle of a value
-            parser.close()
-
-
-class _Object(dict[str, Any]):
-    """Makes ijson stop at a repeated key."""
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        if key in self:
-            raise ValueError
-        super().__setitem__(key, value)
-
-
-def _whole(text: str, name: str) -> Iterator[Record]:
-    text = _LAST_COMMA.sub(" ", text)
+def _items(text: TextIO, name: str) -> Iterator[Record]:
+    document = text.read(MAX_DOCUMENT_CHARS + 1)
+    if len(document) > MAX_DOCUMENT_CHARS:
+        raise UsageError(
+            f"{name} is over the limit of {MAX_DOCUMENT_CHARS:,} characters for a JSON array or indented JSON. "
+            "Convert it to JSONL, which has no limit: jq -c '.[]' does that for an array."
+        )
+    document = _LAST_COMMA.sub(" ", document)
     values: list[Any] = []
-    at, damaged = 0, bool(_UNDECODED.search(text))
+    end = 0
     try:
-        while found := _VISIBLE.search(text, at):
-            value, at = _DECODER.raw_decode(text, found.start())
+        while found := _VISIBLE.search(document, end):
+            value, end = _DECODER.raw_decode(document, found.start())
             values += value if found[0] == "[" else [value]
     except (ValueError, RecursionError) as error:
         line = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
         cause = f"Not valid JSON: {_cause(error)}." if isinstance(error, ValueError) else _TOO_DEEP
         raise UsageError(f"{name}{line}: {cause} Correct it; no row was run.") from None
+    del document
     for number, value in enumerate(values, 1):
-        yield checked(number, value, json.dumps(value, ensure_ascii=not damaged), "item")
+        yield checked(number, value, "item")

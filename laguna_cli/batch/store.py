@@ -75,7 +75,7 @@ class ResultFile:
         if self._overwrite:
             return []
         with self._disk():
-            if self._journal.read(0, 1) not in (b"", b"{", b"\n", b"\0"):
+            if self._journal.read(self._journal.start, 1) not in (b"", b"{", b"\r", b"\n", b"\0"):
                 raise self._unrelated(1)
             for number, (offset, line) in enumerate(self._journal.lines(), 1):
                 if line.isspace():

@@ -1,19 +1,18 @@
-"""The records of a CSV, TSV or Parquet file, or of plain lines. A CSV's values stay text."""
+"""The records of a CSV or TSV file, or of plain lines. A CSV's values stay text."""
 
 import csv
 import itertools
-import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO, Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
-from laguna_cli.batch.source import MAX_ROW_CHARS, Record, checked, numbered_lines
-from laguna_core.errors import MachineError, UsageError
+from laguna_cli.batch.columns import key_for
+from laguna_cli.batch.source import MAX_ROW_CHARS, Record, numbered_lines
+from laguna_core.errors import UsageError
 
 LINE_COLUMN = "text"
-PARQUET_BATCH = 256
 _DELIMITERS = ",;\t|"
 _HEAD_LINES = 50  # the header is among these
 
@@ -21,57 +20,182 @@ _HEAD_LINES = 50  # the header is among these
 @dataclass(frozen=True)
 class Header:
     delimiter: str
-    line: int  # on which it ends
-    names: tuple[str, ...]
+    line: int = 0  # on which it ends
+    names: tuple[str, ...] = ()
+    spare: tuple[str, ...] = ()  # names for the blank cells at its end, which only a row that fills one has
+    width: int = 0  # the most cells that a row may have
     titles: int = 0  # rows above it that are not empty
     padded: bool = False  # a space follows each delimiter, as people type it
+    quotes: bool = True  # double quotes enclose a cell, and are not part of its text
 
 
-def find_header(text: TextIO, usual: str, wanted: Collection[str]) -> Header:
-    """The row, under whichever delimiter, that names most of the `wanted` columns and has only titles above it."""
+class _Line(NamedTuple):
+    """A row near the start of the file."""
+
+    number: int
+    cells: list[str]
+
+
+class _Rank(NamedTuple):
+    """How likely a row is to be the header. The first field counts most."""
+
+    named: int  # the wanted columns that it has
+    regular: bool  # it has several cells, and each row below has as many
+    exact: int  # the wanted columns that it has in the same case
+    height: int  # less for each row above it
+    filled: int
+
+
+def find_header(text: TextIO, usual: str, wanted: Collection[str], quotes: bool) -> Header:
+    """The row, under whichever delimiter, that names most of the `wanted` columns and has only titles above it.
+
+    With none of them, the likeliest header is still needed, to list the columns.
+    """
     lines = list(itertools.islice(iter(lambda: text.readline(MAX_ROW_CHARS), ""), _HEAD_LINES))
-    ranked = [((-1, False, 0, 0), Header(usual, 0, ()))]
+    ranked = []
     for delimiter in (usual, *_DELIMITERS):
-        reader = _reader(lines, delimiter=delimiter)
-        rows: list[tuple[int, list[str]]] = []
-        with suppress(csv.Error):  # reading the whole file reports it
-            rows += ((reader.line_num, _trimmed(cells)) for cells in reader if _trimmed(cells))
+        rows = _first_rows(lines, delimiter, quotes)
         widest = 0
-        for titles, (line, cells) in enumerate(rows):
-            if (width := sum(bool(cell.strip()) for cell in cells)) > widest:
-                widest, names = width, tuple(cell.strip() for cell in cells)
-                named, below = len(set(names) & set(wanted)), rows[titles + 1 :]
-                # With none of the wanted names, the likeliest header is still needed, to list the columns.
-                regular = not named and width > 1 and {len(others) for _, others in below} == {len(cells)}
-                padded = width > 1 and all(cell.startswith(" ") for cell in cells[1:])
-                ranked.append(((named, regular, -titles, width), Header(delimiter, line, names, titles, padded)))
-    return max(ranked, key=lambda pair: pair[0])[1]
+        for index, row in enumerate(rows):
+            filled = [cell.strip() for cell in row.cells if cell.strip()]
+            if len(filled) <= widest:
+                continue
+            widest = len(filled)
+            widths_below = {len(_trimmed(other.cells)) for other in rows[index + 1 :]}
+            rank = _Rank(
+                named=sum(key_for(name, filled) is not None for name in wanted),
+                regular=len(filled) > 1 and widths_below == {len(_trimmed(row.cells))},
+                exact=sum(name in filled for name in wanted),
+                height=-index,
+                filled=len(filled),
+            )
+            ranked.append((rank, _header(rows, index, delimiter, wanted, quotes)))
+    return max(ranked, key=lambda pair: pair[0])[1] if ranked else Header(usual)
+
+
+def _first_rows(lines: list[str], delimiter: str, quotes: bool) -> list[_Line]:
+    reader = _reader(lines, delimiter, quotes)
+    rows = []
+    with suppress(csv.Error):  # reading the whole file reports it
+        for cells in reader:
+            if _trimmed(cells):
+                rows.append(_Line(reader.line_num, cells))
+    return rows
+
+
+def _header(rows: list[_Line], index: int, delimiter: str, wanted: Collection[str], quotes: bool) -> Header:
+    line, cells = rows[index]
+    names = [cell.strip() or f"column_{number}" for number, cell in enumerate(cells, 1)]
+    count = max(number for number, name in enumerate(names, 1) if cells[number - 1].strip() or name in wanted)
+    later = _trimmed(cells)[1:]
+    padded = bool(later) and all(cell.startswith(" ") for cell in later)
+    below = [row.cells for row in rows[index + 1 :] if row.number < _HEAD_LINES]  # the last may be cut short
+    return Header(
+        delimiter=delimiter,
+        line=line,
+        names=tuple(names[:count]),
+        spare=tuple(names[count:]),
+        width=max(len(cells), _terminated_width(below, padded)),
+        titles=index,
+        padded=padded,
+        quotes=quotes,
+    )
+
+
+def _terminated_width(rows: list[list[str]], padded: bool) -> int:
+    """Some programs end every row but the header with a delimiter. Gives those rows' width, or else 0.
+
+    A comma in a sentence also adds a cell, but not to every row, and a space follows it.
+    """
+    if len(rows) < 2 or len({len(cells) for cells in rows}) > 1:
+        return 0
+    if not padded and any(cell.startswith(" ") for cells in rows for cell in _trimmed(cells)):
+        return 0
+    return len(rows[0])
+
+
+def quotes_enclose_cells(text: TextIO, name: str, header: Header) -> bool:
+    """Spreadsheets quote a TSV's cells as a CSV's, and most data sets never do. Refuses a file that reads both ways."""
+    raw: list[str] = []  # the lines of the row in hand
+
+    def remembered() -> Iterator[str]:
+        for line in _whole_lines(text, name, header.line):
+            raw.append(line)
+            yield line
+
+    reader = _reader(remembered(), header.delimiter, quotes=True, skipinitialspace=header.padded, strict=True)
+    doubt = None
+    try:
+        for cells in reader:
+            if _swallows_cells(cells, raw, header):
+                doubt = doubt or header.line + reader.line_num - len(raw) + 1
+            elif _needed_quotes(cells, raw):
+                return True
+            raw.clear()
+    except csv.Error:
+        lines = itertools.chain(raw, _whole_lines(text, name, 0))
+        return not all(len(header.names) <= line.count("\t") + 1 <= header.width for line in lines if line.strip())
+    if doubt is not None:
+        raise UsageError(
+            f'{name}, line {doubt}: The " there can be read in two ways. If it is part of the text, and each line is '
+            "a row, add --no-quotes. If it opens a cell that holds tabs or line breaks, add --quotes."
+        )
+    return True
+
+
+def _swallows_cells(cells: list[str], raw: list[str], header: Header) -> bool:
+    """Whether a pair of quotes holds what look like other cells or rows."""
+    if header.width == 1:
+        return len(raw) > 1
+    if not any("\t" in cell for cell in cells):
+        return False
+    if len(raw) == 1:
+        return len(cells) < len(header.names)
+    return all("\t" in line for line in raw if line.strip())
+
+
+def _needed_quotes(cells: list[str], raw: list[str]) -> bool:
+    return any("\n" in cell or "\t" in cell or _is_escaped(cell, raw) for cell in cells)
+
+
+def _is_escaped(cell: str, raw: list[str]) -> bool:
+    """Whether the file has this cell in quotes, with its own quotes doubled."""
+    return '"' in cell and '"' + cell.replace('"', '""') + '"' in "".join(raw)
 
 
 def csv_records(text: TextIO, name: str, header: Header) -> Iterator[Record]:
-    names = [column or f"column_{number}" for number, column in enumerate(header.names, 1)]
-    _check_unique(names, name)
+    check_unique(header.names + header.spare, name)
     lines = _whole_lines(text, name, header.line)
-    reader = _reader(lines, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
+    reader = _reader(lines, header.delimiter, header.quotes, skipinitialspace=header.padded, strict=True)
     line = header.line + 1  # on which the next row starts
     try:
         for cells in reader:
-            if len(filled := _trimmed(cells)) > len(names):
-                problem = f"It has {len(filled)} cells, and the header has {len(names)}. Put quotes round any cell "
-                yield Record(line, header.delimiter.join(cells), f"{problem}that holds {header.delimiter!r}.")
-            elif filled:
-                yield checked(line, dict(zip(names, cells, strict=False)), header.delimiter.join(cells), "line")
+            if _trimmed(cells):
+                yield _record(line, cells, header)
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         raise UsageError(
-            f'{name}, line {line}: Not valid CSV ({error}). A cell that starts with " must end with one, '
-            'and a " inside it is written twice. Correct it; no row was run.'
+            f'{name}, line {line}: Not valid CSV ({error}). A cell that starts with " must end with one, and a " '
+            "inside it is written twice. Correct it, or add --no-quotes if every quote is text. No row was run."
         ) from None
 
 
-def _reader(lines: Iterable[str], **dialect: Any) -> Any:
+def _record(line: int, cells: list[str], header: Header) -> Record:
+    columns = len(header.names) + len(header.spare)
+    if len(cells) > header.width or len(_trimmed(cells)) > columns:
+        problem = (
+            f"It has {len(cells)} cells, and the header has {columns}. Put quotes round any cell that holds "
+            f"{header.delimiter!r}, or add the missing columns to the header."
+        )
+        return Record(line, header.delimiter.join(cells), problem)
+    row = dict(zip(header.names, cells, strict=False))
+    unnamed = zip(header.spare, cells[len(header.names) :], strict=False)
+    return Record(line, row | {name: cell for name, cell in unnamed if cell.strip()})
+
+
+def _reader(lines: Iterable[str], delimiter: str, quotes: bool, **dialect: Any) -> Any:
     csv.field_size_limit(MAX_ROW_CHARS)
-    return csv.reader(lines, **dialect)
+    return csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE, **dialect)
 
 
 def _whole_lines(text: TextIO, name: str, skip: int) -> Iterator[str]:
@@ -87,49 +211,11 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells[: max((number for number, cell in enumerate(cells, 1) if cell.strip()), default=0)]
 
 
-def _check_unique(columns: Iterable[str], name: str) -> None:
+def check_unique(columns: Iterable[str], name: str) -> None:
     for column, times in Counter(columns).most_common(1):
         if times > 1:
             raise UsageError(f"{name} has {times} columns named {column!r:.60}. Give each its own name.")
 
 
 def line_records(text: TextIO) -> Iterator[Record]:
-    return numbered_lines(text, lambda number, line: checked(number, {LINE_COLUMN: line}, line, "line"))
-
-
-def import_pyarrow() -> Any:
-    try:
-        import pyarrow.parquet
-    except ImportError as error:
-        raise MachineError(
-            f"Parquet needs pyarrow, which cannot be imported ({error}). Install it with `pip install pyarrow`."
-        ) from None
-    return pyarrow
-
-
-def parquet_batches(file: IO[bytes], name: str) -> Iterator[Any]:
-    pyarrow = import_pyarrow()
-    try:
-        reader = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        _check_unique(reader.schema_arrow.names, name)
-        yield from reader.iter_batches(PARQUET_BATCH, use_threads=False)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UsageError(f"{name} cannot be read as Parquet ({error}). Write or download it again.") from None
-
-
-def parquet_records(file: IO[bytes], name: str) -> Iterator[Record]:
-    """Values become JSON's: NaN is null, and dates, decimals and bytes are text."""
-    types, number = import_pyarrow().types, 0
-    for batch in parquet_batches(file, name):
-        try:  # Python's own times cannot hold nanoseconds
-            columns = [(each.cast("string") if types.is_temporal(each.type) else each).to_pylist() for each in batch]
-        except ValueError as error:
-            raise UsageError(f"{name} has a value that cannot be read ({error}). Store its column as text.") from None
-        for values in zip(*columns, strict=True):
-            text = json.dumps(dict(zip(batch.schema.names, values, strict=True)), default=_as_text)
-            number += 1
-            yield checked(number, json.loads(text, parse_constant=lambda constant: None), text, "row")
-
-
-def _as_text(value: object) -> str:
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+    return numbered_lines(text, lambda number, line: Record(number, {LINE_COLUMN: line}))

@@ -13,7 +13,7 @@ import msgspec
 
 from laguna_cli.api.fields import DOUBTFUL_KEYS, KNOWN_KEYS, likely_meant, read_fields
 from laguna_cli.api.requests import Question, ask
-from laguna_cli.batch.columns import Prompter
+from laguna_cli.batch.columns import Prompter, key_for
 from laguna_cli.batch.output import Output
 from laguna_cli.batch.progress import Tally
 from laguna_cli.batch.results import Outcome
@@ -98,7 +98,8 @@ class Worklist:
     def _warn(self, row: Row) -> None:
         for key in row.unread:
             if self._prompter:
-                if key == "id" or key in self._prompter.columns or not (key in KNOWN_KEYS or key == "function"):
+                is_field = key != "id" and (key in KNOWN_KEYS or key == "function")
+                if not is_field or key_for(key, self._prompter.columns) is not None:
                     continue
                 doubt, times = "is taken for data here, and not for a request field", 1
             elif meant := likely_meant(key):

@@ -1,6 +1,7 @@
 """`laguna run`: answer every prompt in a file."""
 
 import dataclasses
+import io
 from typing import Any
 
 import click
@@ -11,6 +12,13 @@ from laguna_core.settings import MAX_CONCURRENCY, MAX_TOP_LOGPROBS, Settings
 
 SOME_ROWS_FAILED = 1
 MAX_REPLICAS = 256
+
+
+def _text_encoding(context: click.Context, param: click.Parameter, name: str | None) -> str | None:
+    try:
+        return None if name is None else io.TextIOWrapper(io.BytesIO(), name).encoding
+    except LookupError:
+        raise click.BadParameter(f"{name!r:.60} is not an encoding. Give one such as cp1252 or shift_jis.") from None
 
 
 @click.command(name="run")
@@ -30,6 +38,14 @@ MAX_REPLICAS = 256
     "--input-format",
     type=click.Choice(("json", "csv", "tsv", "parquet", "lines")),
     help="What FILE is, where its name and its start do not say.",
+)
+@click.option(
+    "--encoding", metavar="NAME", callback=_text_encoding, help="FILE's encoding if it is not Unicode, such as cp1252."
+)
+@click.option(
+    "--quotes/--no-quotes",
+    default=None,
+    help="Whether double quotes enclose a table's cells, or are part of their text. Only needed if laguna asks.",
 )
 @click.option("--overwrite", is_flag=True, help="Discard what OUT holds and start afresh.")
 @click.option("--retry-errors", is_flag=True, help="Redo the rows that failed in an earlier run.")

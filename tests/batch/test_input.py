@@ -1,7 +1,6 @@
 """What `laguna run` makes of files and rows, good and bad."""
 
 import gzip
-import io
 import json
 import os
 from pathlib import Path
@@ -9,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from laguna_cli.batch import source
-from laguna_cli.batch.layout import Source
 from laguna_cli.batch.scratch import Spool
 from laguna_core.settings import Sampling
 from tests.batch.scripted import CODEC
@@ -67,17 +65,16 @@ def test_every_way_of_saving_gives_the_same_results(run, data):
         "NaN",
         "-Infinity",
         "1e999",
-        '"caf\udce9"',
         "[" * 200 + "]" * 200,
     ],
-    ids=range(8),
+    ids=range(7),
 )
 @pytest.mark.parametrize("layout", ["[%s,%s,%s]", "%s\n%s\n%s"])
 def test_a_value_reads_the_same_in_any_layout(run, odd, layout):
     rows = '{\n"prompt": "a"}', f'{{"prompt": "b", "x": {odd}}}', '{"prompt": "c"}'
 
     def results(text):
-        done = run(text.encode(errors="surrogateescape"), out=None)
+        done = run(text.encode(), out=None)
         return [
             (each["text"], each.get("extra"), each["error"] and each["error"]["message"][4:]) for each in done.results
         ]
@@ -85,11 +82,14 @@ def test_a_value_reads_the_same_in_any_layout(run, odd, layout):
     assert results(layout % rows) == results("\n".join(row.replace("\n", "") for row in rows))
 
 
-def test_an_array_is_not_read_whole():
-    file = io.BytesIO(json.dumps([GOOD] * 100_000).replace("},", "},\n").encode())
-    records = Source(file, "in", None, None).records()
-    assert next(records).value == GOOD
-    assert file.tell() < 200_000
+def test_an_array_past_the_limit_is_refused_and_lines_have_none(run, monkeypatch):
+    monkeypatch.setattr(source, "MAX_DOCUMENT_CHARS", 100)
+    rows = [{"prompt": "a"}] * 10
+    refused = run(json.dumps(rows).encode())
+    assert refused.status == 2
+    assert "limit of 100 characters" in refused.stderr
+    assert "JSONL" in refused.stderr
+    assert len(run(rows).results) == 10
 
 
 def test_the_reference_inputs(run, shared):
@@ -185,12 +185,11 @@ def test_a_bad_row_is_an_error_row_and_the_rest_run(run, row, code, cause):
     assert done.stderr.index(bad["error"]["message"]) < done.stderr.index("2 to run, 1 bad")
 
 
-def test_a_line_that_is_too_long_or_not_utf8_spoils_only_itself(run):
+def test_a_line_that_is_too_long_spoils_only_itself(run):
     long = b'{"prompt": "' + b"a" * source.MAX_ROW_CHARS + b'"}'
-    done = run(b"\n".join([b"[1]", long, '{"prompt": "café"}'.encode("cp1252"), b'{"prompt": "a"}']))
+    done = run(b"\n".join([b"[1]", long, b'{"prompt": "a"}']))
     assert "16,777,216 characters" in done.results[1]["error"]["message"]
-    assert "0xE9 is not UTF-8" in done.results[2]["error"]["message"]
-    assert (done.results[3]["line"], done.results[3]["error"]) == (4, None)
+    assert (done.results[2]["line"], done.results[2]["error"]) == (3, None)
 
 
 @pytest.mark.parametrize(
@@ -205,8 +204,11 @@ def test_a_line_that_is_too_long_or_not_utf8_spoils_only_itself(run):
         (b'[{"prompt": "a", "prompt": "b"}]', "appears twice"),
         (b"[" * 200_000, "64 levels"),
         ('{"prompt": "a"}'.encode("utf-16")[:-1], "not valid utf-16"),
+        (b'{"prompt": "a"}\n' * 900 + b'{"prompt": "caf\xe9"}', "line 901 has the byte 0xE9. Try --encoding"),
+        (b'\xef\xbb\xbf{"prompt": "caf\xe9"}', "not valid utf-8: line 1 has the byte 0xE9"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1", "Excel"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_a_file_that_cannot_be_read_is_refused(run, data, cause):
     done = run(data)

@@ -49,6 +49,7 @@ def test_a_finished_file_needs_no_model(resume):
     ("flags", "changes"),
     [
         (POOL, {}),
+        (["--weights", "compact"], {"weights": "compact"}),
         (POOL, {"prefill_chunk": 2048}),
         (POOL, {"card": "RTX 3090", "weights": "balanced", "max_context": 4096, "page_selection": 2, "kernels": 2}),
         ([], {"kv_pool": 8192, "kv_policy": None, "prefill_chunk": None, "lookahead": None}),
@@ -63,17 +64,8 @@ def test_a_killed_file_resumes_under_a_later_plan(resume, flags, changes):
     assert all(f"{key} was" in done.stderr for key in changes)
 
 
-@pytest.mark.parametrize(
-    ("flags", "changes"),
-    [
-        (["--kv-pool", 1024], {"kv_pool": 1024}),
-        (["--weights", "compact"], {"weights": "compact"}),
-        (["--kv-policy", "recent"], {"kv_policy": "recent"}),
-        (["--tp", 3], {"tp": 3}),
-        (["--seed", 2], {}),
-    ],
-)
-def test_changed_flags_are_still_refused(resume, flags, changes):
+@pytest.mark.parametrize(("flags", "changes"), [(["--seed", 2], {}), ([], {"model": "another@1"})])
+def test_another_sampling_flag_or_model_is_still_refused(resume, flags, changes):
     assert resume("killed.jsonl", *POOL, *flags, **changes).status == 2
     assert Path("out.jsonl").read_bytes() == (FOLDER / "killed.jsonl").read_bytes()
 

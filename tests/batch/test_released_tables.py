@@ -52,6 +52,12 @@ def test_every_result_is_kept_and_only_the_other_rows_run(resume, kind, begun):
     assert not [*Path().glob("*edited*"), *Path().glob("*superseded")]
 
 
+def test_a_note_says_that_the_remaining_rows_are_chosen_greedily(resume):
+    done = resume("csv")
+    assert "choosing was sampled and is now greedy" in done.stderr
+    assert {request.sampling.temperature for request in done.engine.requests} == {0}
+
+
 def test_a_finished_table_is_written_again_byte_for_byte_without_the_model(resume):
     Path("begun.csv").unlink()
     done = resume("csv", "--limit", 4)

@@ -116,6 +116,14 @@ def test_a_file_cut_at_any_byte_is_repaired(run):
         assert OUT.read_bytes() == whole
 
 
+def test_results_that_an_editor_saved_still_resume(run):
+    begun = run(ROWS[1:4]).results
+    OUT.write_text(OUT.read_text(), "utf-8-sig", newline="\r\n")
+    done = run(ROWS[:5])
+    assert len(done.engine.requests) == 2
+    assert [result["text"] for result in done.results[1:4]] == [result["text"] for result in begun]
+
+
 def test_edited_moved_added_and_removed_rows(run):
     before = run(ROWS[:5]).results
     rows = [ROWS[9], ROWS[3], ROWS[0], {"id": 1, "prompt": "Edited"}, ROWS[2]]

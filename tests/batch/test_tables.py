@@ -1,6 +1,5 @@
 """Tables and data sets in, by --template or --column, and tables out."""
 
-import csv
 import datetime
 import decimal
 import json
@@ -11,26 +10,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.batch.reading import asked, saying, table
 from tests.batch.scripted import CODEC
 
 TEMPLATE = "--template", "Classify: {{ text }}"
 CLEAN = 'id,text\n007,"Good, café; really"\n2,"Two\nlines, ""quoted"""\n'
 CELLS = [{"id": "007", "text": "Good, café; really"}, {"id": "2", "text": 'Two\nlines, "quoted"'}]
 SEMICOLONS = 'id;text\n007;"Good, café; really"\n2;"Two\nlines, ""quoted"""\n'
-
-
-def asked(done):
-    prompts = (CODEC.decode(request.prompt.token_ids) for request in done.engine.requests)
-    return [re.findall(r"<user>(.*?)</user>\n<assistant><think>$", prompt, re.S)[0] for prompt in prompts]
-
-
-def table(name="out.csv", **options):
-    with open(name, newline="", encoding="utf-8-sig") as file:
-        return list(csv.DictReader(file, **options))
-
-
-def saying(text):
-    return lambda request: [19, *CODEC.encode(text), 24]
 
 
 @pytest.fixture
@@ -74,7 +60,7 @@ def test_every_way_of_saving_a_table_gives_the_same_rows(run, file, data):
         ("in.csv", CLEAN + '3,"open\n4,more\n', TEMPLATE, "line 5: Not valid CSV"),
         ("in.csv", "text,text\na,b\n", TEMPLATE, "2 columns named 'text'"),
         ("in.csv", "id,text\n", TEMPLATE, "no rows"),
-        ("in.dat", CLEAN, ["--column", "id"], "--input-format csv"),
+        ("in.dat", CLEAN, ["--column", "review"], "--input-format csv"),
         ("in.jsonl", '{"turns": ["a", "b"]}', ["--column", "turns"], "Choose an item"),
     ],
     ids=range(12),
@@ -86,11 +72,11 @@ def test_a_table_that_cannot_be_used_gets_one_message(run, file, data, flags, ca
 
 
 def test_a_bad_table_row_spoils_only_itself(run):
-    done = run(b"id,text\n1,a,b\n2,\n3\n4,caf\xe9\n1,fine\n1,fine\n", "--column", "text", file="in.csv", out="out.csv")
+    done = run(b"id,text\n1,a,b\n2,\n3\n1,fine\n1,fine\n", "--column", "text", file="in.csv", out="out.csv")
     errors = [row["error"] for row in table()]
-    for error, cause in zip(errors, ["2: It has 3 cells", "3: Its 'text' is empty", "4: Its", "0xE9"], strict=False):
+    for error, cause in zip(errors, ["2: It has 3 cells", "3: Its 'text' is empty", "4: Its"], strict=False):
         assert cause in error
-    assert (done.status, errors[4:], asked(done)) == (1, ["", ""], ["fine", "fine"])
+    assert (done.status, errors[3:], asked(done)) == (1, ["", ""], ["fine", "fine"])
 
 
 @pytest.mark.parametrize(
@@ -123,16 +109,6 @@ def test_a_csv_with_a_prompt_column_needs_no_flag_and_its_other_columns_are_data
     done = run(b"prompt,temperature\na,21\nb,22\n", file="in.csv")
     assert (asked(done), done.engine.requests[0].sampling.temperature) == (["a", "b"], CODEC.defaults.temperature)
     assert done.stderr.count("warning: 'temperature'") == 1
-
-
-def test_a_piped_table_is_named_by_a_flag(run):
-    assert len(run(None, *TEMPLATE, "--input-format", "csv", file="-", stdin=CLEAN).results) == 2
-
-
-def test_a_cell_is_never_template_source(run):
-    row = {"text": "{{ 6 * 7 }} {% x %}", "items": None, "a b": [True, "é"]}
-    done = run([row], "--template", "{{ text }}|{{ row.items }}|{{ row['a b'] }}|{{ other | default('-') }}")
-    assert asked(done) == ['{{ 6 * 7 }} {% x %}||[true, "é"]|-']
 
 
 def test_dry_run_shows_the_first_prompt(run):
@@ -179,10 +155,11 @@ def test_no_table_of_the_users_is_overwritten(run):
     assert (Path("out.edited1.csv").read_text(), len(table())) == ("my notes", 2)
 
 
-def test_result_lines_in_a_file_named_csv_still_resume(run):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_result_lines_in_a_file_named_csv_still_resume(run, encoding):
     rows = [{"prompt": "a"}, {"prompt": "b"}]
     run(rows, "--limit", 1)
-    Path("out.jsonl").rename("out.csv")
+    Path("out.csv").write_text(Path("out.jsonl").read_text(), encoding)
     done = run(None, out="out.csv")
     assert (len(done.results), len(done.engine.requests)) == (2, 1)
 
@@ -203,6 +180,25 @@ def test_parquet_keeps_its_types(run, arrow):
     assert asked(done)[289] == "row 289 2024-01-02 1.50"
     assert written.select(list(columns)).equals(given.slice(0, 290))
     assert written["answer"].to_pylist() == ["="] * 290
+
+
+def test_parquet_values_read_as_a_person_would_write_them(run, arrow):
+    second = datetime.timedelta(seconds=1)
+    part = arrow.struct([("p", arrow.float32()), ("t", arrow.duration("ms"))])
+    columns = {
+        "score": arrow.array([0.1, None, 0], arrow.float32()),
+        "wait": arrow.array([5400 * 10**9, -1500, 0], arrow.duration("ns")),
+        "long": arrow.array([90061, None, 10], arrow.duration("s")),
+        "at": arrow.array([datetime.datetime(2024, 1, 2, 3, 4, 5, micro) for micro in (0, 50, 0)]),
+        "parts": arrow.array([[{"p": 0.7, "t": 2.5 * second}], [None], None], arrow.list_(part)),
+    }
+    arrow.parquet.write_table(arrow.table(columns), "in.parquet")
+    done = run(None, "--template", "{{ score }}|{{ wait }}|{{ long }}|{{ at }}|{{ parts }}", file="in.parquet")
+    assert asked(done) == [
+        '0.1|1h 30m|1d 1h 1m 1s|2024-01-02 03:04:05|[{"p": 0.7, "t": "2.5s"}]',
+        "|-0.0000015s||2024-01-02 03:04:05.000050|[null]",
+        "0.0|0s|10s|2024-01-02 03:04:05|",
+    ]
 
 
 def test_json_becomes_typed_parquet(run, arrow):

@@ -26,4 +26,5 @@ class Request:
     cache_salt: str = ""  # requests share cached prefixes only if their salts are equal
     priority: Priority = "interactive"  # batch rows start after interactive requests, and give them their slots
     client: str = ""  # clients share the slots evenly
+    group: str = ""  # a client's groups of requests share its slots evenly
     persist: bool = True  # whether its KV may be written to the disk cache

@@ -65,12 +65,12 @@ class ReplyParser:
         self._given = (0, 0)  # how many pieces of each were returned
         self.tool_calls: tuple[ToolCall, ...] = ()
         self.stopped = False
+        for token in prompt_ids[start:]:
+            self.push(token)
         bound = sampling.constraint is not None and sampling.constraint.answer != "free"  # then the grammar ends it
         self._answer.watch_end = not (sampling.ignore_eos or bound) and any(
             codec.decode([end]) == TURN_END for end in codec.stop_ids
         )
-        for token in prompt_ids[start:]:
-            self.push(token)
 
     @property
     def cut(self) -> bool:

@@ -148,7 +148,8 @@ _MODEL_FLAGS = (
         shell_complete=lambda ctx, param, typed: _names_or_folder(("auto", "ngram", "none"), typed),
         default="auto",
         metavar="auto|ngram|none|FOLDER",
-        help="What proposes tokens. auto is the model's DFlash drafter, or ngram if it has none.",
+        help="What proposes tokens. auto is the model's DFlash drafter, or ngram if it has none or most experts "
+        "are off the GPU.",
     ),
     click.option(
         "--draft-tokens",
@@ -179,17 +180,35 @@ _MODEL_FLAGS = (
         "--weights",
         type=click.Choice(("auto", *WEIGHT_LEVELS)),
         default="auto",
-        help="How far weights are requantised at load. auto is the most faithful level that leaves room.",
+        help="How far weights are requantised at load. auto is shipped if everything then fits, or else balanced.",
     ),
     click.option("--vram", type=SIZE, help="Plan for a card of this size, such as 24GiB. GB means GiB, as on the box."),
     click.option("--ram", type=SIZE, help="Plan for a machine with this much host memory, such as 32GiB."),
-    click.option("--max-context", type=_AUTO_COUNT, help="Most tokens in prompt and reply together, such as 32K."),
+    click.option(
+        "--pinned",
+        type=SIZE,
+        help="Pin at most this much RAM for the GPU, such as 6GiB. Under WSL2 the default is measured.",
+    ),
+    click.option(
+        "--cpu-threads",
+        type=_AUTO_COUNT,
+        metavar="auto|N",
+        help="Threads that compute experts which are not on the GPU. 0 fetches them all over PCIe. "
+        "Changes speed, never the output.",
+    ),
+    click.option(
+        "--max-context",
+        type=_AUTO_COUNT,
+        metavar="auto|N",
+        help="Most tokens in prompt and reply together, such as 32K. auto is the longest that stays on the GPU. "
+        "More than the GPU holds turns on KVFlash, as --kv-pool does.",
+    ),
     click.option(
         "--kv-pool",
         type=_AUTO_COUNT,
         metavar="auto|N",
-        help="Tokens of each conversation that stay on the GPU. Past that, the rest moves to RAM and attention sees "
-        "only a chosen part of it, which is approximate.",
+        help="Tokens of each conversation that stay on the GPU. Past that, KVFlash moves the rest to RAM and "
+        "attention sees only a chosen part of it, which is approximate.",
     ),
     click.option(
         "--kv-bits",

@@ -23,8 +23,9 @@ from laguna_core.model.share import Share
 from laguna_core.model.weights import Builder
 from laguna_core.parallel.leader import lead
 from laguna_core.plan.levels import LEVELS, Scale
-from laguna_core.plan.memory import layout_of
-from laguna_core.plan.setup import Setup, plan_only, prepare, prepare_synthetic
+from laguna_core.plan.plan import layout_of
+from laguna_core.plan.prepare import plan_only, prepare, prepare_synthetic, replan
+from laguna_core.plan.setup import Setup
 from laguna_core.platform import device as devices
 from laguna_core.platform.compiler import require_compiler
 from laguna_core.platform.graphs import Graphs
@@ -35,7 +36,7 @@ from laguna_core.speculate.dflash import DFlash
 from laguna_kernels.ops import Ops
 from laguna_kernels.reference import ReferenceOps
 
-__all__ = ["Setup", "load", "plan_only", "prepare", "prepare_synthetic"]
+__all__ = ["Setup", "load", "plan_only", "prepare", "prepare_synthetic", "replan"]
 
 Folders = tuple[Path | None, Path | None]  # the target's and the drafter's; a synthetic model has none
 
@@ -47,10 +48,9 @@ def load(setup: Setup, on_progress: OnProgress = no_progress, ops: Ops | None = 
     target, drafter = (
         fetch_weights(each, on_progress) if each else None for each in (setup.location, setup.drafter_location)
     )
-    weights_only = replace(setup, codec=None)  # type: ignore[arg-type]  # other ranks get it, and see no text
-    build = partial(build_runner, weights_only, (target, drafter), ops)
+    build = partial(build_runner, setup, (target, drafter), ops)
     if setup.plan.ranks > 1:
-        return Engine(setup, lead(weights_only, build, on_progress))
+        return Engine(setup, lead(setup, build, on_progress))
     setup.claim_device(0)
     return Engine(setup, build(None, on_progress))
 
@@ -139,7 +139,7 @@ def _runner(
         on_progress(Progress("load", setup.name, next(done), layers))
 
     on_layer()
-    scale = Scale(LEVELS[plan.weights], ops.dtype.itemsize, plan.ranks)
+    scale = Scale(plan.level, ops.dtype.itemsize, plan.ranks)
     size = scale.target(shape) - (plan.experts.count * plan.experts.row_bytes if plan.experts else 0)
     identity = f"{setup.identity} {group.rank if group else 0}/{plan.ranks}" if setup.location else None
     builder = Builder(ops, scale.level, size, on_layer, group, plan.prefill_bits)

@@ -14,6 +14,7 @@ MAX_DRAFT_TOKENS = 15
 DRAFTED_ROWS = MAX_DRAFT_TOKENS + 1  # the most in a block, unless it follows a copy
 MAX_CONCURRENCY = 128
 MAX_RANKS = 16
+MAX_CPU_THREADS = 256
 MIN_KV_POOL = 512
 MAX_TOP_LOGPROBS = 20
 # What a constrained reply must hold: JSON, other text of the grammar, tool calls, or any text before any calls.
@@ -56,6 +57,13 @@ class Settings:
     tp: int = 1  # ranks that share the model
     ram: int | None = None  # bytes
     prefill_bits: int = 16  # 8 rounds the activations of a prefill; 16 leaves them in `dtype`
+    pinned: int | None = None  # bytes
+    cpu_threads: int | None = None  # that compute experts which are off the card; 0 fetches them all
+
+    @property
+    def shares_card(self) -> bool:
+        """Naming one card puts every rank on it."""
+        return self.tp > 1 and self.device.startswith(("cuda:", "xpu:"))
 
     def __post_init__(self) -> None:
         _one_of("--dtype", self.dtype, ("auto", *DTYPES))
@@ -72,6 +80,10 @@ class Settings:
             _whole("--vram", self.vram, 1)
         if self.ram is not None:
             _whole("--ram", self.ram, 1)
+        if self.pinned is not None:
+            _whole("--pinned", self.pinned, 1)
+        if self.cpu_threads is not None:
+            _whole("--cpu-threads", self.cpu_threads, 0, MAX_CPU_THREADS)
         if self.max_context is not None:
             _whole("--max-context", self.max_context, 2)
         if self.kv_pool is not None:

@@ -80,7 +80,7 @@ def run_batch(options: BatchOptions, settings: Settings, choices: SamplingChoice
             raise UsageError(f"{setup.name} has no thinking mode. Leave out --think, or use a Laguna model.")
         own = {"token_ids": options.token_ids or None, "template": options.template, "column": options.column}
         fields = {"n": options.n, "logprobs": options.logprobs}
-        provenance = Provenance.of(setup.fingerprint, settings, choices, own | fields)
+        provenance = Provenance.of(setup.fingerprint.record(), settings, choices, own | fields)
         form = ResultFormat(setup.name, provenance, options.token_ids, setup.codec.token_bytes)
         _say(*output.scan(form.provenance))
 

@@ -77,10 +77,11 @@ class Replicas:
         prepared: list[Prepared] = _gather([replica.worker.call("prepare", sent) for replica in self._replicas])
         check_agreement({each.name: its.fingerprint for each, its in zip(self._replicas, prepared, strict=True)})
         [files] = _gather([self._replicas[0].worker.call("text_files")])
-        setup = Setup(**prepared[0].setup, codec=_codec(files))
+        setup = Setup(**prepared[0].setup)
         notes = dict.fromkeys(note for each in prepared for note in each.setup["notes"])
         name = setup.name if sent.model == settings.model else settings.model
         setup = replace(setup, name=name, notes=(*notes, *memory_notes(self._hosts, prepared)))
+        vars(setup)["codec"] = _codec(files)  # its folder may be on another machine
         where = count(len(prepared), f"{'CPU' if setup.device == 'cpu' else 'GPU'} worker")
         startup.announce(replace(setup, device=where))
         return setup

@@ -58,11 +58,11 @@ class Worker:
 
     def prepare(self, settings: Settings) -> Prepared:
         from laguna_core.load import prepare
-        from laguna_core.platform.device import available_ram
+        from laguna_core.platform.host import available_ram
 
         setup = self._setup = prepare(settings)
         values = {field.name: getattr(setup, field.name) for field in fields(setup) if field.name != "codec"}
-        return Prepared(values, setup.fingerprint, available_ram())
+        return Prepared(values, setup.fingerprint.record(), available_ram())
 
     def text_files(self) -> dict[str, bytes]:
         """The tokenizer, template and configs, for a driver that has neither the model's folder nor the hub."""

@@ -25,7 +25,7 @@ def command(name: str | None, settings: Settings) -> None:
     Files go to the Hugging Face cache; set HF_HUB_CACHE to move it, and HF_TOKEN for a repository that needs a login.
     """
     from laguna_core.checkpoint import config, download, local
-    from laguna_core.plan.setup import drafter_pin
+    from laguna_core.plan.prepare import drafter_pin
 
     model = name or settings.model
     if build := download.gguf_build(model):

@@ -17,15 +17,22 @@ from laguna_core.platform.nvml import reinstall_torch, why_unusable
 from laguna_core.settings import Settings
 
 if TYPE_CHECKING:
-    from laguna_core.plan.memory import Plan
+    from laguna_core.plan.plan import Plan
 
 REINSTALL = f"Reinstall torch: `{reinstall_torch()}`."
 REINSTALL_XPU = f"Reinstall torch: `{intel.install_torch()}`."
 _PLAN_FIELDS = (
     *("fits", "weights", "dtype", "kv_bits", "prefill_bits", "kv_policy", "kv_pool_tokens", "max_context"),
-    *("vram_bytes", "host_bytes", "parts", "host_parts", "problem", "ranks"),
+    *("vram_bytes", "host_bytes", "pinned_bytes", "disk_bytes", "cpu_threads", "dflash", "problem", "ranks"),
 )
 _PINNED_BYTES = 256 * 2**20
+
+
+def _parts(plan: "Plan") -> dict[str, dict[str, int]]:
+    if plan.on_gpu:
+        return {"parts": plan.device.labelled(), "host_parts": plan.host.labelled()}
+    on_cpu = {name: size for name, size in plan.device.labelled().items() if size}
+    return {"parts": {}, "host_parts": plan.host.labelled() | on_cpu}
 
 
 class TorchChecks:
@@ -59,6 +66,7 @@ class TorchChecks:
         model, plan = plan_only(self._settings)
         self._model, self._plan = model, plan
         self.planned = {"model": model} | {name: getattr(plan, name) for name in _PLAN_FIELDS}
+        self.planned |= _parts(plan)
         ends = {"experts_on_gpu": 0, "experts_on_gpu_at_longest": plan.pages}
         self.planned |= {name: plan.experts_on_gpu(pages) for name, pages in ends.items()}
         if plan.fits:
@@ -74,7 +82,7 @@ class TorchChecks:
         """Opens the model as loading does, which reads no weights."""
         from laguna_core.checkpoint.local import open_target
         from laguna_core.checkpoint.reader import open_drafter
-        from laguna_core.plan.setup import shapes_of
+        from laguna_core.plan.prepare import shapes_of
 
         if self._plan is None or not is_cached(target := locate(self._model)):
             return Check(files.NAME, "skip", "the model is not on this machine")
@@ -118,7 +126,7 @@ class TorchChecks:
         from laguna_core.platform.group import check_available
 
         ranks, kind = self._settings.tp, self._card.type
-        if ranks == 1 or devices.shares_card(self._settings.device, ranks):
+        if ranks == 1 or self._settings.shares_card:
             return Check("gpu", "ok", detail + f"; --tp can use the {count} cards here" * (count > 1))
         try:
             devices.check_cards(ranks, kind)
@@ -150,12 +158,8 @@ class TorchChecks:
 
         if self._card is None:
             return Check("pinned memory", "skip", "no usable GPU")
-        # Only WSL2 is known to refuse memory that is free, so only there is it worth the seconds to try it all.
-        parts = self._plan.host_parts if self._plan and self._plan.fits and "microsoft" in os.uname().release else {}
-        count = 1 + (parts.get("experts", 0) + parts.get("paged KV", 0)) // _PINNED_BYTES
-        pinned = [registered_bytes(_PINNED_BYTES, self._card) for _ in range(count)]
-        pinned[-1][:1024].to(self._card).cpu()
-        return Check("pinned memory", "ok", f"pinned {format_size(count * _PINNED_BYTES)} and copied from it")
+        registered_bytes(_PINNED_BYTES, self._card)[:1024].to(self._card).cpu()
+        return Check("pinned memory", "ok", f"pinned {format_size(_PINNED_BYTES)} and copied from it")
 
     def check_triton(self) -> Check:
         import torch
@@ -203,7 +207,7 @@ class TorchChecks:
 
     def check_speed(self) -> Check:
         from laguna_core.plan.estimate import estimate_speed
-        from laguna_core.plan.setup import shapes_of
+        from laguna_core.plan.prepare import shapes_of
 
         if self.speed is None or self.speed["memory_bytes_s"] is None:
             return Check("speed estimate", "skip", "it needs a GPU's measured memory bandwidth")

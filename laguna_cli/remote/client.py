@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -15,14 +14,13 @@ from laguna_cli.options import quiet
 from laguna_cli.remote import wire
 from laguna_cli.remote.registry import Entry, running
 from laguna_cli.terminal import printable, stderr_console
-from laguna_core.checkpoint.local import read_codec
 from laguna_core.errors import EngineError, LagunaError
 from laguna_core.events import Event, Finished, Generated, Stats
+from laguna_core.plan.setup import Setup
 from laguna_core.settings import Settings
 
 if TYPE_CHECKING:
     from laguna_core.engine import Request
-    from laguna_core.load import Setup
 
 _HELLO_SECONDS = 10
 _STEP_SECONDS = 0.05
@@ -60,8 +58,7 @@ class RemoteEngine:
         self._connection: Connection = Client(entry.socket, "AF_UNIX")
         if not self._connection.poll(_HELLO_SECONDS):
             raise TimeoutError
-        setup, folder = pickle.loads(self._connection.recv_bytes())  # from this user's own process
-        self.setup: Setup = replace(setup, codec=read_codec(folder))
+        self.setup = Setup.from_json(self._connection.recv_bytes())
         self.fault: LagunaError | None = None
         self._url, self._command = entry.url, command
         self._numbers = count()

@@ -1,13 +1,11 @@
 """Lends the engine to the same user's `chat` and `run`, over a socket that only that user can open."""
 
 import os
-import pickle
 import socket
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -20,7 +18,6 @@ from laguna_cli.remote.registry import Entry, published
 from laguna_cli.serve.dispatch import Job
 from laguna_cli.serve.report import Record
 from laguna_cli.serve.server import Server
-from laguna_core.checkpoint.download import fetch_metadata
 from laguna_core.events import Event, Finished
 
 _STOPPED = "The server was stopped."
@@ -29,9 +26,7 @@ _STOPPED = "The server was stopped."
 @contextmanager
 def offered(server: Server, url: str) -> Iterator[None]:
     setup = server.service.setup
-    assert setup.location is not None
-    # The rest of the setup is plain data. The client reads the tokenizer from the model's folder.
-    hello = pickle.dumps((replace(setup, codec=None), fetch_metadata(setup.location)))  # type: ignore[arg-type]
+    hello = setup.to_json()
     with ExitStack() as stack:
         try:
             path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="laguna-")), "engine")

@@ -57,7 +57,8 @@ class Script:
         self.settings = settings
         plan = SimpleNamespace(summary=lambda: "no weights", max_context=CONTEXT)
         shown = {"name": "scripted", "device": "cpu", "notes": (), "plan": plan}
-        return SimpleNamespace(codec=CODEC, fingerprint=self.fingerprint, check_prompt=check_prompt, **shown)
+        fingerprint = SimpleNamespace(record=lambda: self.fingerprint)
+        return SimpleNamespace(codec=CODEC, fingerprint=fingerprint, check_prompt=check_prompt, **shown)
 
     def load(self, setup, on_progress):
         if self.before_load:

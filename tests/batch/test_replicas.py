@@ -202,11 +202,11 @@ def test_workers_take_the_visible_cards_in_turn(monkeypatch):
 
 def test_the_fingerprint_names_the_card_and_the_kernels(job, monkeypatch):
     settings = Settings(model=str(job.folder / "model"), device="cpu")
-    assert not {"card", "kernels"} & prepare(settings).fingerprint.keys()
+    assert not {"card", "kernels"} & prepare(settings).fingerprint.record().keys()
     fakes = {"is_available": True, "device_count": 1, "get_device_name": "RTX 3090", "get_device_capability": (8, 6)}
     for name, value in (fakes | {"mem_get_info": (23 * 2**30, 24 * 2**30)}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *arguments, value=value: value)
-    fingerprint = prepare(replace(settings, device="cuda")).fingerprint
+    fingerprint = prepare(replace(settings, device="cuda")).fingerprint.record()
     assert (fingerprint["card"], fingerprint["kernels"]) == ("RTX 3090", 2)
 
 

@@ -22,8 +22,9 @@ from laguna_core.checkpoint.shapes import Experts, LayerShape, ModelShape, Rope,
 from laguna_core.checkpoint.tensors import plain_tensors
 from laguna_core.errors import ModelError, UsageError
 from laguna_core.load import load, prepare
-from laguna_core.plan import setup
-from laguna_core.plan.memory import Machine, plan_memory
+from laguna_core.plan.memory import plan_memory
+from laguna_core.plan.prepare import shapes_of
+from laguna_core.platform.machine import Machine
 from laguna_core.settings import Settings
 from laguna_core.text.synthetic import write_text_files
 from laguna_kernels.block_formats import GGML
@@ -191,9 +192,9 @@ def test_a_drafter_pairs_with_it(tmp_path):
 
 def test_only_the_shape_of_xs_gets_its_drafter(tmp_path, monkeypatch):
     model = str(write_gguf(tmp_path / "a.gguf"))
-    assert setup.shapes_of(model, Settings())[1] is None
+    assert shapes_of(model, Settings())[1] is None
     monkeypatch.setitem(PINS, "xs-bf16", replace(PINS["xs-bf16"], shape=LAGUNA))
-    assert setup.shapes_of(model, Settings())[1] == PINS["xs-bf16"].drafter_shape
+    assert shapes_of(model, Settings())[1] == PINS["xs-bf16"].drafter_shape
 
 
 def test_the_tokenizer_travels_without_the_weights(tmp_path):
@@ -279,10 +280,10 @@ def test_only_the_flag_requantises():
         for layer in PINS["xs"].shape.layers
     )
     shape, small = replace(PINS["xs"].shape, layers=layers), Machine(11 << 30, 13 << 30)
-    assert plan_memory(small, shape, None, Settings()).weights == "compact"
     kept = replace(shape, keeps_precision=True)
-    assert "--weights compact" in plan_memory(small, kept, None, Settings()).problem
-    assert plan_memory(small, kept, None, Settings(weights="compact")).fits
+    assert plan_memory(small, shape, None, Settings()).requantised
+    assert not plan_memory(small, kept, None, Settings()).requantised
+    assert plan_memory(small, kept, None, Settings(weights="compact")).requantised
 
 
 @pytest.mark.skipif(ON_GPU, reason="needs Triton's interpreter")

@@ -53,11 +53,11 @@ def install(monkeypatch):
         module.current_stream.return_value = create_autospec(REAL[kind].Stream, instance=True)
         module.stream.return_value = module.device.return_value = nullcontext()
         cores = "gpu_subslice_count" if kind == "xpu" else "multi_processor_count"
-        module.get_device_properties.return_value = SimpleNamespace(**{cores: 32})
+        module.get_device_properties.return_value = SimpleNamespace(**{cores: 32}, uuid="0")
         modules["cuda"].get_device_capability.return_value = (8, 6)
         monkeypatch.setattr(torch, "__version__", TorchVersion(f"2.13.0+{kind}"))
         monkeypatch.setattr(xpu, "pin_exactly", lambda: module.mock_calls.append("pin"))
-        monkeypatch.setattr(devices, "available_ram", lambda: 64 * GIB)
+        monkeypatch.setattr("laguna_core.platform.host.available_ram", lambda: 64 * GIB)
         return module
 
     return install

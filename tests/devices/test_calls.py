@@ -17,34 +17,11 @@ from laguna_core.platform import device as devices
 from laguna_core.platform import group, pinned
 from laguna_core.platform.device import GIB, MIB
 from laguna_core.platform.graphs import Graphs
+from laguna_core.platform.machine import measure
+from laguna_core.settings import Settings
 from laguna_kernels.triton_ops.tiles import Card
 
 both = pytest.mark.parametrize("kind", ["cuda", "xpu"])
-
-
-@both
-def test_a_card_is_chosen_measured_and_capped(install, kind):
-    module, card = install(kind), torch.device(kind, 1)
-    assert devices.choose_device(f"{kind}:1") == (card, None)
-    assert devices.measure(card, 16 * GIB).vram == 15 * GIB
-    devices.activate(card, 16 * GIB)
-    with devices.current(card):
-        devices.synchronize(card)
-    assert devices.device_name(card) == "Card"
-    assert module.mock_calls == [
-        call.is_available(),
-        call.device_count(),
-        *[call.get_device_capability(card)] * (kind == "cuda"),
-        call.mem_get_info(card),
-        call.set_device(card),
-        call.mem_get_info(card),
-        call.set_per_process_memory_fraction((15 * GIB - 784 * MIB) / (24 * GIB), card),
-        *["pin"] * (kind == "xpu"),
-        call.device(card),
-        call.synchronize(card),
-        call.get_device_name(card),
-    ]
-    assert not (torch.xpu if kind == "cuda" else torch.cuda).mock_calls
 
 
 @both
@@ -114,7 +91,7 @@ def test_idle_memory_is_given_back(install, monkeypatch, kind):
 def test_other_cards_are_asked_from_another_process(install, monkeypatch, kind):
     install(kind)
     monkeypatch.setattr(subprocess, "run", run := Mock(return_value=Mock(returncode=0, stdout=f"{GIB}\n")))
-    assert devices.measure(torch.device(kind, 0), None, cards=2).vram == GIB + 480 * MIB
+    assert measure(torch.device(kind, 0), Settings(tp=2)).vram == GIB + 480 * MIB
     assert run.call_args.args[0][-1].endswith(f"(torch.{kind}.mem_get_info(index)[0] for index in range(1, 2)))")
 
 

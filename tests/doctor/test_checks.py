@@ -80,7 +80,7 @@ def test_the_download_size_counts_the_drafter_and_not_what_has_arrived(tmp_path,
 
 
 def test_which_models_fit_is_said_plainly(monkeypatch):
-    monkeypatch.setattr("laguna_core.plan.setup.available_ram", lambda: 64 * 2**30)
+    monkeypatch.setattr("laguna_core.platform.host.available_ram", lambda: 64 * 2**30)
     large, small = (check_fit(Settings(vram=size * 2**30)) for size in (80, 2))
     assert large.status == "ok" and "\ns fits, with shipped weights and up to 262,144 tokens" in large.detail
     assert small.status == "warn" and small.detail.startswith("on a card of 2.0 GiB")
@@ -90,7 +90,8 @@ def test_which_models_fit_is_said_plainly(monkeypatch):
 @pytest.mark.parametrize("flags", [{"prefill_bits": 8}, {"max_context": 65536}])
 def test_a_model_that_refuses_a_flag_is_not_called_too_large(flags):
     lines = check_fit(Settings(vram=24 * 2**30, ram=32 * 2**30, **flags)).detail.splitlines()
-    assert lines[-2:] == ["s, s-nvfp4 do not fit", "smol, smol-135m cannot take these flags"]
+    assert lines[-1] == "smol, smol-135m cannot take these flags"
+    assert not any("not fit" in line for line in lines)
 
 
 @pytest.mark.parametrize(

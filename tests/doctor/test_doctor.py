@@ -33,9 +33,9 @@ def test_a_missing_card_is_blamed_once_and_not_on_the_flags(doctor, device):
 
 
 def test_the_report_shows_the_parts_and_what_would_fit(user):
-    done = user.run("doctor", "--model", "xs", "--weights", "shipped", "--vram", "22GiB", "--ram", "5GiB")
+    done = user.run("doctor", "--model", "xs", "--weights", "shipped", "--vram", "22GiB", "--ram", "4GiB")
     assert done.returncode == 3 and "\x1b" not in done.stdout
-    assert all(words in done.stdout for words in ("xs does not fit", "--weights", "GPU memory for xs", "total"))
+    assert all(words in done.stdout for words in ("xs does not fit", "GPU memory for xs", "total"))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,9 @@ from laguna_cli.doctor.torch_checks import TorchChecks
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.tensors import EMBEDDING, model_tensors
 from laguna_core.plan.estimate import estimate_speed
-from laguna_core.plan.memory import GIB, MIB, Machine, plan_memory
+from laguna_core.plan.memory import plan_memory
+from laguna_core.platform.device import GIB, MIB
+from laguna_core.platform.machine import Machine
 from laguna_core.settings import Settings
 
 XS = PINS["xs"]

@@ -95,5 +95,5 @@ def test_any_order_of_sizes_keeps_every_row_full_and_every_expert_whole(model):
 
 def test_a_host_that_will_not_pin_is_an_error_with_the_fix(model, monkeypatch):
     monkeypatch.setattr(cache, "registered_bytes", lambda size, device: cache.host_bytes(1 << 60, device))
-    with pytest.raises(MachineError, match="WSL2"):
+    with pytest.raises(MachineError, match="--ram"):
         cached_engine(model, 4).generate(request(random_tokens(600)))

@@ -11,7 +11,9 @@ from laguna_core.bench.trace import reply_logits
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.kv.prefix_cache import Match
 from laguna_core.load import load, prepare_synthetic
-from laguna_core.plan.memory import GIB, Machine, plan_memory
+from laguna_core.plan.memory import plan_memory
+from laguna_core.platform.device import GIB
+from laguna_core.platform.machine import Machine
 from laguna_core.settings import Settings
 from laguna_core.speculate.width import WidthControl
 from tests.support.builds import BUILDS, pin_of
@@ -184,5 +186,5 @@ def test_a_late_capture_leaves_the_workspace_whole():
     graphs = len(engine.runner.graphs)
     engine.generate(request(random_tokens(9, vocab=VOCAB), 9, logprobs=1))
     reserved = torch.cuda.memory_reserved()
-    torch.empty(engine.setup.plan.parts["workspace"], dtype=torch.uint8, device="cuda")
+    torch.empty(engine.setup.plan.device.workspace, dtype=torch.uint8, device="cuda")
     assert len(engine.runner.graphs) > graphs and torch.cuda.memory_reserved() == reserved

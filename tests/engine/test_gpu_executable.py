@@ -13,7 +13,7 @@ import torch
 from laguna_core.bench import selftest
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.synthetic import write_checkpoint, write_drafter
-from laguna_core.plan.memory import GIB, MIB
+from laguna_core.platform.device import GIB, MIB
 from tests.support.engines import random_tokens
 from tests.support.terminal import user  # noqa: F401
 

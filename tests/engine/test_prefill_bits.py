@@ -40,7 +40,7 @@ def test_it_is_shown_and_recorded_only_when_on(model):
     on, off = prepare(settings), prepare(replace(settings, prefill_bits=16))
     assert "8-bit prefill" in on.plan.summary() and "prefill" not in off.plan.summary()
     assert [note for note in on.notes if "8-bit activations" in note and "approximate" in note] and not off.notes
-    assert on.fingerprint.items() - off.fingerprint.items() == {("prefill_bits", 8)}
+    assert on.fingerprint.record().items() - off.fingerprint.record().items() == {("prefill_bits", 8)}
 
 
 def test_weights_that_cannot_use_it_are_refused_with_the_fix(tiny):

@@ -8,7 +8,10 @@ from laguna_core.engine.scheduler import Scheduler
 from laguna_core.engine.sequence import Sequence
 from laguna_core.kv import commands as do
 from laguna_core.kv.context import Context
-from laguna_core.plan.memory import GIB, Machine, layout_of, plan_memory
+from laguna_core.plan.memory import plan_memory
+from laguna_core.plan.plan import layout_of
+from laguna_core.platform.device import GIB
+from laguna_core.platform.machine import Machine
 from laguna_core.runner.batch import Decode
 from laguna_core.settings import Settings
 from tests.support.stores import assert_owned
@@ -22,7 +25,7 @@ def scheduler_for(sequences, pages=None, chunk=1024, vram=80, **flags):
     layout = layout_of(plan, XS.shape, XS.drafter_shape)
     if pages is not None:
         plan = replace(plan, pages=pages)
-        plan = replace(plan, host_parts=plan.host_parts | {"suspended rows": GIB})
+        plan = replace(plan, host=replace(plan.host, kv=4 * GIB))
     scheduler = Scheduler(layout, plan, Tuning(draft_tokens=7))
     scheduler.queues.waiting += sequences
     return scheduler

@@ -11,7 +11,7 @@ from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.shards import DTYPES
 from laguna_core.errors import ModelError
 from laguna_core.plan.levels import LEVELS
-from laguna_core.plan.setup import plan_only
+from laguna_core.plan.prepare import plan_only
 from laguna_core.settings import Settings
 from laguna_kernels.formats import FORMATS, Integer
 from laguna_kernels.matrix import Matrix

@@ -8,7 +8,7 @@ import pytest
 
 from laguna_core.events import Finished, Generated
 from laguna_core.load import load, prepare
-from laguna_core.plan.memory import layout_of
+from laguna_core.plan.plan import layout_of
 from laguna_core.settings import Settings
 from tests.support.engines import random_tokens, request, right_up_to, run_all
 from tests.support.stores import assert_owned
@@ -28,10 +28,10 @@ def build(model, concurrency, spare_pages=None, host_pages=None, sharing=True, s
     assert plan.slots == concurrency
     if spare_pages is not None:
         plan = replace(plan, pages=layout.sequence_pages + spare_pages)
-    budgets = {"shared prefixes": 1 << 30, "suspended rows": suspend}
-    plan = replace(plan, host_pages=host_pages or plan.host_pages, host_parts=plan.host_parts | budgets)
+    plan = replace(plan, host_pages=host_pages or plan.host_pages, host=replace(plan.host, kv=2 << 30))
     engine = load(replace(setup, plan=plan))
     engine.tune(overlap=concurrency > 1)
+    engine.scheduler.queues._swap_budget = suspend
     if not sharing:
         engine.scheduler.queues.prefixes.offer = lambda *arguments: None
     return engine

@@ -10,7 +10,10 @@ from laguna_core.checkpoint.synthetic import RandomSource
 from laguna_core.kv.storage import Storage
 from laguna_core.model.weights import Builder
 from laguna_core.plan.levels import LEVELS, Scale
-from laguna_core.plan.memory import GIB, Machine, layout_of, plan_memory
+from laguna_core.plan.memory import plan_memory
+from laguna_core.plan.plan import layout_of
+from laguna_core.platform.device import GIB
+from laguna_core.platform.machine import Machine
 from laguna_core.settings import Settings
 from laguna_core.speculate.dflash import DFlash
 from laguna_kernels.reference import ReferenceOps
@@ -33,14 +36,14 @@ def test_the_store(bits, policy):
     flags = Settings(kv_pool=512, kv_bits=bits, kv_policy=policy, max_context=4096, concurrency=2)
     plan = plan_memory(Machine(80 * GIB, 64 * GIB), XS.shape, XS.drafter_shape, flags)
     layout = layout_of(plan, XS.shape, XS.drafter_shape)
-    arena = torch.empty(plan.parts["rings"] + plan.parts["pool"], dtype=torch.uint8)
+    arena = torch.empty(plan.device.rings + plan.device.pool, dtype=torch.uint8)
     storage = Storage(ReferenceOps(CPU, torch.bfloat16), layout, arena, plan.slots, plan.pages, plan.host_pages)
-    assert storage.pages.nbytes == len(arena) and size(storage.slots) == plan.parts["page tables"]
-    assert size(storage.host.sketch) == plan.parts["sketch"]
+    assert storage.pages.nbytes == len(arena) and size(storage.slots) == plan.device.page_tables
+    assert size(storage.host.sketch) == plan.device.sketch
     assert not storage.host.pages.records
     storage.host.allocate(list(range(plan.host_pages)))
     pinned = sum(entry.nbytes for entry in storage.host.pages.records.values())
-    assert pinned <= plan.host_parts["paged KV"] < 1.1 * pinned + (64 << 20)
+    assert pinned <= layout.host_bytes(plan.host_pages) < 1.1 * pinned + (64 << 20)
 
 
 @pytest.mark.parametrize("level", LEVELS)

@@ -10,7 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.kv.context import View
 from laguna_core.kv.storage import Storage
-from laguna_core.plan.memory import GIB, MIB, Machine, layout_of, plan_memory
+from laguna_core.plan.memory import plan_memory
+from laguna_core.plan.plan import layout_of
+from laguna_core.platform.device import GIB, MIB
+from laguna_core.platform.machine import Machine
 from laguna_core.runner.batch import Block, Prefill
 from laguna_core.runner.runner import Runner
 from laguna_core.settings import Sampling, Settings
@@ -47,7 +50,7 @@ class BestFit(TorchDispatchMode):
 )
 def test_a_chunk_fits_the_workspace(model, vram, bits, capability):
     shape, drafter = PINS[model].shape, PINS[model].drafter_shape
-    plan = plan_memory(Machine(vram * GIB, 90 * GIB), shape, drafter, Settings(prefill_bits=bits))
+    plan = plan_memory(Machine(vram * GIB, 90 * GIB), shape, drafter, Settings(prefill_bits=bits, draft_tokens=7))
     shape = replace(shape, layers=shape.layers[:9])
     drafter = replace(drafter, taps=tuple(range(len(drafter.taps))))
     ops = TritonOps(torch.device("meta"), torch.bfloat16, CARDS[capability])
@@ -57,7 +60,7 @@ def test_a_chunk_fits_the_workspace(model, vram, bits, capability):
     runner = Runner(
         target, dflash, Storage(ops, layout, torch.empty(layout.page_bytes, dtype=torch.uint8), 1, 1, 0), None
     )
-    with BestFit(plan.parts["workspace"]) as block:
+    with BestFit(plan.device.workspace) as block:
         for start in (0, 40_000):
             runner.prefill(Prefill(Block(View(0, start), Sampling(), (0,) * plan.chunk)))
     assert block.end > block.size / 2

@@ -10,15 +10,17 @@ from laguna_core.checkpoint.synthetic import RandomSource
 from laguna_core.errors import MachineError, UsageError
 from laguna_core.load import plan_only, prepare, prepare_synthetic
 from laguna_core.model.share import Share
-from laguna_core.plan.memory import GIB, MIB, Machine, plan_memory
+from laguna_core.plan.memory import plan_memory
 from laguna_core.platform import device as devices
+from laguna_core.platform.device import GIB, MIB
+from laguna_core.platform.machine import Machine
 from laguna_core.settings import Settings
 
 S = PINS["s"]
 
 
 def s_on(vram, ram=64, **flags):
-    return plan_memory(Machine(vram * GIB, ram * GIB), S.shape, S.drafter_shape, Settings(model="s", **flags))
+    return plan_memory(Machine(vram * GIB, ram * GIB, disk=0), S.shape, S.drafter_shape, Settings(model="s", **flags))
 
 
 @pytest.fixture
@@ -36,13 +38,13 @@ def cards(monkeypatch):
         for name, fake in fakes.items():
             monkeypatch.setattr(torch.cuda, name, fake)
         monkeypatch.setattr(devices, "free_on", lambda others, kind: [22 * GIB for _ in others])
-        monkeypatch.setattr(devices, "available_ram", lambda: 64 * GIB)
+        monkeypatch.setattr("laguna_core.platform.host.available_ram", lambda: 64 * GIB)
 
     return install
 
 
 def test_one_small_card_is_told_how_many_would_hold_s():
-    """With more RAM, the experts that do not fit would wait there."""
+    """With more RAM or with disk space, the experts that do not fit would wait there."""
     assert "4 such cards would hold it, with --tp 4." in s_on(23, 16).problem
     assert "for each of 2 ranks" in s_on(3, tp=2).problem and "--tp 4" in s_on(23, 16, tp=2).problem
     assert "--tp 2" in s_on(47, 16).problem
@@ -53,8 +55,8 @@ def test_s_on_four_cards():
     one, four = s_on(139, **flags), s_on(23, tp=4, **flags)
     assert four.fits and four.vram_bytes <= 23 * GIB and four.kv_pool_tokens == 32768
     whole = 2 * S.shape.vocab * S.shape.hidden * 2 + 47 * 256 * S.shape.hidden * 2  # embedding, head and routers
-    assert four.parts["weights"] == pytest.approx(whole + (one.parts["weights"] - whole) / 4, abs=32 * MIB)
-    assert four.parts["pool"] * 4 == one.parts["pool"] and four.host_bytes == 4 * sum(four.host_parts.values())
+    assert four.device.weights == pytest.approx(whole + (one.device.weights - whole) / 4, abs=32 * MIB)
+    assert four.device.pool * 4 == one.device.pool and four.host_bytes == 4 * four.host.total
 
 
 @pytest.mark.parametrize("tp", [2, 4, 8])
@@ -73,7 +75,7 @@ def test_all_cards_follow_the_fullest(cards):
     cards(*["RTX 3090"] * 4)
     setup = prepare_synthetic(Settings(model="s", tp=4))
     assert [str(setup.device_of(rank)) for rank in range(4)] == ["cuda:0", "cuda:1", "cuda:2", "cuda:3"]
-    assert setup.has_card_each and setup.plan.vram_bytes < 22.5 * GIB and setup.fingerprint["tp"] == 4
+    assert setup.has_card_each and setup.plan.vram_bytes < 22.5 * GIB and setup.fingerprint.tp == 4
 
 
 def test_ranks_on_a_named_card_divide_its_memory(cards):

@@ -24,7 +24,10 @@ from laguna_core.model.experts.cache import ExpertCache
 from laguna_core.model.weights import Builder
 from laguna_core.plan.experts import ExpertPlan
 from laguna_core.plan.levels import LEVELS
-from laguna_core.plan.memory import GIB, Machine, layout_of, plan_memory
+from laguna_core.plan.memory import plan_memory
+from laguna_core.plan.plan import layout_of
+from laguna_core.platform.device import GIB
+from laguna_core.platform.machine import Machine
 from laguna_core.runner import warmup
 from laguna_core.runner.runner import Runner
 from laguna_core.settings import Settings

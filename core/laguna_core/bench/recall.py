@@ -9,7 +9,8 @@ from laguna_core.bench.proposers import Scripted
 from laguna_core.bench.steering import Steering
 from laguna_core.engine import Engine
 from laguna_core.errors import UsageError
-from laguna_core.plan.setup import Setup, prepare
+from laguna_core.plan.prepare import prepare
+from laguna_core.plan.setup import Setup
 from laguna_core.settings import MAX_DRAFT_TOKENS, MIN_KV_POOL, Settings
 from laguna_core.speculate.ngram import NgramLookup, Proposer
 from laguna_kernels.layout import PAGE

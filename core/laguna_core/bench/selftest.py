@@ -10,7 +10,8 @@ from laguna_core.bench.speed import CYCLE_DRAFTS, drafting
 from laguna_core.engine import Context, Engine, Request
 from laguna_core.events import Finished
 from laguna_core.kv.prefix_cache import common_length
-from laguna_core.plan.setup import Setup, prepare
+from laguna_core.plan.prepare import prepare
+from laguna_core.plan.setup import Setup
 from laguna_core.settings import Sampling
 from laguna_core.text.codec import Prompt
 from laguna_kernels.layout import PAGE

@@ -21,7 +21,7 @@ from torch import Tensor
 from laguna_core.checkpoint.index import weight_map
 from laguna_core.checkpoint.tensors import INDEX_FILE, SINGLE_FILE
 from laguna_core.errors import ModelError
-from laguna_core.platform.pinned import host_bytes
+from laguna_core.platform.pinned import loading_bytes
 
 CPU = torch.device("cpu")
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I32": torch.int32}
@@ -85,7 +85,7 @@ def read_stacked(parts: Sequence[Stored], bound_for: torch.device = CPU) -> Tens
         return torch.cat([read_stacked([part]) for part in parts])
     dtype = DTYPES[parts[0].dtype]
     size = math.prod(parts[0].shape) * dtype.itemsize
-    memory = host_bytes(len(parts) * size, bound_for if len(parts) * size <= _MOST_PINNED else CPU)
+    memory = loading_bytes(len(parts) * size, bound_for if len(parts) * size <= _MOST_PINNED else CPU)
     buffer = memory.numpy().data
     for index, part in enumerate(parts):
         part.shard.fill(buffer[index * size : (index + 1) * size], part.offset)

@@ -13,7 +13,7 @@ from laguna_core.kv.layout import pages_for
 from laguna_core.kv.manager import KVManager
 from laguna_core.kv.paging.chunks import Chunks
 from laguna_core.kv.prefix_cache import Match, PrefixCache, common_length
-from laguna_core.plan.memory import Plan
+from laguna_core.plan.plan import Plan
 from laguna_kernels.layout import BLOCK, MAX_CHUNKS
 
 HEADROOM = 256  # positions of reply that a sequence must have room for to start
@@ -47,9 +47,9 @@ class Queues:
         self.swapped: list[Sequence] = []
         self._kv = kv
         self._chunks = chunks
-        self._swap_budget = plan.host_parts["suspended rows"]  # bytes
+        self._swap_budget = plan.host.kv // 4  # bytes
         self._cheap_pages = plan.experts.cheap_pages if plan.experts else plan.pages
-        self.prefixes = PrefixCache(kv, plan.host_parts["shared prefixes"], min(self._cheap_pages, plan.pages))
+        self.prefixes = PrefixCache(kv, plan.host.kv // 2, min(self._cheap_pages, plan.pages))
         self._idle: list[Context] = []  # chats' contexts between their turns
         self._last_started: list[Sequence] = []
         self._blocked = False  # nothing was freed since the next sequence last failed to fit

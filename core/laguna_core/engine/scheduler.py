@@ -9,7 +9,7 @@ from laguna_core.kv.commands import Command
 from laguna_core.kv.layout import Layout
 from laguna_core.kv.manager import KVManager
 from laguna_core.kv.paging.chunks import Chunks
-from laguna_core.plan.memory import Plan
+from laguna_core.plan.plan import Plan
 from laguna_core.runner.batch import Batch, Block, Decode, Prefill
 from laguna_core.runner.packing import most_staged
 from laguna_kernels.chunks import SEGMENT

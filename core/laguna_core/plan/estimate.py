@@ -7,7 +7,7 @@ from statistics import NormalDist
 from laguna_core.checkpoint.shapes import DrafterShape, LayerShape, ModelShape
 from laguna_core.kv.layout import pages_for
 from laguna_core.plan.levels import LEVELS, Scale
-from laguna_core.plan.memory import Plan, layout_of
+from laguna_core.plan.plan import Plan, layout_of
 from laguna_kernels.formats import PLAIN
 
 PUBLISHED_TOKENS_PER_PASS = 3.8  # with up to seven drafts

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -65,6 +66,7 @@ def _matrices(shape: ModelShape, level: Level, ranks: int = 1) -> Iterator[_Matr
                 yield _Matrix(f"layers.{index}.mlp.experts.0.{name}_proj", outputs, inputs, format, experts.count)
 
 
+@lru_cache
 def requantises(shape: ModelShape, level: Level) -> bool:
     """Whether the level changes any of the target's weights."""
     stored = list(_matrices(shape, LEVELS["shipped"]))

@@ -1,87 +1,66 @@
 """The memory plan: a pure function from machine, model and flags to what is loaded and how much context fits."""
 
 from bisect import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+
+import torch
 
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
-from laguna_core.kv.layout import pages_for
-from laguna_core.kv.manager import MAX_CHECKPOINTS
-from laguna_core.plan.experts import ExpertPlan
-from laguna_core.plan.levels import LEVELS, Scale, requantises
+from laguna_core.kv.layout import Layout, pages_for
+from laguna_core.plan.candidates import STREAMING_CHUNKS, Candidate, candidates, contexts_for, drafter_is_optional
+from laguna_core.plan.device_memory import expert_rows, size_device
+from laguna_core.plan.host_memory import can_pin_embedding, size_host, spend_host
+from laguna_core.plan.levels import LEVELS, requantises
 from laguna_core.plan.plan import Plan, layout_of
 from laguna_core.plan.split import sizes_for
-from laguna_core.platform.device import CUDA_CONTEXT, GIB, MIB, Machine
-from laguna_core.platform.pinned import HUGE_PAGE
-from laguna_core.settings import MIN_KV_POOL, WEIGHT_LEVELS, Settings
+from laguna_core.platform.device import GIB
+from laguna_core.platform.machine import Machine
+from laguna_core.settings import MIN_KV_POOL, Settings
 from laguna_kernels.layout import PAGE
 
-MARGIN = 128 * MIB
-COLLECTIVES = 384 * MIB  # an allowance for NCCL's code and buffers
-HOST_RUNTIME = 2 * GIB  # Python, torch and the buffers of loading
-GOOD_POOL = 16384  # a level leaves room when this much of the context stays on the GPU
-LEAST_AUTO_POOL = 4096
-GPU_CHUNKS, CPU_CHUNK = (8192, 4096, 2048, 1024), 512
-FEW_STEP_ROWS, MANY_STEP_ROWS = 64, 256
-MOST_HOST_CONTEXTS = 4  # sequences take host pages as they grow, so these serve many more
-GPU_ROW, CPU_ROW = 8192, 2048  # positions that each further sequence adds to the arena
-STREAMING_CHUNK = 4096  # every chunk reads all absent experts once; a longer one would put more of them off the card
-SLOT_ROOM = 64 * MIB  # kept from the experts, so that the number of sequences cannot change the pool
-MOST_PREFIX_BYTES = 8 * GIB
+DRAFTER_PAYS_FROM = 0.5  # of the experts on the card. With fewer, rejected drafts miss more than accepted ones save
+LARGER_CHUNKS = (8192, 4096, 2048)
+FEW_STEP_ROWS = 64
+MANY_STEP_ROWS = 256
+POOL_STEP = 1024  # keeps the pool the same when the free memory differs a little between runs
+MOST_PAGED_CONTEXTS = 4  # sequences take host pages as they grow, so these serve many more
+GPU_SEQUENCE = 8192  # positions that each further sequence adds to the arena
+CPU_SEQUENCE = 2048
+MOST_AUTO_THREADS = 16  # RAM's bandwidth is spent before that
 
 
 def plan_memory(machine: Machine, shape: ModelShape, drafter: DrafterShape | None, settings: Settings) -> Plan:
-    """The most faithful plan that fits, or the smallest one with a `problem` that names flags that would."""
+    """The first candidate that fits, or the smallest one with a `problem` that names flags that would."""
     planner = _Planner(machine, shape, drafter, settings)
-    plans = list(planner.candidates())
-    if fitting := next((plan for plan in plans if planner.holds(plan)), None):
-        return planner.share(planner.widen(fitting))
-    smallest = min(plans, key=lambda plan: (max(plan.vram_bytes, machine.vram or 0), plan.host_bytes))
-    if machine.vram is not None and smallest.vram_bytes > machine.vram:
-        each = f" for each of {settings.tp} ranks" if settings.tp > 1 else ""
-        cause = f"needs {smallest.vram_bytes / GIB:.1f} GiB of VRAM{each} and {machine.vram / GIB:.1f} GiB is available"
-    else:
-        cause = f"needs {smallest.host_bytes / GIB:.1f} GiB of RAM and {machine.host / GIB:.1f} GiB is available"
-    return replace(smallest, problem=f"With these settings the model {cause}. {_more_cards(planner)}{_fix(planner)}")
+    plan = planner.first_fit()
+    if plan is None:
+        return _refusal(planner)
+    plan = planner.with_larger_passes(plan)
+    plan = planner.with_larger_pool(plan)
+    plan = planner.with_more_sequences(plan)
+    return spend_host(plan, machine)
 
 
-@lru_cache
-def _weight_bytes(scale: Scale, shape: ModelShape) -> tuple[int, tuple[int, ...]]:
-    """The whole target, and one expert of each layer. A search for flags that fit asks hundreds of times."""
-    return scale.target(shape), scale.experts(shape)
-
-
-_drafter_bytes, _requantises = lru_cache(Scale.drafter), lru_cache(requantises)
-
-
-def _more_cards(planner: "_Planner") -> str:
-    for ranks in sizes_for(planner.shape, planner.drafter) if planner.on_gpu else ():
-        other = replace(planner, settings=replace(planner.settings, tp=ranks))
-        if ranks > planner.settings.tp and any(other.holds(plan) for plan in other.candidates()):
-            return f"{ranks} such cards would hold it, with --tp {ranks}. "
-    return ""
-
-
-def _fix(planner: "_Planner") -> str:
-    settings = planner.settings
-    relaxed = replace(settings, weights="auto", kv_pool=None, kv_bits=None, max_context=None, dtype="auto")
-    every_flag = "--weights {weights} --kv-bits auto --kv-pool auto --max-context {context} --dtype auto"
-    attempts = [
-        ("--kv-pool auto", replace(settings, kv_pool=None), planner.drafter),
-        ("--kv-bits 8", replace(settings, kv_bits=8), planner.drafter),
-        *((f"--weights {level}", replace(settings, weights=level), planner.drafter) for level in WEIGHT_LEVELS),
-        ("--max-context {context}", replace(settings, max_context=None), planner.drafter),
-        ("--dtype bfloat16", replace(settings, dtype="bfloat16"), planner.drafter),
-        (every_flag, relaxed, planner.drafter),
-        ("--drafter ngram", settings, None),
-        (f"{every_flag} --drafter ngram", relaxed, None),
-    ]
-    for flags, changed, drafter in attempts:
-        other = replace(planner, settings=changed, drafter=drafter)
-        if plan := next((plan for plan in other.candidates() if other.holds(plan)), None):
-            return f"It would fit with {flags.format(context=plan.max_context, weights=plan.weights)}."
-    return "Free some memory, or choose a smaller model: --model smol-135m is the smallest."
+def plan_again(
+    machine: Machine, shape: ModelShape, drafter: DrafterShape | None, settings: Settings, earlier: Plan
+) -> Plan:
+    """A plan that gives the same tokens as an earlier one, for what is free now. It may have a `problem`."""
+    planner = _Planner(machine, shape, drafter, settings)
+    same = Candidate(earlier.max_context, earlier.kv_pool_tokens, earlier.weights, earlier.chunk, dflash=earlier.dflash)
+    chunks = [earlier.chunk]
+    if earlier.on_gpu and not earlier.paged:  # only past the pool does the chunk change a token
+        chunks += [chunk for chunk in STREAMING_CHUNKS if chunk < earlier.chunk]
+    choices = [replace(same, chunk=chunk) for chunk in chunks]
+    if earlier.on_gpu and any(layer.experts for layer in shape.layers):
+        choices += [replace(choice, offloads=True) for choice in choices]
+    for choice in choices:
+        plan = planner.plan(choice, earlier.kv_bits)
+        if planner.holds(plan):
+            if not plan.paged:
+                plan = planner.with_larger_passes(plan)
+            return spend_host(planner.with_more_sequences(plan), machine)
+    return replace(plan, problem=f"The model needs {planner.shortage(plan)}.")
 
 
 @dataclass(frozen=True)
@@ -95,154 +74,199 @@ class _Planner:
     def on_gpu(self) -> bool:
         return self.machine.vram is not None
 
+    def first_fit(self) -> Plan | None:
+        if not any(self.holds(plan) for plan in self.shortest_plans()):
+            return None
+        plans = self._plans(contexts_for(self.shape, self.settings))
+        return next(plan for plan in plans if self.holds(plan))
+
+    def shortest_plans(self) -> Iterator[Plan]:
+        """If none of these fits, nothing does."""
+        return self._plans(contexts_for(self.shape, self.settings)[-1:])
+
     def holds(self, plan: Plan) -> bool:
-        return self._spare(plan) >= 0 and plan.host_bytes <= self.machine.host
+        return self.shortage(plan) is None
 
-    def candidates(self) -> Iterator[Plan]:
-        """One-sequence plans, best first: context counts most, then weights, then exact attention, then KV width.
+    def shortage(self, plan: Plan) -> str | None:
+        """What the plan needs more of than the machine has."""
+        machine = self.machine
+        each = f" for each of {plan.ranks} ranks" if plan.ranks > 1 else ""
+        for what, needed, available in (
+            (f"VRAM{each}", plan.vram_bytes, machine.vram),
+            ("RAM", plan.host_bytes, machine.host),
+            ("pinned memory", plan.pinned_bytes, machine.pinned),
+            ("disk for the experts that RAM cannot hold,", plan.disk_bytes, machine.disk),
+        ):
+            if available is not None and needed > available:
+                return f"{needed / GIB:.1f} GiB of {what} and {max(available, 0) / GIB:.1f} GiB is available"
+        return None
 
-        Left to itself, it quantises dense weights before it sends experts to the host or pages the context.
-        """
-        settings = self.settings
-        auto_levels: tuple[str, ...] = WEIGHT_LEVELS if self.on_gpu else WEIGHT_LEVELS[:1]
-        if self.shape.keeps_precision:
-            auto_levels = tuple(level for level in auto_levels if not _requantises(self.shape, LEVELS[level]))
-        levels = auto_levels if settings.weights == "auto" else (settings.weights,)
-        sparse = self.on_gpu and any(layer.experts for layer in self.shape.layers)
-        context = settings.max_context or self.shape.max_positions
-        while True:
-            for pools in [(settings.kv_pool,)] if settings.kv_pool else [(context, GOOD_POOL), (LEAST_AUTO_POOL,)]:
-                for level in levels:
-                    whole = self._plan(level, settings.kv_bits or 16, context, context)
-                    bits = settings.kv_bits or (8 if self.on_gpu and self._spare(whole) < 0 else 16)
-                    resident_only = sparse and len(levels) > 1 and level == WEIGHT_LEVELS[0]
-                    for pool in pools[:1] if resident_only else pools:
-                        if not resident_only or pool == (settings.kv_pool or context):
-                            yield (plan := self._plan(level, bits, pool, context))
-                        if sparse and not resident_only:
-                            yield self._sized(plan, cached=True)
-            if settings.max_context or context <= LEAST_AUTO_POOL:
-                return
-            context //= 2
-
-    def widen(self, plan: Plan) -> Plan:
-        """Spends what is left: a little on larger passes, the rest on the pool, and some RAM on more host experts."""
-        for chunk in GPU_CHUNKS if self.on_gpu else ():
-            rows = MANY_STEP_ROWS if chunk > 2048 and not plan.experts else FEW_STEP_ROWS
+    def with_larger_passes(self, plan: Plan) -> Plan:
+        """Spends at most a quarter of the spare VRAM. With experts off the card, the candidate chose the chunk."""
+        if not self.on_gpu or plan.experts:
+            return plan
+        for chunk in LARGER_CHUNKS:
+            rows = MANY_STEP_ROWS if chunk > 2048 else FEW_STEP_ROWS
             larger = self._sized(replace(plan, chunk=chunk, step_rows=rows))
-            cheap = larger.vram_bytes - plan.vram_bytes <= self._spare(plan) // 4
-            if chunk <= STREAMING_CHUNK and self.holds(larger) if plan.experts else cheap:
-                plan = larger
-                break
-        if plan.kv_pool_tokens < plan.max_context and not self.settings.kv_pool:
-            # Whole steps of 1,024 keep the pool the same when the free memory differs a little between runs.
-            pools, least = range(plan.kv_pool_tokens, plan.max_context, 1024), plan
-            fitting = bisect(pools, False, key=lambda pool: not self.holds(self._with_pool(least, pool)))
-            plan = self._with_pool(plan, pools[fitting - 1])
-        if experts := plan.experts:
-            wanted = experts.host_rows_for(3 * (experts.count - experts.capacity(plan.pages)))
-            affordable = experts.on_host + (self.machine.host - plan.host_bytes) // (3 * plan.ranks * experts.row_bytes)
-            plan = self._sized(replace(plan, experts=replace(experts, on_host=min(wanted, affordable))))
+            if larger.vram_bytes - plan.vram_bytes <= self._spare(plan) // 4:
+                return larger
         return plan
 
-    def share(self, plan: Plan) -> Plan:
-        """Adds room for more sequences: what they can use of the GPU, and at most a third of what the host has left.
+    def with_larger_pool(self, plan: Plan) -> Plan:
+        """A pool that the user did not choose takes all that is left."""
+        if not plan.paged or self.settings.kv_pool is not None:
+            return plan
+        pools = range(plan.kv_pool_tokens, plan.max_context, POOL_STEP)
+        fitting = bisect(pools, False, key=lambda pool: not self.holds(self._with_pool(plan, pool)))
+        return self._with_pool(plan, pools[fitting - 1])
 
-        Another third may hold prefixes.
-        """
-        layout = layout_of(plan, self.shape, self.drafter)
-        limit = plan.host_bytes + (self.machine.host - plan.host_bytes) // 3
-        spare = self._spare(plan) if self.on_gpu else (limit - plan.host_bytes) // (2 * plan.ranks)
-        room = plan.parts["page tables"] if plan.experts else layout.slot_bytes + spare // 2
-        slots = min(self.settings.concurrency, plan.step_rows, room // layout.slot_bytes)
-        positions = GPU_ROW if self.on_gpu else CPU_ROW
-        each = min(layout.sequence_pages, pages_for(positions) + layout.window_pages(positions))
-        more = (spare - (slots - 1) * layout.slot_bytes) // layout.page_bytes
-        if plan.experts:
-            more = max(plan.experts.cheap_pages - plan.pages, 0)
+    def with_more_sequences(self, plan: Plan) -> Plan:
+        """They get what they can use of the GPU, and at most a third of the spare RAM."""
+        layout = self._layout(plan)
+        spare = self._spare(plan)
+        ram_limit = plan.host_bytes + (self.machine.host - plan.host_bytes) // 3
+
+        table_room = plan.device.page_tables if plan.experts else layout.slot_bytes + spare // 2
+        slots = min(self.settings.concurrency, plan.step_rows, table_room // layout.slot_bytes)
         plan = self._sized(replace(plan, slots=slots))
-        larger = self._sized(replace(plan, pages=plan.pages + min(more, (slots - 1) * each)))
-        plan = larger if self.holds(larger) and larger.host_bytes <= limit else plan
 
-        left, contended = (limit - plan.host_bytes) // plan.ranks, plan.pages < slots * layout.sequence_pages
-        swapped = min(left // 2, plan.pages * layout.page_bytes // 2) if contended else 0
-        for sequences in range(min(slots, MOST_HOST_CONTEXTS), 1, -1) if not plan.experts else ():
-            larger = self._sized(replace(plan, host_pages=plan.host_pages * sequences))
-            if self.holds(larger) and larger.host_bytes + plan.ranks * swapped <= limit:
-                plan = larger
-                break
-        prefixes = min((self.machine.host - limit) // (2 * plan.ranks), MOST_PREFIX_BYTES if self.on_gpu else GIB)
-        return replace(plan, host_parts=plan.host_parts | {"shared prefixes": prefixes, "suspended rows": swapped})
+        positions = GPU_SEQUENCE if self.on_gpu else CPU_SEQUENCE
+        pages_each = min(layout.sequence_pages, pages_for(positions) + layout.window_pages(positions))
+        if plan.experts:
+            affordable = max(plan.experts.cheap_pages - plan.pages, 0)
+        else:
+            affordable = (spare - (slots - 1) * layout.slot_bytes) // layout.page_bytes
+        larger = self._sized(replace(plan, pages=plan.pages + min(affordable, (slots - 1) * pages_each)))
+        if self.holds(larger) and larger.host_bytes <= ram_limit:
+            plan = larger
 
-    def _spare(self, plan: Plan) -> int:
-        """Left on the device. On the CPU the engine takes at most half of what the machine has left."""
-        if self.machine.vram is None:
-            return (self.machine.host - plan.host_bytes) // (2 * plan.ranks)
-        return self.machine.vram - plan.vram_bytes
+        if plan.paged and not plan.experts:
+            for contexts in range(min(slots, MOST_PAGED_CONTEXTS), 1, -1):
+                larger = self._sized(replace(plan, host_pages=plan.host_pages * contexts))
+                if self.holds(larger) and larger.host_bytes <= ram_limit:
+                    return larger
+        return plan
 
-    def _plan(self, level: str, bits: int, pool: int, context: int) -> Plan:
-        dtype = self.settings.dtype if self.settings.dtype != "auto" else "bfloat16" if self.on_gpu else "float32"
-        chunk, policy = GPU_CHUNKS[-1] if self.on_gpu else CPU_CHUNK, self.settings.kv_policy
-        plan = Plan(
-            level, dtype, bits, policy, 0, context, chunk, FEW_STEP_ROWS, 1, 0, 0, {}, {}, ranks=self.settings.tp
-        )
+    def _plans(self, contexts: Sequence[int]) -> Iterator[Plan]:
+        """The candidates' plans for one sequence, but for those with a drafter that cannot pay for its VRAM."""
+        for candidate in candidates(self.shape, self.settings, self.on_gpu, contexts):
+            plan = self.plan(candidate, self._kv_bits(candidate))
+            drafter_is_idle = plan.dflash and plan.experts_on_gpu(0) < DRAFTER_PAYS_FROM
+            if not (drafter_is_idle and drafter_is_optional(self.settings)):
+                yield plan
+
+    def _kv_bits(self, candidate: Candidate) -> int:
+        """16 if the whole context and every expert then stay on the card, or else 8."""
+        if self.settings.kv_bits is not None:
+            return self.settings.kv_bits
+        if not self.on_gpu:
+            return 16
+        if candidate.offloads:
+            return 8
+        whole = self.plan(replace(candidate, pool=candidate.context), kv_bits=16)
+        return 16 if self._spare(whole) >= 0 else 8
+
+    def plan(self, candidate: Candidate, kv_bits: int) -> Plan:
+        settings = self.settings
+        level = LEVELS[candidate.weights]
+        dtype = settings.dtype
+        if dtype == "auto":
+            dtype = "bfloat16" if self.on_gpu else "float32"
+        can_pin = can_pin_embedding(self.machine, self.shape, getattr(torch, dtype).itemsize, settings.tp)
         # 8 bits cost a drafter no acceptance, and on a GPU every cycle pays for its bytes.
-        drafter = "balanced" if self.on_gpu and dtype == "bfloat16" else level
-        plan = replace(plan, prefill_bits=self.settings.prefill_bits, drafter_weights=drafter)
-        return self._with_pool(replace(plan, requantised=_requantises(self.shape, LEVELS[level])), pool)
+        drafter_weights = "balanced" if self.on_gpu and dtype == "bfloat16" else candidate.weights
+        plan = Plan(
+            on_gpu=self.on_gpu,
+            ranks=settings.tp,
+            dtype=dtype,
+            weights=candidate.weights,
+            requantised=requantises(self.shape, level),
+            host_embedding=level.host_embedding and can_pin,
+            dflash=candidate.dflash and self.drafter is not None,
+            drafter_weights=drafter_weights,
+            prefill_bits=settings.prefill_bits,
+            kv_bits=kv_bits,
+            kv_policy=settings.kv_policy,
+            max_context=candidate.context,
+            kv_pool_tokens=candidate.context,
+            chunk=candidate.chunk,
+            step_rows=FEW_STEP_ROWS,
+            cpu_threads=self._cpu_threads(),
+        )
+        if candidate.offloads:
+            plan = replace(plan, experts=expert_rows(plan, self._layout(plan)))
+        return self._with_pool(plan, candidate.pool)
+
+    def _cpu_threads(self) -> int:
+        """Each rank's engine needs a core of its own."""
+        if self.settings.cpu_threads is not None:
+            return self.settings.cpu_threads
+        cores = self.machine.cores // self.settings.tp
+        return min(max(cores - 1, 0), MOST_AUTO_THREADS)
 
     def _with_pool(self, plan: Plan, pool: int) -> Plan:
-        plan = replace(plan, kv_pool_tokens=min(pages_for(max(pool, MIN_KV_POOL)) * PAGE, plan.max_context))
-        layout = layout_of(plan, self.shape, self.drafter)
-        return self._sized(replace(plan, pages=layout.sequence_pages, host_pages=layout.max_pages * layout.pages_out))
+        whole_pages = pages_for(max(pool, MIN_KV_POOL)) * PAGE
+        plan = replace(plan, kv_pool_tokens=min(whole_pages, plan.max_context))
+        layout = self._layout(plan)
+        host_pages = layout.max_pages if layout.pages_out else 0
+        return self._sized(replace(plan, pages=layout.sequence_pages, host_pages=host_pages), layout)
 
-    def _sized(self, plan: Plan, cached: bool = False) -> Plan:
-        """Counts the bytes. With `cached`, or if it has them already, its experts share the arena with its pages."""
-        shape, layout = self.shape, layout_of(plan, self.shape, self.drafter)
-        element = layout.dtype.itemsize
-        scale = Scale(LEVELS[plan.weights], element, plan.ranks)
-        (weights, sizes), windows = _weight_bytes(scale, layout.shape), layout.sequence_pages - layout.table_length
-        queries = max(layer.heads for layer in shape.layers) * shape.head_dim
-        # Attention holds a row's queries, output and carried state; staged keys and page scores do not grow with it.
-        row = (4 * queries + 10 * shape.hidden) * element
-        if plan.prefill_bits == 8:  # the codes and scales of one product's inputs
-            row += max(queries, *(layer.mlp_width for layer in shape.layers)) * 9 // 8
-        workspace = plan.chunk * row + 64 * MIB * element
-        if plan.ranks > 1:  # a rank's own float32 sum, and those of all ranks
-            workspace += plan.chunk * (plan.ranks + 1) * shape.hidden * 4
-        narrow = replace(scale, level=LEVELS[plan.drafter_weights])
-        parts = {
-            "weights": weights,
-            "drafter": _drafter_bytes(narrow, layout.drafter) if layout.drafter else 0,
-            "rings": windows * layout.page_bytes,
-            "pool": (plan.pages - windows) * layout.page_bytes,
-            "page tables": plan.slots * layout.slot_bytes,
-            "sketch": plan.host_pages * layout.sketch_bytes,
-            "workspace": workspace,
-        }
-        host = {
-            "runtime": HOST_RUNTIME,
-            "embedding": scale.embedding(shape) if scale.level.host_embedding else 0,
-            "paged KV": layout.host_bytes(plan.host_pages),
-            "ring copies": (MAX_CHECKPOINTS + 2) * (layout.checkpoint_bytes + HUGE_PAGE),
-        }
+    def _sized(self, plan: Plan, layout: Layout | None = None) -> Plan:
+        layout = layout or self._layout(plan)
+        plan = size_device(plan, layout, self.shape, self.machine.vram)
+        return size_host(plan, layout, self.machine)
+
+    def _layout(self, plan: Plan) -> Layout:
+        return layout_of(plan, self.shape, self.drafter)
+
+    def _spare(self, plan: Plan) -> int:
+        """What each rank can still take of its device. On the CPU, that is a sixth of the spare RAM."""
         if self.machine.vram is None:
-            return replace(plan, parts={}, host_parts=parts | host)
-        if plan.ranks > 1:
-            parts["collectives"] = COLLECTIVES
-        graphs = 64 * MIB + max(plan.step_rows * (12 * shape.vocab + 64 * queries), 1024 * row + 128 * MIB)
-        parts |= {"graphs": graphs, "CUDA context": CUDA_CONTEXT, "margin": MARGIN}
-        if not (cached or plan.experts):
-            return replace(plan, parts=parts, host_parts=host)
+            return (self.machine.host - plan.host_bytes) // (6 * plan.ranks)
+        return self.machine.vram - plan.vram_bytes
 
-        moe = next(layer.experts for layer in layout.shape.layers if layer.experts)
-        experts = plan.experts or ExpertPlan(moe.count, moe.per_token, sizes, layout.page_bytes)
-        parts["weights"] -= moe.count * experts.row_bytes
-        parts["page tables"] = max(min(SLOT_ROOM, FEW_STEP_ROWS * layout.slot_bytes), layout.slot_bytes)
-        room = self.machine.vram - sum(parts.values())
-        parts["experts"] = min(max(room // 256 * 256, experts.floor * experts.row_bytes), moe.count * experts.row_bytes)
-        experts = replace(experts, arena_bytes=parts["experts"] + plan.pages * layout.page_bytes)
-        needed = experts.host_rows_for(moe.count - experts.capacity(plan.pages))
-        experts = replace(experts, on_host=max(needed, experts.on_host))
-        host["experts"] = experts.on_host * (experts.row_bytes + HUGE_PAGE)
-        return replace(plan, parts=parts, host_parts=host, experts=experts)
+
+def _refusal(planner: _Planner) -> Plan:
+    vram = planner.machine.vram or 0
+    smallest = min(planner.shortest_plans(), key=lambda plan: (max(plan.vram_bytes, vram), plan.host_bytes))
+    sentences = [f"With these settings the model needs {planner.shortage(smallest)}."]
+    if ranks := _ranks_that_fit(planner):
+        sentences.append(f"{ranks} such cards would hold it, with --tp {ranks}.")
+    if flags := _flags_that_fit(planner):
+        sentences.append(f"It would fit with {flags}.")
+    else:
+        sentences.append("Free some memory, or choose a smaller model: --model smol-135m is the smallest.")
+    return replace(smallest, problem=" ".join(sentences))
+
+
+def _ranks_that_fit(planner: _Planner) -> int | None:
+    if not planner.on_gpu:
+        return None
+    for ranks in sizes_for(planner.shape, planner.drafter):
+        other = replace(planner, settings=replace(planner.settings, tp=ranks))
+        if ranks > planner.settings.tp and other.first_fit():
+            return ranks
+    return None
+
+
+def _flags_that_fit(planner: _Planner) -> str | None:
+    """One flag if one will do, and those that lose precision last."""
+    settings = planner.settings
+    relaxed = replace(settings, weights="auto", kv_pool=None, kv_bits=None, max_context=None, dtype="auto")
+    every_flag = "--weights {weights} --kv-bits auto --kv-pool auto --max-context {context} --dtype auto"
+    attempts = [
+        ("--kv-pool auto", replace(settings, kv_pool=None)),
+        ("--kv-bits 8", replace(settings, kv_bits=8)),
+        ("--weights balanced", replace(settings, weights="balanced")),
+        ("--max-context {context}", replace(settings, max_context=None)),
+        ("--dtype bfloat16", replace(settings, dtype="bfloat16")),
+        (every_flag, relaxed),
+        ("--drafter ngram", replace(settings, drafter="ngram")),
+        (f"{every_flag} --drafter ngram", replace(relaxed, drafter="ngram")),
+        ("--weights compact", replace(settings, weights="compact")),
+    ]
+    for flags, changed in attempts:
+        drafter = None if changed.drafter == "ngram" else planner.drafter
+        if plan := replace(planner, settings=changed, drafter=drafter).first_fit():
+            return flags.format(context=plan.max_context, weights=plan.weights)
+    return None

@@ -1,76 +1,146 @@
-"""What the memory plan decides."""
+"""What the memory plan decides. It is plain data, and imports torch only to give a level or a layout."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-import torch
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
-from laguna_core.kv.layout import Layout, pages_for
+from laguna_core.plan.budgets import DeviceBudget, HostBudget, PinnedBudget
 from laguna_core.plan.experts import ExpertPlan
 from laguna_core.plan.split import drafter_share, model_share
-from laguna_core.platform.device import GIB
+
+if TYPE_CHECKING:
+    from laguna_core.kv.layout import Layout
+    from laguna_core.plan.levels import Level
+
+GIB = 1 << 30
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
-    """Only `slots`, `pages`, `host_pages`, `experts` and the sizes depend on the concurrency. They change no token."""
+    """The concurrency changes only `slots` and the fields after it, and none of those changes a token."""
 
-    weights: str
+    on_gpu: bool
+    ranks: int
     dtype: str
+    weights: str
+    requantised: bool  # the level changes some of the target's weights
+    host_embedding: bool
+    dflash: bool  # the drafter is loaded
+    drafter_weights: str
+    prefill_bits: int
     kv_bits: int
     kv_policy: str
-    kv_pool_tokens: int
     max_context: int
+    kv_pool_tokens: int
     chunk: int  # positions in a prefill pass
     step_rows: int  # the most rows in a decode pass
-    slots: int
-    pages: int
-    host_pages: int
-    parts: dict[str, int]  # bytes on the GPU, for each rank
-    host_parts: dict[str, int]  # for each rank
-    problem: str | None = None
-    ranks: int = 1
+    cpu_threads: int  # of each rank, for the experts that are not on the device
+
+    slots: int = 1
+    pages: int = 0
+    host_pages: int = 0
     experts: ExpertPlan | None = None  # when they cannot all stay on the device
-    prefill_bits: int = 16
-    drafter_weights: str = "shipped"
-    requantised: bool = False  # the level changes some of the target's weights
+    device: DeviceBudget = DeviceBudget()
+    host: HostBudget = HostBudget()
+    pinned: PinnedBudget = PinnedBudget()
+    pins_loading: bool = False  # weights are read into pinned memory, which is quicker
+    problem: str | None = None
 
     @property
     def fits(self) -> bool:
         return self.problem is None
 
     @property
+    def level(self) -> Level:
+        from laguna_core.plan.levels import LEVELS
+
+        return replace(LEVELS[self.weights], host_embedding=self.host_embedding)
+
+    @property
+    def paged(self) -> bool:
+        """Whether KVFlash is on: a context can outgrow the pool."""
+        return self.kv_pool_tokens < self.max_context
+
+    @property
     def vram_bytes(self) -> int:
-        return sum(self.parts.values())
+        """For each rank."""
+        return self.device.total if self.on_gpu else 0
 
     @property
     def host_bytes(self) -> int:
-        """For all ranks together, since they share the host."""
-        return self.ranks * sum(self.host_parts.values())
+        """For all ranks together, since they share the host. So are `pinned_bytes` and `disk_bytes`."""
+        each = self.host.total if self.on_gpu else self.host.total + self.device.total
+        return self.ranks * each
+
+    @property
+    def pinned_bytes(self) -> int:
+        return self.ranks * self.pinned.total if self.on_gpu else 0
+
+    @property
+    def disk_bytes(self) -> int:
+        return self.ranks * self.experts.mapped * self.experts.row_bytes if self.experts else 0
 
     def experts_on_gpu(self, pages: int) -> float:
         """Their share, beside so many pages."""
         return self.experts.capacity(pages) / self.experts.count if self.experts else 1.0
 
     def summary(self) -> str:
-        kv = "8-bit" if self.kv_bits == 8 else self.dtype
-        whole = "all resident" if self.experts is None else "never paged"
-        paging = f"paged past {self.kv_pool_tokens:,} ({self.kv_policy})"
-        context = f"context {self.max_context:,}, {paging if self.kv_pool_tokens < self.max_context else whole}"
+        return f"{self._precision()}, {self._context()}; {self._memory()}"
+
+    def _precision(self) -> str:
+        if self.weights == "shipped" or self.requantised:
+            parts = [f"{self.weights} weights"]
+        else:
+            parts = ["weights as stored, embedding in RAM" if self.host_embedding else "weights as stored"]
+        parts.append("8-bit KV" if self.kv_bits == 8 else f"{self.dtype} KV")
+        if self.prefill_bits == 8:
+            parts.append("8-bit prefill")
+        return ", ".join(parts)
+
+    def _context(self) -> str:
+        text = f"context {self.max_context:,}, "
+        if self.paged:
+            text += f"paged past {self.kv_pool_tokens:,} ({self.kv_policy})"
+        else:
+            text += "all resident" if self.experts is None else "never paged"
         if self.experts is not None:
-            most, least = map(self.experts_on_gpu, (0, self.pages))
-            context += f"; {most:.0%} of the experts on the GPU, falling to {least:.0%} as it fills"
-        memory = f"{self.ranks} ranks, " if self.ranks > 1 else ""
-        memory += f"{self.vram_bytes / GIB:.1f} GiB VRAM{' each' * (self.ranks > 1)}, " if self.parts else ""
-        as_stored = self.weights != "shipped" and not self.requantised
-        weights = "weights as stored, embedding in RAM" if as_stored else f"{self.weights} weights"
-        widths = f"{weights}, {kv} KV" + ", 8-bit prefill" * (self.prefill_bits == 8)
-        return f"{widths}, {context}; {memory}up to {self.host_bytes / GIB:.1f} GiB RAM"
+            most = self.experts_on_gpu(0)
+            least = self.experts_on_gpu(self.pages)
+            text += f"; {most:.0%} of the experts on the GPU, falling to {least:.0%} as it fills"
+        return text
+
+    def _memory(self) -> str:
+        parts = []
+        if self.ranks > 1:
+            parts.append(f"{self.ranks} ranks")
+        if self.on_gpu:
+            each = " each" if self.ranks > 1 else ""
+            parts.append(f"{self.vram_bytes / GIB:.1f} GiB VRAM{each}")
+        parts.append(f"up to {self.host_bytes / GIB:.1f} GiB RAM")
+        if self.disk_bytes:
+            parts.append(f"{self.disk_bytes / GIB:.1f} GiB of disk")
+        return ", ".join(parts)
 
 
 def layout_of(plan: Plan, shape: ModelShape, drafter: DrafterShape | None) -> Layout:
     """One rank's, from the whole model's shapes."""
-    pool, context = pages_for(plan.kv_pool_tokens), pages_for(plan.max_context)
+    import torch
+
+    from laguna_core.kv.layout import Layout, pages_for
+
+    if not plan.dflash:
+        drafter = None
     if plan.ranks > 1:
-        shape, drafter = model_share(shape, plan.ranks), drafter_share(drafter, plan.ranks)
-    return Layout(shape, drafter, getattr(torch, plan.dtype), plan.kv_bits, plan.kv_policy, pool, context)
+        shape = model_share(shape, plan.ranks)
+        drafter = drafter_share(drafter, plan.ranks)
+    return Layout(
+        shape=shape,
+        drafter=drafter,
+        dtype=getattr(torch, plan.dtype),
+        kv_bits=plan.kv_bits,
+        policy=plan.kv_policy,
+        pool_pages=pages_for(plan.kv_pool_tokens),
+        max_pages=pages_for(plan.max_context),
+    )

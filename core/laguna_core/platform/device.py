@@ -8,11 +8,8 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from laguna_core.errors import DeviceError, MachineError, UsageError
@@ -28,12 +25,6 @@ KERNEL_CODE = 160 * MIB  # the part of the CUDA context that is loaded after the
 GPUS = ("cuda", "xpu")
 VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}  # the variable that chooses among the cards
 MONITOR = {"cuda": "nvidia-smi", "xpu": "xpu-smi"}
-
-
-@dataclass(frozen=True)
-class Machine:
-    vram: int | None  # what each rank's process may use, its CUDA context included; None on the CPU
-    host: int  # available RAM
 
 
 def api(kind: str) -> Any:
@@ -101,11 +92,6 @@ def why_no_card(kind: str) -> tuple[str, str | None]:
     return (xpu.build_problem() or intel.why_unusable()) if kind == "xpu" else why_unusable(toolkit_version())
 
 
-def shares_card(name: str, ranks: int) -> bool:
-    """Naming one card puts every rank on it."""
-    return ranks > 1 and name.startswith(("cuda:", "xpu:"))
-
-
 def check_cards(ranks: int, kind: str = "cuda") -> None:
     """Every rank computes the head and the routers for itself, and only cards of one kind give the same bits."""
     if (count := card_count(kind)) < ranks:
@@ -154,22 +140,14 @@ def device_name(device: torch.device) -> str:
     return f"CPU, {torch.get_num_threads()} threads"
 
 
+def uuid(device: torch.device) -> str:
+    """The driver's name for an NVIDIA card, whose numbers may differ from torch's."""
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+
+
 def usable_vram(card: int) -> int:
     """What a card of this size leaves a program, after the driver and a desktop."""
     return card - min(GIB, card // 8)
-
-
-def usable_ram(installed: int) -> int:
-    """What a machine with this much leaves a program, after the system and a desktop."""
-    return installed - min(3 * GIB, installed // 4)
-
-
-def measure(device: torch.device, vram: int | None, cards: int = 1) -> Machine:
-    """With several cards, which are the first ones, the one with the least free memory."""
-    if device.type not in GPUS:
-        return Machine(None, available_ram())
-    free = min([memory_of(device)[0], *free_on(range(1, cards), device.type)]) + CUDA_CONTEXT - KERNEL_CODE
-    return Machine(free if vram is None else min(free, usable_vram(vram)), available_ram())
 
 
 def memory_of(device: torch.device) -> tuple[int, int]:
@@ -233,17 +211,6 @@ def link_bandwidth(card: torch.device) -> tuple[float, float]:
 
 def copy_rate(target: torch.Tensor, source: torch.Tensor, card: torch.device) -> float:
     return source.nbytes / best_seconds(lambda: target.copy_(source, non_blocking=True), card, calls=20, rounds=8)
-
-
-def available_ram() -> int:
-    """The machine's, or the container's when that is less."""
-    available = psutil.virtual_memory().available
-    try:
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        usage = dict(line.split() for line in Path("/sys/fs/cgroup/memory.stat").read_text().splitlines())
-        return min(available, limit - int(usage["anon"]))
-    except (OSError, ValueError, KeyError):
-        return available
 
 
 def activate(device: torch.device, vram: int | None, sharers: int = 1) -> None:

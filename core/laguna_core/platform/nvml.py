@@ -45,6 +45,13 @@ def holders() -> list[Holder]:
         return [Holder(each.pid, _name(each.pid), each.usedGpuMemory) for each in processes]
 
 
+def cards_with_display() -> set[str]:
+    """Their UUIDs. A driver that cannot tell is taken to have none."""
+    with suppress(pynvml.NVMLError, MachineError), _cards() as cards:
+        return {pynvml.nvmlDeviceGetUUID(card) for card in cards if pynvml.nvmlDeviceGetDisplayActive(card)}
+    return set()
+
+
 def pip(verb: str) -> str:
     """The command for laguna's own environment, which the `pip` on PATH seldom serves and `uv tool` gives none."""
     python = shlex.quote(sys.executable)

@@ -9,7 +9,7 @@ import torch
 from laguna_core.events import OnProgress, Progress
 from laguna_core.kv.context import Context, View
 from laguna_core.kv.manager import KVManager
-from laguna_core.plan.memory import Plan
+from laguna_core.plan.plan import Plan
 from laguna_core.platform.pinned import integers
 from laguna_core.runner.batch import Batch, Block, Decode, Prefill
 from laguna_core.runner.buffers import Buffers
@@ -97,9 +97,9 @@ def warm_up(
         runner.wait()
         on_progress(Progress("load", "kernels", done, len(work)))
     # torch keeps this block and cuts prefill's temporaries from it, instead of asking the driver for each new size.
-    torch.empty(plan.parts["workspace"], dtype=torch.uint8, device=runner.ops.device)
+    torch.empty(plan.device.workspace, dtype=torch.uint8, device=runner.ops.device)
     if runner.graphs is not None:
-        runner.graphs.workspace = plan.parts["workspace"]
+        runner.graphs.workspace = plan.device.workspace
     runner.storage.checkpoint_buffers.expect()
     if runner.experts is not None:
         runner.experts.uses.zero_()

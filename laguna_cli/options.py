@@ -92,6 +92,10 @@ def _constraint(schema: str | None, choices: tuple[str, ...]) -> Constraint:
 
     if schema is not None and choices:
         raise UsageError("--schema and --choices both say what the answer is. Keep one.")
+    if len(set(choices)) == 1 and choices[0]:
+        raise UsageError(
+            f"--choices has only one choice, {choices[0]!r:.60}. Put commas between the choices, as in yes,no."
+        )
     return grammar.choices(choices) if schema is None else grammar.json_schema(json.loads(schema))
 
 

@@ -108,6 +108,7 @@ class Generated:
     stats: Stats
     call: CallPiece | None = None
     logprobs: tuple[Logprob, ...] = ()  # one for each token, if they were asked for
+    answer_logprobs: tuple[Logprob, ...] = ()  # those of the tokens that begin in `text`
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,7 @@ class Finished:
     parsed: Any = None  # the value of a constrained answer, only when the reason is "stop"
     logprobs: tuple[Logprob, ...] = ()
     prompt_logprobs: tuple[Logprob, ...] = ()  # from the prompt's second token on
+    answer_logprobs: tuple[Logprob, ...] = ()  # those of `logprobs` that spell `text`
     unavailable: bool = False  # the error is a server's, which had no engine for it; the same request may work later
 
 

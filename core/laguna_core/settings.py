@@ -97,6 +97,8 @@ class Constraint:
     grammar: str
     answer: AnswerKind = "text"
     choices: tuple[str, ...] = ()  # all that the grammar allows, if it is a list; each keeps its usual tokens
+    schema: str | None = None  # as JSON, if the grammar enforces only part of it and the finished answer is checked
+    call_schemas: tuple[tuple[str, str], ...] = ()  # the same for finished calls, by the tool's name
 
 
 @dataclass(frozen=True)

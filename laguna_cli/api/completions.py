@@ -27,7 +27,7 @@ from laguna_cli.api.logprobs import Columns, entries
 from laguna_cli.api.openai import chat_completion, choice_name, usage
 from laguna_cli.api.toolbox import Toolbox, call_id, free_text, sent_back
 from laguna_core.errors import UsageError
-from laguna_core.events import Logprob, ToolCall
+from laguna_core.events import Generated, Logprob, ToolCall
 from laguna_core.settings import MAX_CONCURRENCY
 
 
@@ -116,9 +116,6 @@ class _Chunks(Writer):
         super().__init__(asked, model, which)
         self._unsent: list[Logprob] = []
 
-    def note(self, logprobs: Sequence[Logprob]) -> None:
-        self._unsent += logprobs
-
     @abstractmethod
     def scores(self, logprobs: Sequence[Logprob]) -> Json: ...
 
@@ -178,6 +175,9 @@ class ChatWriter(_Chunks):
     def finish(self, ending: Ending) -> Frames:
         yield from self.end(self.choice(_reason(ending), delta={}), ending)
 
+    def note(self, event: Generated) -> None:
+        self._unsent += event.answer_logprobs
+
     def scores(self, logprobs: Sequence[Logprob]) -> Json:
         return {"content": entries(logprobs, self.which.spell), "refusal": None}
 
@@ -215,6 +215,9 @@ class PlainWriter(_Chunks):
     def start(self, prompt_tokens: int) -> Frames:
         if self.asked.echo:
             yield frame(self.chunk([self.choice(text=self._echo())]))
+
+    def note(self, event: Generated) -> None:
+        self._unsent += event.logprobs
 
     def scores(self, logprobs: Sequence[Logprob]) -> Json:
         return self._columns.of(logprobs)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from threading import Event
 from typing import Any
 
 from laguna_cli.api.fields import Fields, UnsupportedError
@@ -11,8 +12,10 @@ from laguna_core.text import grammar
 from laguna_core.text.call_grammar import tool_calls
 
 
-def constraint_of(fields: Fields, tools: Sequence[Mapping[str, Any]], default: Constraint | None) -> Constraint | None:
-    """`tools` are normalised. A response_format of "text" lifts the default."""
+def constraint_of(
+    fields: Fields, tools: Sequence[Mapping[str, Any]], default: Constraint | None, gone: Event | None = None
+) -> Constraint | None:
+    """`tools` are normalised. A response_format of "text" lifts the default. Setting `gone` stops the work."""
     given = {f"guided_{kind}": (kind, getattr(fields, f"guided_{kind}")) for kind in _GUIDED}
     given |= {f"structured_outputs.{kind}": (kind, value) for kind, value in (fields.structured_outputs or {}).items()}
     if (form := fields.response_format) is not None and form.get("type") == "text":
@@ -25,27 +28,27 @@ def constraint_of(fields: Fields, tools: Sequence[Mapping[str, Any]], default: C
     for key, (kind, value) in given.items():
         if kind not in _KINDS:
             raise UnsupportedError(f"{key:.60} is not supported. Use one of {', '.join(_KINDS)}.")
-        default = _KINDS[kind](value)
-    return tool_calls(tools, *_tool_choice(fields.tool_choice), answer=default)
+        default = _KINDS[kind](value, gone)
+    return tool_calls(tools, *_tool_choice(fields.tool_choice), answer=default, gone=gone)
 
 
-def _schema(schema: Any) -> Constraint:
+def _schema(schema: Any, gone: Event | None) -> Constraint:
     """vLLM also takes it as text."""
     if isinstance(schema, str):
         try:
             schema = json.loads(schema)
         except (ValueError, RecursionError) as error:
             raise UsageError(f"The schema is not valid JSON: {error}. Correct it.") from None
-    return grammar.json_schema(schema)
+    return grammar.json_schema(schema, gone)
 
 
-_GUIDED: dict[str, Callable[[Any], Constraint]] = {
+_GUIDED: dict[str, Callable[[Any, Event | None], Constraint]] = {
     "json": _schema,
     "choice": grammar.choices,
     "regex": grammar.regex,
     "grammar": grammar.lark,
 }
-_KINDS = _GUIDED | {"json_object": lambda _: grammar.json_object()}
+_KINDS = _GUIDED | {"json_object": lambda value, gone: grammar.json_object()}
 
 
 def _format(form: Mapping[str, Any]) -> object:

@@ -15,7 +15,7 @@ from laguna_cli.api.fields import Fields, UnsupportedError, read_fields
 from laguna_cli.api.logprobs import Spell
 from laguna_cli.api.toolbox import Toolbox
 from laguna_core.errors import UsageError
-from laguna_core.events import Finished, Logprob, ToolCall
+from laguna_core.events import Finished, Generated, ToolCall
 
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
 _SURROGATE = "The body has a lone surrogate, which is half of a character. Remove it."
@@ -83,8 +83,8 @@ class Writer(ABC):
     @abstractmethod
     def start(self, prompt_tokens: int) -> Frames: ...
 
-    def note(self, logprobs: Sequence[Logprob]) -> None:  # noqa: B027
-        """Takes those of the tokens whose text comes next, if the protocol streams them."""
+    def note(self, event: Generated) -> None:  # noqa: B027
+        """Takes the log-probabilities of the tokens whose text comes next, if the protocol streams them."""
 
     def open(self, part: Part) -> Frames:
         yield from ()

@@ -71,6 +71,6 @@ def _choice(index: int, reply: Finished, name: str, spell: Spell) -> dict[str, A
             }
             for number, call in enumerate(reply.tool_calls)
         ]
-    logprobs = {"content": entries(reply.logprobs, spell), "refusal": None} if reply.logprobs else None
+    logprobs = {"content": entries(reply.answer_logprobs, spell), "refusal": None} if reply.logprobs else None
     reason = reply.finish_reason if reply.finish_reason in ("stop", "tool_calls") else "length"
     return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": reason}

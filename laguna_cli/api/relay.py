@@ -21,7 +21,7 @@ class Relay:
         self._held: list[str] = []  # text after it
 
     def take(self, event: Generated) -> Frames:
-        self._writer.note(event.logprobs)
+        self._writer.note(event)
         if self._part is not None and self._part.kind == "call":
             self._held.append(event.text)
         else:

@@ -20,7 +20,7 @@ def asked_fields(reply: Finished, sampling: Sampling, spell: Spell) -> dict[str,
     if sampling.constraint is not None and sampling.constraint.answer in ("json", "text"):
         fields["parsed"] = reply.parsed
     if sampling.logprobs is not None:
-        fields["logprobs"] = entries(reply.logprobs, spell)
+        fields["logprobs"] = entries(reply.answer_logprobs, spell)
     if sampling.prompt_logprobs is not None:
         fields["prompt_logprobs"] = [None, *entries(reply.prompt_logprobs, spell)]
     return fields

@@ -121,7 +121,7 @@ class ResponsesWriter(Writer):
             "total_tokens": stats.prompt_tokens + stats.completion_tokens,
         }
         if message := next((item for item in self._items if item["type"] == "message"), None):
-            message["content"][0]["logprobs"] = entries(ending.reply.logprobs, self.which.spell)
+            message["content"][0]["logprobs"] = entries(ending.reply.answer_logprobs, self.which.spell)
         response = self._response("incomplete" if ending.cut_off else "completed")
         details = {"reason": "max_output_tokens"} if ending.cut_off else None
         return response | {"output": self._items, "usage": usage, "incomplete_details": details}

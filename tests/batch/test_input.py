@@ -165,7 +165,7 @@ def test_the_reference_inputs(run, shared):
         ({"prompt": "a", "logprobs": 21}, "invalid_row", "logprobs"),
         ({"prompt": "a", "logit_bias": {"the": 1}}, "invalid_row", "token id"),
         ({"prompt": "a", "logit_bias": {"99999": 1}}, "invalid_row", "vocabulary"),
-        ({"prompt": "a", "guided_json": {"type": "array", "uniqueItems": True}}, "invalid_row", "uniqueItems"),
+        ({"prompt": "a", "guided_json": {"$ref": "other.json"}}, "invalid_row", "other.json"),
         ({"prompt": "a", "guided_regex": "(a", "guided_choice": ["a"]}, "invalid_row", "Keep one"),
         ({"prompt": "a", "guided_regex": "(a"}, "invalid_row", "unclosed group"),
         (openai_line(response_format={"type": "yaml"}), "unsupported", "response_format"),

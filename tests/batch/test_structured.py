@@ -72,6 +72,13 @@ def test_chat_fails_when_its_answer_is_cut_short(laguna):
 
 
 def test_a_schema_is_refused_before_the_model_loads(run, tmp_path):
-    (tmp_path / "schema.json").write_text('{"type": "array", "uniqueItems": true}')
+    (tmp_path / "schema.json").write_text('{"type": "array", "items": {"$ref": "other.json"}}')
     done = run([{"prompt": "a"}], "--schema", "schema.json")
-    assert (done.status, done.engine.loads) == (2, 0) and "uniqueItems" in done.stderr
+    assert (done.status, done.engine.loads) == (2, 0) and "other.json" in done.stderr
+
+
+@pytest.mark.parametrize("choices", ["yes|no", "yes no", "yes,yes"])
+def test_one_choice_is_refused(run, choices):
+    done = run([{"prompt": "a"}], "--choices", choices)
+    assert done.status == 2
+    assert "only one choice" in done.stderr

@@ -9,10 +9,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from laguna_core.engine import Request, guide
-from laguna_core.events import Finished
+from laguna_core.engine import Request, guide, steering
+from laguna_core.events import Finished, Generated
 from laguna_core.settings import Sampling
 from laguna_core.text import grammar
+from laguna_core.text.call_grammar import tool_calls
+from laguna_core.text.messages import normalise_tools
 from tests.support.engines import (
     engine_for,
     prompt_logits,
@@ -157,6 +159,85 @@ def test_a_grammar_that_is_slow_or_fails_holds_up_nobody(engine, monkeypatch):
             go.set()
     assert list(finished)[:2] == [dropped, free] and finished[slow].parsed == "late"
     assert "no_such_token" in finished[broken].error
+
+
+def test_a_cancelled_request_leaves_no_grammar_to_wait_for(tiny, monkeypatch):
+    engine = engine_for(tiny)
+    go = threading.Event()
+    begun = []
+    waits = []
+
+    def compile_slowly(tokenizer, constraint):
+        begun.append(constraint)
+        go.wait(60)
+
+    monkeypatch.setattr(guide, "_compile", compile_slowly)
+    for number in range(guide.COMPILERS + 3):
+        engine.cancel(engine.submit(ask(engine, grammar.regex(f"left {number}"))))
+    engine.step()
+    monkeypatch.setattr(steering, "wait", lambda *given: waits.append(given))
+    try:
+        engine.generate(request(PROMPT, 3))
+    finally:
+        go.set()
+    engine._steering._grammars._pool.shutdown()
+    assert waits == []
+    assert len(begun) <= guide.COMPILERS
+
+
+def test_a_compiler_that_raises_fails_only_its_request(tiny, monkeypatch):
+    class Panic(BaseException):
+        """As llguidance's is."""
+
+    def panic(*given):
+        raise Panic("unreachable")
+
+    engine = engine_for(tiny)
+    monkeypatch.setattr(guide, "_compile", panic)
+    failed, free = run_all(engine, [ask(engine, grammar.regex("a")), request(PROMPT, 3)])
+    assert "unreachable" in failed.error
+    assert free.finish_reason == "length"
+
+
+def test_a_finished_answer_is_checked_against_what_the_grammar_left_out(engine):
+    def pair(first, second):
+        items = [{"const": first}, {"const": second}]
+        return {"type": "array", "prefixItems": items, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+
+    def answer(schema):
+        return ask(engine, grammar.json_schema(schema))
+
+    def call(schema, strict=True):
+        parameters = {"properties": {"a": schema}, "required": ["a"]}
+        tools = normalise_tools([{"name": "f", "parameters": parameters, "strict": strict}])
+        return ask(engine, tool_calls(tools, name="f"), tools=tools)
+
+    asked = [answer(pair(1, 2)), answer(pair(1, 1)), call(pair(1, 2)), call(pair(1, 1)), call(pair(1, 1), strict=False)]
+    replies = run_all(engine, asked)
+    assert [reply.finish_reason for reply in replies] == ["stop", "error", "tool_calls", "error", "tool_calls"]
+    assert replies[1].parsed is None
+    assert "uniqueItems" in replies[1].error
+    assert "$.a breaks uniqueItems" in replies[3].error
+
+
+def test_the_answers_logprobs_spell_the_answer_alone(engine):
+    codec = engine.setup.codec
+    tools = normalise_tools([{"name": "f"}])
+    asked = [
+        ask(engine, grammar.choices(["good", "good!"]), think=True, think_budget=3, logit_bias={24: 100}),
+        ask(engine, grammar.regex(r"one, two\. three"), stop=(", three", ". t")),
+        ask(engine, grammar.lark('start: "Now." <tool_call> "f" </tool_call>'), tools=tools),
+    ]
+    for each, text in zip(asked, ("good", "one, two", "Now."), strict=True):
+        engine.submit(replace(each, sampling=replace(each.sampling, logprobs=0)))
+        events = []
+        while engine.busy:
+            events += engine.step()
+        finished = events[-1]
+        streamed = [score for event in events if isinstance(event, Generated) for score in event.answer_logprobs]
+        assert codec.decode([score.token for score in streamed]) == text
+        assert list(finished.answer_logprobs) == streamed
+        assert len(finished.logprobs) == len(finished.token_ids) > len(streamed)
 
 
 def test_preemption_changes_nothing(engine):

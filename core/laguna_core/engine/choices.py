@@ -5,7 +5,7 @@ A grammar would allow any spelling, so a likely fragment such as "b" could decid
 
 from collections.abc import Iterable, Sequence
 
-Node = dict[int, "Node"]  # by the next token; the end token leads to an empty one
+Node = dict[int, "Node"]  # by the next token; an end token leads to an empty one
 
 
 def only(tokens: Iterable[int], vocab: int) -> bytes:
@@ -16,19 +16,26 @@ def only(tokens: Iterable[int], vocab: int) -> bytes:
     return bytes(mask)
 
 
+def allows(mask: bytes, token: int) -> bool:
+    return bool(mask[token >> 3] & (1 << (token & 7)))
+
+
 class ChoiceMatcher:
     """With the methods of llguidance's `LLMatcher` that `Guide` uses."""
 
-    def __init__(self, spellings: Iterable[Sequence[int]], end: int, vocab: int) -> None:
-        self._end, self._vocab = end, vocab
+    def __init__(self, spellings: Iterable[Sequence[int]], ends: Iterable[int], vocab: int) -> None:
+        self._ends = frozenset(ends)
+        self._vocab = vocab
         self._path: list[Node] = [{}]
         for tokens in spellings:
             node = self._path[0]
-            for token in (*tokens, end):
+            for token in tokens:
                 node = node.setdefault(token, {})
+            for end in self._ends:
+                node[end] = {}
 
     def deep_copy(self) -> "ChoiceMatcher":
-        copy = ChoiceMatcher((), self._end, self._vocab)
+        copy = ChoiceMatcher((), self._ends, self._vocab)
         copy._path = self._path.copy()
         return copy
 
@@ -37,7 +44,7 @@ class ChoiceMatcher:
 
     def compute_ff_tokens(self) -> list[int]:
         node, forced = self._path[-1], []
-        while len(node) == 1 and self._end not in node:
+        while len(node) == 1 and self._ends.isdisjoint(node):
             ((token, node),) = node.items()
             forced.append(token)
         return forced
@@ -55,10 +62,10 @@ class ChoiceMatcher:
         return True
 
     def is_accepting(self) -> bool:
-        return self._end in self._path[-1]
+        return not self._ends.isdisjoint(self._path[-1])
 
     def is_stopped(self) -> bool:
-        return self._path[-1].keys() == {self._end}
+        return self._path[-1].keys() == self._ends
 
     def is_error(self) -> bool:
         return False

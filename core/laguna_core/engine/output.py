@@ -2,12 +2,13 @@
 
 import time
 from collections import abc
+from concurrent.futures import Future
 from dataclasses import replace
 
-from laguna_core.engine.guide import Matcher
+from laguna_core.engine.guide import Compiled
 from laguna_core.engine.loops import LoopWatch
 from laguna_core.engine.request import Request
-from laguna_core.engine.rules import Rules
+from laguna_core.engine.rules import AnswerScores, Rules
 from laguna_core.engine.sequence import Sequence
 from laguna_core.events import Event, Finished, FinishReason, Generated, Stats
 from laguna_core.runner.batch import Misses, Prefill, Score
@@ -35,6 +36,7 @@ class Output:
             prompt.reply_tokens,
         )
         self.rules = Rules(sequence, codec, self._parser.began_in_reasoning) if sampling.steered else None
+        self._answer_scores = AnswerScores(codec)
         self._loops = LoopWatch() if sampling.stop_loops else None
         self._think_end = codec.think_end
         self._reported = sequence.prompt_length
@@ -65,6 +67,8 @@ class Output:
             return sample
         sequence.tokens.append(sample)
         self._pieces.append(parser.push(sample))
+        if self.rules and self.rules.logprobs and parser.took_prose:
+            self._answer_scores.add(self.rules.logprobs[-1])
         self._last_token_at = time.perf_counter()
         self._first_token_at = self._first_token_at or self._last_token_at
         if parser.stopped or (self.rules and self.rules.guide and self.rules.guide.complete):
@@ -75,9 +79,9 @@ class Output:
             self.end("loop")
         return sample
 
-    def follow(self, matcher: Matcher) -> None:
+    def follow(self, compiled: Future[Compiled]) -> None:
         """Takes its constraint's compiled grammar."""
-        if self.rules and (error := self.rules.follow(matcher)):
+        if self.rules and (error := self.rules.follow(compiled)):
             self.end("error", error)
 
     def note(self, scores: abc.Sequence[Score], chunk: Prefill | None = None) -> None:
@@ -137,9 +141,14 @@ class Output:
         tokens, self._reported = tuple(sequence.tokens[self._reported :]), len(sequence.tokens)
         text, reasoning = ("".join(piece[part] for piece in self._pieces) for part in (0, 1))
         self._pieces.clear()
+        answer_logprobs = self._answer_scores.show(text)
         events: list[Event] = []
         if tokens or text or reasoning:
-            events.append(Generated(sequence.number, tokens, text, reasoning, stats, parser.call_piece(), logprobs))
+            events.append(
+                Generated(
+                    sequence.number, tokens, text, reasoning, stats, parser.call_piece(), logprobs, answer_logprobs
+                )
+            )
         if self.reason is not None:
             events.append(self._finished(self.reason, stats))
         return events
@@ -153,4 +162,5 @@ class Output:
             sequence.number, tuple(sequence.tokens[sequence.prompt_length :]), parser.text, parser.reasoning,
             parser.tool_calls, reason, stats, self.error or unmet, parsed,
             tuple(rules.logprobs if rules else ()), tuple(rules.prompt_logprobs if rules else ()),
+            tuple(self._answer_scores.shown),
         )  # fmt: skip

@@ -1,14 +1,15 @@
 """What one request asks of its draws beyond temperature: a grammar, a bias, penalties and log-probabilities."""
 
 import json
-from collections import abc
+from collections import abc, deque
+from concurrent.futures import Future
 from typing import Any
 
 from laguna_core.engine.choices import only
-from laguna_core.engine.guide import Guide, Matcher
+from laguna_core.engine.guide import Compiled, Guide
 from laguna_core.engine.penalties import Penalties
 from laguna_core.engine.sequence import Sequence
-from laguna_core.events import Logprob
+from laguna_core.events import Logprob, ToolCall
 from laguna_core.runner.batch import Prefill, Rule, Score, Steer
 from laguna_core.speculate.ngram import Proposer
 from laguna_core.text.codec import Codec
@@ -40,6 +41,29 @@ class ForcedDrafts:
         return forced if len(forced) >= self._least else ()
 
 
+class AnswerScores:
+    """The log-probabilities that spell the answer's text: none for reasoning, calls, a stop string or the end token."""
+
+    def __init__(self, codec: Codec) -> None:
+        self.shown: list[Logprob] = []
+        self._token_bytes = codec.token_bytes
+        self._held: deque[Logprob] = deque()  # their text may still turn out to be a stop string
+        self._unscored = 0  # bytes of the text so far that `shown` does not cover
+
+    def add(self, logprob: Logprob) -> None:
+        self._held.append(logprob)
+
+    def show(self, text: str) -> tuple[Logprob, ...]:
+        """Takes the next piece of the answer, and gives the scores of the tokens that begin in it."""
+        known = len(self.shown)
+        self._unscored += len(text.encode())
+        while self._held and self._unscored > 0:
+            logprob = self._held.popleft()
+            self._unscored -= len(self._token_bytes(logprob.token))
+            self.shown.append(logprob)
+        return tuple(self.shown[known:])
+
+
 class Rules:
     def __init__(self, sequence: Sequence, codec: Codec, reasoning: bool) -> None:
         """`reasoning` is whether the reply is in its reasoning where it starts, before any `reply_tokens`."""
@@ -57,13 +81,13 @@ class Rules:
         self._ruled = range(0)  # the positions of the latest rules
         self._scores: abc.Sequence[Score] = ()
 
-    def follow(self, matcher: Matcher) -> str | None:
+    def follow(self, compiled: Future[Compiled]) -> str | None:
         """Takes the compiled grammar. Gives the error, if it cannot be used."""
-        self.guide = guide = Guide(matcher, self._codec, self._vocab, self._reasoning)
+        if compiled.exception() is not None:  # even a panic in llguidance is this request's alone
+            return _cannot_enforce(compiled.exception())
+        self.guide = guide = Guide(compiled.result(), self._codec, self._reasoning)
         if isinstance(self._sequence.proposer, ForcedDrafts):
             self._sequence.proposer.guide = guide
-        if guide.error is not None:
-            return self._given_up()
         if not all(map(guide.push, self._begun)):
             return "The reply so far does not fit the constraint, so it cannot be continued. Ask again."
         return None
@@ -99,7 +123,8 @@ class Rules:
     def push(self, position: int, token: int, drawn: bool) -> str | None:
         """Takes the reply's next token: the one drawn, or the end of the reasoning. Gives the error, if any."""
         if position not in self._ruled or (self.guide and not self.guide.push(token)):
-            return self._given_up()
+            assert self.guide is not None
+            return _cannot_enforce(self.guide.error)
         self._penalties.count(token)
         if self._scores:
             score = self._scores[position - self._ruled.start]
@@ -109,12 +134,12 @@ class Rules:
     def verdict(self, parser: ReplyParser) -> tuple[Any, str | None]:
         """For a reply that has stopped: its value, or why it does not meet its constraint."""
         constraint = self._sequence.sampling.constraint
-        if constraint is None or self.guide is None or constraint.answer == "free":
+        if constraint is None or self.guide is None:
             return None, None
-        if not self.guide.satisfied or parser.cut:
+        if constraint.answer != "free" and (parser.cut or not self.guide.satisfied):
             return None, "A stop string ended the reply before its constraint was met. Remove the stop strings."
-        if parser.tool_calls:
-            return None, None
+        if parser.tool_calls or constraint.answer == "free":
+            return None, _fault_of_calls(parser.tool_calls, dict(constraint.call_schemas))
         if constraint.answer == "calls":
             return None, "The tool call spells the call format's own tags in a value, so it cannot be read. Ask again."
         if constraint.answer == "text":
@@ -124,8 +149,31 @@ class Rules:
             json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
         except (ValueError, RecursionError) as error:
             return None, f"The answer is JSON that Python cannot hold ({error}). Bound its numbers and its depth."
-        return value, None
+        fault = _fault("The answer", value, constraint.schema)
+        return (None, fault) if fault else (value, None)
 
-    def _given_up(self) -> str:
-        assert self.guide is not None
-        return f"The constraint cannot be enforced: {self.guide.error}. Simplify it."
+
+def _cannot_enforce(cause: object) -> str:
+    return f"The constraint cannot be enforced: {cause}. Simplify it."
+
+
+def _fault_of_calls(calls: abc.Sequence[ToolCall], schemas: abc.Mapping[str, str]) -> str | None:
+    for call in calls:
+        fault = _fault(f"The call of {call.name!r:.60}", call.arguments, schemas.get(call.name))
+        if fault:
+            return fault
+    return None
+
+
+def _fault(what: str, value: object, schema: str | None) -> str | None:
+    if schema is None:
+        return None
+    from laguna_core.text.validation import violation  # jsonschema is slow to import, and few requests need it
+
+    cause = violation(schema, value)
+    if cause is None:
+        return None
+    return (
+        f"{what} does not fit its schema: {cause}. "
+        "That rule can only be checked once the model has finished, so state it in the prompt and ask again."
+    )

@@ -5,7 +5,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from functools import cached_property
 
-from laguna_core.engine.guide import Grammars, Matcher
+from laguna_core.engine.guide import Compiled, Grammars
 from laguna_core.engine.output import Output
 from laguna_core.engine.rules import ForcedDrafts
 from laguna_core.engine.scheduler import Scheduled
@@ -31,21 +31,22 @@ class Steering:
         self._runner = runner
         self._codec = codec
         self._outputs = outputs
-        self._held: dict[Future[Matcher], list[Output]] = {}
+        self._held: dict[Future[Compiled], list[Output]] = {}
         self._undrawn: Scheduled | None = None
 
     @cached_property
     def _grammars(self) -> Grammars:
-        return Grammars(self._codec, self._codec.vocab_size)
+        return Grammars(self._codec)
 
     def hold(self, output: Output) -> bool:
         """Whether the request must wait for `release`."""
         if (constraint := output.sequence.sampling.constraint) is not None:
-            self._held.setdefault(self._grammars.matcher(constraint), []).append(output)
+            self._held.setdefault(self._grammars.compile(constraint), []).append(output)
         return constraint is not None
 
     def release(self) -> list[Output]:
         """Those whose grammar has been compiled. One that has ended has a grammar that could not be."""
+        self._forget_ended()
         if not self._held:
             return []
         idle = sum(map(len, self._held.values())) >= len(self._outputs)
@@ -53,10 +54,17 @@ class Steering:
         released = []
         for compiled in [each for each in self._held if each in done]:
             for output in self._held.pop(compiled):
-                if output.reason is None:
-                    output.follow(compiled.result())
-                    released.append(output)
+                output.follow(compiled)
+                released.append(output)
         return released
+
+    def _forget_ended(self) -> None:
+        """A grammar that nobody waits for any more is not compiled, unless that has begun."""
+        for compiled, outputs in list(self._held.items()):
+            outputs[:] = [output for output in outputs if output.reason is None]
+            if not outputs:
+                compiled.cancel()
+                del self._held[compiled]
 
     def steer(self, scheduled: Scheduled) -> Scheduled:
         """The batch with what its steered sequences need. Others' batches stay as they are."""

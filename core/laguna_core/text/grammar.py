@@ -1,129 +1,183 @@
-"""Constraints on an answer, as llguidance's grammars. Each is checked here, with no model."""
+"""Constraints on an answer, as llguidance's grammars. Each is checked here, with no model.
+
+A large grammar can take seconds to check. Setting a function's `gone` event, from another thread, stops that.
+"""
 
 import json
 import os
 import re
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import lru_cache
+from threading import Event
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits
 
 from laguna_core.errors import MachineError, UsageError
-from laguna_core.settings import AnswerKind, Constraint
+from laguna_core.settings import Constraint
+from laguna_core.text.decodable import Schema, decodable
+from laguna_core.text.patterns import lark_regex
 from laguna_core.text.vocabulary import check_text
 
 MAX_GRAMMAR = 1 << 20  # characters
 MAX_COMPILE_SECONDS = 10
 LIMITS = LLParserLimits(verbose_errors=False)
-# With one layout, punctuation is forced and a reply cannot run on in white space. Nothing is approximated.
+# With one layout, punctuation is forced and a reply cannot run on in white space.
 _JSON_OPTIONS = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 # llguidance recurses through references without a limit, and a stack overflow ends the process. So a grammar with more
-# brackets and lines than this is first tried in another process, on less stack than any thread has here.
+# brackets and lines than this is tried in another process, on less stack than any thread has here.
 _SURELY_SHALLOW = 400
 _TRIAL = """
 import resource, sys, threading
+from concurrent.futures import ThreadPoolExecutor
 from llguidance import LLMatcher
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 threading.stack_size(1792 << 10)
-threading.Thread(target=LLMatcher.validate_grammar, args=(sys.stdin.buffer.read().decode(),)).start()
+fault = ThreadPoolExecutor().submit(LLMatcher.validate_grammar, sys.stdin.buffer.read().decode()).result()
+sys.stdout.buffer.write(fault.encode())
 """
+_POLL_SECONDS = 0.05
 
 
-def json_schema(schema: Mapping[str, Any] | bool) -> Constraint:
+class AbandonedError(UsageError):
+    """Nobody waits for the grammar any more."""
+
+    def __init__(self) -> None:
+        super().__init__("The request was withdrawn while its grammar was checked.")
+
+
+def json_schema(schema: Mapping[str, Any] | bool, gone: Event | None = None) -> Constraint:
     """JSON that is valid under the schema."""
-    return checked(f"start: {json_rule(schema)}", "json", "schema")
+    split = decodable(schema)
+    grammar = f"start: {json_rule(split.schema, lenient=not split.whole)}"
+    check(grammar, "schema", gone)
+    return Constraint(grammar, "json", schema=None if split.whole else split.original)
 
 
 def json_object() -> Constraint:
     return json_schema({"type": "object"})
 
 
-def choices(options: Sequence[str]) -> Constraint:
+def choices(options: Sequence[str], gone: Event | None = None) -> Constraint:
     """Exactly one of these texts."""
     if not isinstance(options, list | tuple) or not options or not all(isinstance(o, str) and o for o in options):
         raise UsageError(f"The choices must be a list of non-empty strings; got {options!r:.60}.")
     texts = tuple(dict.fromkeys(options))
-    constraint = checked(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, texts))}", "text", "choices")
-    return replace(constraint, choices=texts)
+    grammar = f"start: CHOICE\nCHOICE: {' | '.join(map(literal, texts))}"
+    check(grammar, "choices", gone)
+    return Constraint(grammar, choices=texts)
 
 
-def regex(pattern: str) -> Constraint:
+def regex(pattern: str, gone: Event | None = None) -> Constraint:
     """Text that the pattern matches from end to end."""
-    return checked(f"start: {regex_rule(pattern)}", "text", "regex")
+    if not isinstance(pattern, str) or not pattern:
+        raise UsageError(f"The regex must be a non-empty string; got {pattern!r:.60}.")
+    check_text(pattern)
+    grammar = f"start: {lark_regex(pattern)}"
+    check(grammar, "regex", gone)
+    return Constraint(grammar)
 
 
-def lark(grammar: str) -> Constraint:
+def lark(grammar: str, gone: Event | None = None) -> Constraint:
     """Text that a grammar in llguidance's dialect of Lark derives from its rule `start`."""
     if not isinstance(grammar, str) or grammar.lstrip().startswith("{"):
         raise UsageError(f"The grammar must be text in Lark's syntax; got {grammar!r:.60}.")
-    return checked(grammar, "text", "grammar")
+    check(grammar, "grammar", gone)
+    return Constraint(grammar)
 
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def regex_rule(pattern: str) -> str:
-    """Digits and word characters are ASCII, as in JavaScript and JSON Schema."""
-    if not isinstance(pattern, str) or not pattern:
-        raise UsageError(f"The regex must be a non-empty string; got {pattern!r:.60}.")
-    check_text(pattern)
-    return f"/{regex_to_lark(pattern, 'dw')}/"
+def json_rule(schema: Schema, lenient: bool) -> str:
+    """With `lenient`, llguidance skips what it cannot enforce, so the finished answer must be checked."""
+    options = _JSON_OPTIONS | {"lenient": lenient}
+    return "%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False)
 
 
-def json_rule(schema: object) -> str:
-    if not isinstance(schema, Mapping | bool):
-        raise UsageError(f"A JSON Schema must be an object; got {schema!r:.60}.")
-    whole = dict(schema) if isinstance(schema, Mapping) else {} if schema else {"allOf": [False]}
-    try:
-        return "%json " + json.dumps(whole | {"x-guidance": _JSON_OPTIONS}, ensure_ascii=False, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise UsageError(f"The schema is not JSON that can be used: {error}. Correct it.") from None
-
-
-def checked(grammar: str, answer: AnswerKind, what: str) -> Constraint:
+def check(grammar: str, what: str, gone: Event | None) -> None:
+    """Refuses a grammar that does not compile. Its control tokens are looked up later, when there is a model."""
     if len(grammar) > MAX_GRAMMAR:
         raise UsageError(f"The {what} has over {MAX_GRAMMAR:,} characters. Shorten it.")
     check_text(grammar)
-    if cause := _fault(grammar):
+    stop_if(gone)
+    if cause := _fault(_Check(grammar, gone)):
         raise UsageError(f"The {what} cannot be enforced: {cause}. Remove or rewrite that part.")
-    return Constraint(grammar, answer)
+
+
+def stop_if(gone: Event | None) -> None:
+    if gone is not None and gone.is_set():
+        raise AbandonedError
 
 
 def first_cause(message: str) -> str:
     """llguidance's message, without the listing and the place in a grammar that the user did not write."""
     lines = [line.strip() for line in message.strip().splitlines()]
     cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", lines[0] if lines else "")
-    cause = re.sub(r"are not supported\. Enable 'coerce_one_of'.*", "have branches that may overlap", cause)
-    cause = cause.replace("NoExtensionBias", "no text can meet it")
+    cause = cause.replace("NoExtensionBias", "the model has no token that can continue it")
     details = [line.removeprefix("error: ") for line in lines[1:] if line.startswith(("error: ", "while processing"))]
     return " ".join([cause[:300], *(line[:200] for line in details[:1])]).rstrip(".")
 
 
+@dataclass(frozen=True)
+class _Check:
+    grammar: str
+    gone: Event | None = field(compare=False)  # so that it is no part of the cache's key
+
+
 @lru_cache(maxsize=128)
-def _fault(grammar: str) -> str:
-    """A warning means that something would be ignored, so it is a fault too. Control tokens are checked later."""
-    if sum(map(grammar.count, "([{\n")) > _SURELY_SHALLOW and (fault := _trial(grammar)):
-        return fault
-    _, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
-    return next((first_cause(each) for each in messages if not each.startswith("no tokenizer")), "")
+def _fault(job: _Check) -> str:
+    if sum(map(job.grammar.count, "([{\n")) > _SURELY_SHALLOW:
+        return _trial(job)
+    return first_cause(LLMatcher.validate_grammar(job.grammar))
 
 
-def _trial(grammar: str) -> str:
-    command, paths = [sys.executable, "-P", "-c", _TRIAL], {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    try:
-        done = subprocess.run(
-            command, input=grammar.encode(), capture_output=True, timeout=MAX_COMPILE_SECONDS, env=os.environ | paths
-        )
-    except subprocess.TimeoutExpired:
+def _trial(job: _Check) -> str:
+    with _start_trial(job.grammar) as process:
+        try:
+            output = _wait(process, job.gone)
+        finally:
+            process.kill()
+    if output is None:
         return f"it takes over {MAX_COMPILE_SECONDS} s to compile"
+    if process.returncode > 0:
+        cause = output.strip().rpartition("\n")[2]
+        raise MachineError(f"The process that checks a large grammar failed: {cause}. Reinstall llguidance.")
+    if process.returncode < 0:
+        return "its references or rules nest too deeply"
+    return first_cause(output)
+
+
+def _start_trial(grammar: str) -> subprocess.Popen[bytes]:
+    paths = os.pathsep.join(filter(None, sys.path))
+    try:
+        with tempfile.TemporaryFile() as source:
+            source.write(grammar.encode())
+            source.seek(0)
+            return subprocess.Popen(
+                [sys.executable, "-P", "-c", _TRIAL],
+                stdin=source,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=os.environ | {"PYTHONPATH": paths},
+            )
     except OSError as error:
         raise MachineError(f"The process that checks a large grammar cannot start: {error}. Try again.") from error
-    if done.returncode > 0:
-        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise MachineError(f"The process that checks a large grammar failed: {cause}. Reinstall llguidance.")
-    return "its references or rules nest too deeply" if done.returncode else ""
+
+
+def _wait(process: subprocess.Popen[bytes], gone: Event | None) -> str | None:
+    """What it printed, or its errors if it failed. None if it takes too long."""
+    deadline = time.monotonic() + MAX_COMPILE_SECONDS
+    while time.monotonic() < deadline:
+        stop_if(gone)
+        with suppress(subprocess.TimeoutExpired):
+            printed, errors = process.communicate(timeout=_POLL_SECONDS)
+            return (errors if process.returncode else printed).decode(errors="replace")
+    return None

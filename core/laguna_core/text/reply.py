@@ -65,6 +65,7 @@ class ReplyParser:
         self._given = (0, 0)  # how many pieces of each were returned
         self.tool_calls: tuple[ToolCall, ...] = ()
         self.stopped = False
+        self.took_prose = False  # whether the latest token was answer text, and not reasoning, a call or a tag
         for token in prompt_ids[start:]:
             self.push(token)
         bound = sampling.constraint is not None and sampling.constraint.answer != "free"  # then the grammar ends it
@@ -89,6 +90,7 @@ class ReplyParser:
         """The answer text and the reasoning text that this token completes."""
         if self.stopped:
             return "", ""
+        self.took_prose = not self.in_reasoning and self._reader is None and token not in self._signals
         if token in self._signals:
             self._finish_character()
             if not self.stopped:
@@ -171,6 +173,7 @@ class ReplyParser:
                 self._held.append(_Attempt(reader.text, reader.call(self._tools), reader.stray_end))
                 self._reader = None
         else:
+            self.took_prose = not self.in_reasoning and reader is None
             self._route(codec.decode([token]))
 
     def _close_reasoning_again(self, tag: str) -> None:
@@ -181,6 +184,7 @@ class ReplyParser:
             self._say(self._answer.release())
             if self.stopped or self._answer.may_end_reasoning():
                 return
+        self.took_prose = True
         self._prose(tag)
 
     def _open_call(self) -> None:

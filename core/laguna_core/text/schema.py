@@ -63,7 +63,7 @@ class Parameters:
         return {"string"} if "string" in types and any(verdict is None for verdict, _ in verdicts) else types
 
     def types_of(self, schemas: list[object]) -> set[str]:
-        return {kind for branch in self._branches(schemas) for kind in _own_types(branch)}
+        return {kind for branch in self._branches(schemas) for kind in own_types(branch)}
 
     def _branches(self, schemas: list[object]) -> Iterator[Mapping[str, Any]]:
         """The schemas and all that they combine or refer to, each once, so that a cycle ends."""
@@ -79,19 +79,20 @@ class Parameters:
                     waiting += options if isinstance(options := schema.get(keyword), list | tuple) else ()
                 for keyword in ("dependentSchemas", "dependencies"):
                     waiting += _mapping(schema.get(keyword)).values()
-                waiting += [schema.get("then"), schema.get("else"), self.follow(schema.get("$ref"))]
+                waiting += [schema.get("then"), schema.get("else"), follow(self._root, schema.get("$ref"))]
 
-    def follow(self, reference: object) -> object:
-        """The target of a JSON Pointer into this schema. Nothing outside it is ever fetched."""
-        if not isinstance(reference, str) or not (reference == "#" or "#/" in reference):
-            return None
-        target: object = self._root
-        for step in unquote(reference.partition("#")[2]).split("/")[1:]:
-            if isinstance(target, list | tuple):
-                target = target[int(step)] if re.fullmatch("[0-9]{1,9}", step) and int(step) < len(target) else None
-            else:
-                target = _mapping(target).get(step.replace("~1", "/").replace("~0", "~"))
-        return target
+
+def follow(root: Mapping[str, Any], reference: object) -> object:
+    """The target of a JSON Pointer into this schema. Nothing outside it is ever fetched."""
+    if not isinstance(reference, str) or not (reference == "#" or "#/" in reference):
+        return None
+    target: object = root
+    for step in unquote(reference.partition("#")[2]).split("/")[1:]:
+        if isinstance(target, list | tuple):
+            target = target[int(step)] if re.fullmatch("[0-9]{1,9}", step) and int(step) < len(target) else None
+        else:
+            target = _mapping(target).get(step.replace("~1", "/").replace("~0", "~"))
+    return target
 
 
 def _mapping(value: object) -> Mapping[str, Any]:
@@ -108,7 +109,7 @@ def _matches(pattern: str, key: str) -> bool | None:
         return None
 
 
-def _own_types(schema: Mapping[str, Any]) -> set[str]:
+def own_types(schema: Mapping[str, Any]) -> set[str]:
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     if named := schema.get("type"):
         names = (str(name).strip().lower() for name in (named if isinstance(named, list | tuple) else [named]))

@@ -10,8 +10,8 @@ from laguna_cli.doctor.check import Check
 from laguna_cli.startup import format_size
 from laguna_core.checkpoint.cache import metadata_folder
 from laguna_core.checkpoint.download import Location, is_cached, locate, locate_drafter, pinned_size
-from laguna_core.checkpoint.gguf_files import is_gguf
-from laguna_core.checkpoint.gguf_header import read_header
+from laguna_core.checkpoint.gguf.files import is_gguf
+from laguna_core.checkpoint.gguf.header import read_header
 from laguna_core.checkpoint.index import weight_files
 from laguna_core.checkpoint.inventory import Download
 from laguna_core.errors import LagunaError, UsageError

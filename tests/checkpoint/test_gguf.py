@@ -13,9 +13,9 @@ import torch
 from safetensors.numpy import save_file
 
 from laguna_cli.doctor.files import check_files
-from laguna_core.checkpoint import gguf_header
 from laguna_core.checkpoint.describe import model_config
 from laguna_core.checkpoint.download import identity, locate
+from laguna_core.checkpoint.gguf import header as gguf_header
 from laguna_core.checkpoint.local import read_codec, read_shape, text_files
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.shapes import Experts, LayerShape, ModelShape, Rope, Yarn

@@ -5,7 +5,7 @@ from click.testing import CliRunner
 
 from laguna_cli.main import main
 from laguna_core.checkpoint.download import locate, missing_build
-from laguna_core.checkpoint.gguf_builds import Build
+from laguna_core.checkpoint.gguf.builds import Build
 from laguna_core.checkpoint.inventory import downloads
 from laguna_core.checkpoint.pins import Repo
 from laguna_core.errors import LagunaError, ModelError

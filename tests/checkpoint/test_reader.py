@@ -174,10 +174,7 @@ def test_a_shard_cut_after_opening(copy, small_shape):
         checkpoint.tensor("model.embed_tokens.weight")
 
 
-@pytest.mark.parametrize("has_preadv", [True, False])
-def test_threads_read_at_once(small_folder, small_shape, stored, monkeypatch, has_preadv):
-    if not has_preadv:
-        monkeypatch.delattr(os, "preadv", raising=False)
+def test_threads_read_at_once(small_folder, small_shape, stored):
     checkpoint = open_model(small_folder, small_shape)
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(lambda name: checkpoint.tensor(name).equal(stored[name]), stored))

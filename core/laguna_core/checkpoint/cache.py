@@ -1,12 +1,12 @@
 """What the Hugging Face cache holds of a repository, found without the network."""
 
 import json
-import os
 import re
 from pathlib import Path
 
 from huggingface_hub import constants
 
+from laguna_core.atomic import replacing
 from laguna_core.checkpoint.fields import read_json
 from laguna_core.checkpoint.index import weight_files
 from laguna_core.checkpoint.pins import Repo
@@ -85,9 +85,8 @@ def _replace(path: Path, text: str) -> None:
     if path.exists() and path.read_bytes() == text.encode():
         return  # so that a read-only cache works
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.{os.getpid()}")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+    with replacing(path, durable=False) as file:
+        file.write(text.encode())
 
 
 def _filled_by_another_tool(folder: Path) -> bool:

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from laguna_core.checkpoint import cache
 from laguna_core.checkpoint.fields import read_json
-from laguna_core.checkpoint.gguf_builds import Build, model_names
-from laguna_core.checkpoint.gguf_files import find_gguf, is_gguf, parts
+from laguna_core.checkpoint.gguf.builds import Build, model_names
+from laguna_core.checkpoint.gguf.files import find_gguf, is_gguf, parts
 from laguna_core.checkpoint.index import weight_files
 from laguna_core.checkpoint.pins import PINS, Repo
 from laguna_core.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, drafter_tensors, payload_bytes

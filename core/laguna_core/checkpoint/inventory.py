@@ -8,7 +8,7 @@ from huggingface_hub import scan_cache_dir
 
 from laguna_core.checkpoint import cache
 from laguna_core.checkpoint.download import Location, is_cached
-from laguna_core.checkpoint.gguf_files import parts
+from laguna_core.checkpoint.gguf.files import parts
 from laguna_core.checkpoint.pins import PINS, Repo
 from laguna_core.errors import MachineError, ModelError, UsageError
 

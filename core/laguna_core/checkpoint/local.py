@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from laguna_core.checkpoint.config import read_model
-from laguna_core.checkpoint.gguf_files import is_gguf
-from laguna_core.checkpoint.gguf_header import read_header
-from laguna_core.checkpoint.gguf_layout import read_layout
+from laguna_core.checkpoint.gguf.files import is_gguf
+from laguna_core.checkpoint.gguf.header import read_header
+from laguna_core.checkpoint.gguf.layout import read_layout
 from laguna_core.checkpoint.shapes import ModelShape
 
 if TYPE_CHECKING:
     import torch
 
-    from laguna_core.checkpoint.gguf_reader import GgufCheckpoint
+    from laguna_core.checkpoint.gguf.reader import GgufCheckpoint
     from laguna_core.checkpoint.reader import Checkpoint
     from laguna_core.text.codec import Codec
 
@@ -27,7 +27,7 @@ def read_shape(model: Path) -> ModelShape:
 
 
 def open_target(model: Path, shape: ModelShape, bound_for: torch.device | None = None) -> Checkpoint | GgufCheckpoint:
-    from laguna_core.checkpoint.gguf_reader import GgufCheckpoint
+    from laguna_core.checkpoint.gguf.reader import GgufCheckpoint
     from laguna_core.checkpoint.reader import open_model
     from laguna_core.checkpoint.shards import CPU
 

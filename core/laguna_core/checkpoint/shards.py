@@ -7,7 +7,6 @@ The safetensors library validates each file. The bytes are read here, straight i
 import json
 import math
 import os
-import threading
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -36,7 +35,6 @@ class Shard:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.file = path.open("rb", buffering=0)
-        self._seeking = threading.Lock()
         weakref.finalize(self, self.file.close)
 
     def fill(self, buffer: memoryview, offset: int) -> None:
@@ -48,19 +46,13 @@ class Shard:
     def _fill(self, buffer: memoryview, offset: int) -> None:
         while len(buffer):
             try:
-                count = self._read(buffer, offset)
+                count = os.preadv(self.file.fileno(), [buffer], offset)
             except OSError as error:
                 raise ModelError(f"Cannot read {self._path}: {error.strerror}. Check the disk.") from error
             if not count:
                 raise ModelError(f"{self._path} became shorter while it was being read. Fetch the model again.")
-            buffer, offset = buffer[count:], offset + count
-
-    def _read(self, buffer: memoryview, offset: int) -> int:
-        if hasattr(os, "preadv"):
-            return os.preadv(self.file.fileno(), [buffer], offset)
-        with self._seeking:
-            self.file.seek(offset)
-            return self.file.readinto(buffer)
+            buffer = buffer[count:]
+            offset += count
 
 
 class Stored(NamedTuple):

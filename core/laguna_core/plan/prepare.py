@@ -16,7 +16,7 @@ from laguna_core.checkpoint.download import (
     locate_drafter,
     missing_build,
 )
-from laguna_core.checkpoint.gguf_files import is_gguf
+from laguna_core.checkpoint.gguf.files import is_gguf
 from laguna_core.checkpoint.local import open_target, read_shape
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from laguna_core.checkpoint.config import parse_model
-from laguna_core.checkpoint.gguf_config import config_of
-from laguna_core.checkpoint.gguf_header import Entry, Header, read_header
+from laguna_core.checkpoint.gguf.config import config_of
+from laguna_core.checkpoint.gguf.header import Entry, Header, read_header
 from laguna_core.checkpoint.shapes import LayerShape, ModelShape
 from laguna_core.checkpoint.tensors import EMBEDDING, HEAD, PROJECTIONS, plain_tensors, sides
 from laguna_core.errors import ModelError

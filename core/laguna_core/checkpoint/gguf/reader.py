@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from laguna_core.checkpoint.gguf_header import Entry
-from laguna_core.checkpoint.gguf_layout import TYPES, read_layout, stacked_experts
+from laguna_core.checkpoint.gguf.header import Entry
+from laguna_core.checkpoint.gguf.layout import TYPES, read_layout, stacked_experts
 from laguna_core.checkpoint.shards import CPU, DTYPES, Shard, Stored, read_stacked
 from laguna_core.errors import ModelError
 from laguna_kernels.formats import PLAIN

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from laguna_core.checkpoint import cache
-from laguna_core.checkpoint.gguf_files import part_names
+from laguna_core.checkpoint.gguf.files import part_names
 from laguna_core.checkpoint.pins import Repo
 from laguna_core.errors import ModelError, UsageError
 

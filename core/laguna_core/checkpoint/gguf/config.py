@@ -6,7 +6,7 @@ from typing import Annotated, Any, NoReturn
 import msgspec
 
 from laguna_core.checkpoint.fields import Count, Index, Object, Positive
-from laguna_core.checkpoint.gguf_header import Header
+from laguna_core.checkpoint.gguf.header import Header
 from laguna_core.checkpoint.schema import FULL, SLIDING
 from laguna_core.errors import ModelError
 

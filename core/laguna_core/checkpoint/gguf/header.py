@@ -4,7 +4,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from laguna_core.checkpoint.gguf_files import MAGIC, parts
+from laguna_core.checkpoint.gguf.files import MAGIC, parts
 from laguna_core.errors import ModelError
 
 _MOST_VALUES = 5_000_000  # a vocabulary of 262,144 tokens takes 2 million; a damaged length would take all RAM

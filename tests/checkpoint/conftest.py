@@ -34,7 +34,9 @@ class Hub(ThreadingHTTPServer):
         return self.repos[name][1]
 
     def fetched(self):
-        return [path.rsplit("/", 1)[1] for method, path, _ in self.requests if method == "GET" and "/resolve/" in path]
+        """The files that were downloaded, and not only looked into."""
+        gets = [(path, headers) for method, path, headers in self.requests if method == "GET" and "/resolve/" in path]
+        return [path.rsplit("/", 1)[1] for path, headers in gets if not headers.get("Range", "").startswith("bytes=0-")]
 
     def close(self):
         self.shutdown()
@@ -72,8 +74,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(302, {"Location": hub.file_server.endpoint + path})
         body = hub.bodies.get(file[0], body)
         if span := self.headers.get("Range"):
-            start = int(span.removeprefix("bytes=").rstrip("-"))
-            return self._send(206, {"Content-Range": f"bytes {start}-{len(body) - 1}/{len(body)}"}, body[start:])
+            first, last = span.removeprefix("bytes=").split("-")
+            part = body[int(first) : int(last) + 1 if last else None]
+            return self._send(206, {"Content-Range": f"bytes {first}-{int(first) + len(part) - 1}/{len(body)}"}, part)
         return self._send(200, headers, body)
 
     do_HEAD = do_GET

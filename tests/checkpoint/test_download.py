@@ -136,6 +136,24 @@ def test_a_broken_transfer_resumes_at_its_last_byte(hub, files):
     assert [headers["Range"] for method, _, headers in hub.requests if method == "GET"] == ["bytes=1000-"]
 
 
+def test_a_file_too_large_for_one_request_comes_in_ranges_and_resumes(hub, files, monkeypatch):
+    size = len(files[SHARD])
+    half = -(-size // 2)
+    fetch_weights(PINNED).joinpath(SHARD).resolve().unlink()
+    monkeypatch.setattr(constants, "MAX_HTTP_DOWNLOAD_SIZE", size - 1)
+    monkeypatch.setattr(client, "_RANGE_BYTES", half)
+    hub.bodies[SHARD] = files[SHARD][:1000]
+    with pytest.raises(ModelError, match="what has arrived is kept"):
+        fetch_weights(PINNED)
+    assert client.describe(PINNED.repo, SHARD).on_disk() == 1000  # which is what the progress shows
+
+    hub.bodies.clear()
+    hub.requests.clear()
+    assert (fetch_weights(PINNED) / SHARD).read_bytes() == files[SHARD]
+    ranges = [headers["Range"] for method, _, headers in hub.requests if method == "GET"]
+    assert ranges == [f"bytes=1000-{half + 999}", f"bytes={half + 1000}-{size - 1}"]
+
+
 @pytest.mark.parametrize("status", [429, 503])
 @pytest.mark.parametrize(
     "call", [("GET", "listing"), *((method, name) for method in ("HEAD", "GET") for name in ("config.json", SHARD))]

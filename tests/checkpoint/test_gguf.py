@@ -197,6 +197,29 @@ def test_only_the_shape_of_xs_gets_its_drafter(tmp_path, monkeypatch):
     assert shapes_of(model, Settings())[1] == PINS["xs-bf16"].drafter_shape
 
 
+def test_a_drafter_in_gguf_is_refused_as_that(tmp_path):
+    model = str(write_gguf(tmp_path / "a.gguf"))
+    with pytest.raises(UsageError, match="is GGUF, and a drafter must be a folder"):
+        prepare(Settings(model=model, drafter=model, device="cpu"))
+
+
+def test_a_laguna_without_a_template_gets_its_pins(hub, tmp_path, monkeypatch):
+    model = write_gguf(tmp_path / "a.gguf")
+    hello = [{"role": "user", "content": "ab"}]
+    with pytest.raises(UsageError, match="no chat template"):
+        read_codec(model).prompt(hello)
+
+    monkeypatch.setitem(PINS, "s", replace(PINS["s"], shape=LAGUNA))
+    with pytest.raises(ModelError, match="needs that of s"):
+        read_codec(model)
+
+    repo = PINS["s"].target
+    hub.repos[repo.name] = (repo.revision, {"chat_template.jinja": b"<7>{{ messages[0].content }}"})
+    assert read_codec(model).prompt(hello).token_ids == (264, 256)
+    hub.refusal = (503, "")
+    assert b"messages[0]" in b"".join(text_files(model).values())
+
+
 def test_the_tokenizer_travels_without_the_weights(tmp_path):
     for name, content in text_files(write_gguf(tmp_path / "a.gguf", LLAMA)).items():
         (tmp_path / name).write_bytes(content)

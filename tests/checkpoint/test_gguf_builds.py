@@ -5,13 +5,14 @@ from click.testing import CliRunner
 
 from laguna_cli.main import main
 from laguna_core.checkpoint.download import locate, missing_build
+from laguna_core.checkpoint.gguf import remote
 from laguna_core.checkpoint.gguf.builds import Build
 from laguna_core.checkpoint.inventory import downloads
 from laguna_core.checkpoint.pins import Repo
 from laguna_core.errors import LagunaError, ModelError
 from laguna_core.load import prepare
 from laguna_core.settings import Settings
-from tests.checkpoint.test_gguf import LLAMA, write_gguf
+from tests.checkpoint.test_gguf import LLAMA, Type, write_gguf
 
 PARTS = ["Q6_K/m-Q6_K-00001-of-00002.gguf", "Q6_K/m-Q6_K-00002-of-00002.gguf"]
 
@@ -34,7 +35,7 @@ def test_only_the_named_build_is_fetched_and_only_once(hub, files):
 
 
 def test_a_split_build_is_pulled_listed_and_removed(hub, files):
-    hub.bodies[PARTS[1]] = bytes(len(files[PARTS[1]]))
+    hub.bodies[PARTS[1]] = files[PARTS[1]][:-4] + b"oops"
     with pytest.raises(ModelError, match="SHA-256"):
         prepare(Settings(model="o/r:Q6_K", device="cpu"))
     with pytest.raises(ModelError, match="laguna pull o/r:Q6_K"):
@@ -57,7 +58,7 @@ def test_a_split_build_is_pulled_listed_and_removed(hub, files):
     [
         ("o/r:Q8_0", "no Q8_0 build.*m-BF16.*m-Q4_K_M"),
         ("o/r:F16", r"several such models \(m-F16, m-UD-F16\)"),
-        ("o/r:UD-IQ2_XXS", "does not run IQ2_XXS.*Q4_K_M"),
+        ("o/r:UD-IQ2_XXS", "does not run IQ2_XXS.*works: o/r:Q4_K_M"),
         ("o/r", "o/r:Q4_K_M"),
     ],
 )
@@ -69,3 +70,18 @@ def test_what_names_no_usable_build_fetches_nothing(hub, files, model, words):
 
 def test_a_listing_cannot_name_a_file_outside_the_snapshot():
     assert Build(Repo("o/r", "main"), "Q8_0").among(["../m-Q8_0.gguf", "/m-Q8_0.gguf"]) == []
+
+
+def test_a_build_is_refused_by_its_header_and_one_that_works_is_named(hub, files, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "_HEAD_BYTES", (1000, 20_000))
+    files["m-Q4_K_M.gguf"] = write_gguf(tmp_path / "a.gguf", LLAMA, types={"attn_v": Type.Q5_0}).read_bytes()
+    with pytest.raises(ModelError, match="has Q5_0 tensors.*This build works: o/r:Q6_K"):
+        prepare(Settings(model="o/r:Q4_K_M", device="cpu"))
+    ranges = {headers["Range"] for method, path, headers in hub.requests if method == "GET" and "/resolve/" in path}
+    assert ranges == {"bytes=0-999", "bytes=0-19999"}
+
+
+def test_a_drafters_file_is_no_build_of_its_target():
+    names = ["laguna-s-2.1-DFlash-BF16.gguf", "laguna-s-2.1-F16.gguf"]
+    assert Build(Repo("o/r", "main"), "BF16").among(names) == []
+    assert Build(Repo("o/r", "main"), "F16").among(names) == names[1:]

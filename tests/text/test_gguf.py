@@ -51,6 +51,10 @@ def test_laguna_is_as_from_its_folder(laguna_folder, laguna):
     assert codec.prompt(CHAT, tools=TOOLS, think=False) == laguna.prompt(CHAT, tools=TOOLS, think=False)
 
 
+def test_laguna_keeps_the_bos_that_ollamas_converter_turns_off(laguna_folder, laguna):
+    assert_same(codec_from(laguna_fields(laguna_folder) | {"tokenizer.ggml.add_bos_token": False}), laguna)
+
+
 def test_smollm_is_as_from_its_folder(smol_folder):
     fields = fields_of(smol_folder, "llama", "smollm", bos_token_id=1, eos_token_id=2)
     assert_same(codec_from(fields), Codec.load(smol_folder))

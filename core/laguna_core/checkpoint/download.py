@@ -84,13 +84,22 @@ def missing_build(model: str) -> Build | None:
 
 def fetch_build(build: Build, on_progress: OnProgress = no_progress) -> None:
     from laguna_core.checkpoint import hub
+    from laguna_core.checkpoint.gguf.remote import usable_files
 
-    build.check()
     commit, files = hub.list_files(build.repo, patient=True)
-    if not (names := build.among(files)):
-        raise ModelError(f"{build.repo.name} has no {build.ending} build. Its GGUF models are: {model_names(files)}.")
+    names = usable_files(build, commit, files)
     folder = _fetch_small_files(build.repo, commit, files)
     _fetch(f"{build.repo.name}:{build.ending}", Repo(build.repo.name, commit), folder, names, on_progress)
+
+
+def fetch_template(repo: Repo) -> str:
+    """The chat template of a pinned commit, which needs no network once it is cached."""
+    path = cache.snapshot(repo) / "chat_template.jinja"
+    if not path.exists():
+        from laguna_core.checkpoint import hub
+
+        hub.fetch(repo, path.name)
+    return path.read_text(encoding="utf-8")
 
 
 def locate_drafter(name: str) -> Location | None:

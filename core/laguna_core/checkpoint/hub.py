@@ -1,7 +1,7 @@
 """Every call to the Hugging Face hub, with its failures turned into messages.
 
 huggingface_hub does the talking. Its `hf_hub_download` checks no hash and discards a partial file, so weights come
-through its `http_get`, into a file that outlives the process.
+through its `http_get`, into a file that outlives the process. The hub serves a file over 50 GB only in ranges.
 """
 
 import errno
@@ -30,6 +30,7 @@ _BUSY = (408, 429, 500, 502, 503, 504)
 _PAUSES = (1, 2, 4, 8, 16)  # seconds before each new attempt
 _LONGEST_PAUSE = 300  # that the hub may ask for
 _LISTING_TIMEOUT = 15  # seconds
+_RANGE_BYTES = 10**9  # asked for at a time, of a file that is too large for one request
 
 
 class Unreachable(ModelError):
@@ -74,6 +75,23 @@ class _Appender(io.BufferedWriter):
         return super().write(chunk)
 
 
+class _Head(io.BytesIO):
+    """Ends a transfer once it has `size` bytes, in case the server ignores the range and sends the whole file."""
+
+    class Full(Exception):
+        pass
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self._size = size
+
+    def write(self, chunk: Any) -> int:
+        written = super().write(chunk)
+        if self.tell() >= self._size:
+            raise self.Full
+        return written
+
+
 def list_files(repo: Repo, patient: bool) -> tuple[str, set[str]]:
     """The commit that the revision means, and its files."""
     with explained(repo):
@@ -99,27 +117,65 @@ def fetch(repo: Repo, name: str) -> None:
         _retried(lambda: hf_hub_download(repo.name, name, revision=repo.revision, tqdm_class=_Silent))
 
 
+def fetch_head(repo: Repo, name: str, size: int) -> bytes:
+    """The first `size` bytes of a file, or all of a shorter one. They are not kept."""
+    url = hf_hub_url(repo.name, name, revision=repo.revision)
+    headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+
+    def transfer() -> bytes:
+        sink = _Head(size)
+        with suppress(_Head.Full):
+            http_get(url, sink, headers=headers, tqdm_class=_Silent)
+        return sink.getvalue()[:size]
+
+    with explained(repo, name):
+        return _retried(transfer)
+
+
 def fetch_resumably(repo: Repo, file: RemoteFile, stop: threading.Event) -> None:
-    if (file.size or 0) <= constants.MAX_HTTP_DOWNLOAD_SIZE:
-        storage = cache.storage(repo)
-        lock = storage.parent / ".locks" / storage.name / f"{file.blob.name}.lock"
-        with explained(repo, file.name):
-            for folder in (lock.parent, file.blob.parent, file.path.parent):
-                folder.mkdir(parents=True, exist_ok=True)
-            with WeakFileLock(lock):
-                if not file.blob.exists() and not file.path.exists():
-                    _retried(lambda: _transfer(repo, file, stop))
-                    # Where it cannot link to a blob, `hf_hub_download` copies it.
-                    file.partial.replace(file.blob if are_symlinks_supported(storage) else file.path)
+    storage = cache.storage(repo)
+    lock = storage.parent / ".locks" / storage.name / f"{file.blob.name}.lock"
+    with explained(repo, file.name):
+        for folder in (lock.parent, file.blob.parent, file.path.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        with WeakFileLock(lock):
+            if not file.blob.exists() and not file.path.exists():
+                _transfer(repo, file, stop)
+                _check_hash(repo, file)
+                # Where it cannot link to a blob, `hf_hub_download` copies it.
+                file.partial.replace(file.blob if are_symlinks_supported(storage) else file.path)
     fetch(repo, file.name)
 
 
 def _transfer(repo: Repo, file: RemoteFile, stop: threading.Event) -> None:
-    if file.size is None or file.on_disk() > file.size:
-        file.partial.unlink(missing_ok=True)
-    url, headers = hf_hub_url(repo.name, file.name, revision=repo.revision), build_hf_headers()
-    with _Appender(file.partial, stop) as sink:
-        http_get(url, sink, resume_size=sink.tell(), headers=headers, expected_size=file.size, tqdm_class=_Silent)
+    url = hf_hub_url(repo.name, file.name, revision=repo.revision)
+    size = file.size
+
+    def the_rest() -> None:
+        if size is None:
+            file.partial.unlink(missing_ok=True)
+        with _Appender(file.partial, stop) as sink:
+            headers = build_hf_headers()
+            http_get(url, sink, resume_size=sink.tell(), headers=headers, expected_size=size, tqdm_class=_Silent)
+
+    def the_next_range() -> None:
+        assert size is not None
+        with _Appender(file.partial, stop) as sink:
+            start = sink.tell()
+            end = min(start + _RANGE_BYTES, size)
+            headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}"}
+            http_get(url, sink, headers=headers, expected_size=end - start, tqdm_class=_Silent)
+
+    if size is not None and file.on_disk() > size:
+        file.partial.unlink()
+    if size is None or size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
+        _retried(the_rest)
+        return
+    while file.on_disk() < size:
+        _retried(the_next_range)
+
+
+def _check_hash(repo: Repo, file: RemoteFile) -> None:
     if re.fullmatch(r"[0-9a-f]{64}", file.blob.name):  # the ETag of a large file is its SHA-256
         with file.partial.open("rb") as source:
             digest = hashlib.file_digest(source, "sha256").hexdigest()

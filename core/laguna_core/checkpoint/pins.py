@@ -114,3 +114,14 @@ PINS: dict[str, Pin] = {
         269_030_016,
     ),
 }
+
+
+def pins_like(shape: ModelShape) -> list[str]:
+    """The names of the pins that are this model, in whatever format."""
+    return [name for name, pin in PINS.items() if _outline(pin.shape) == _outline(shape)]
+
+
+def _outline(shape: ModelShape) -> object:
+    """What a model keeps in every format."""
+    layers = [(layer.heads, layer.experts and layer.experts.count) for layer in shape.layers]
+    return shape.vocab, shape.hidden, layers

@@ -16,9 +16,9 @@ from laguna_core.checkpoint.download import (
     locate_drafter,
     missing_build,
 )
-from laguna_core.checkpoint.gguf.files import is_gguf
+from laguna_core.checkpoint.gguf.files import find_gguf, is_gguf
 from laguna_core.checkpoint.local import open_target, read_shape
-from laguna_core.checkpoint.pins import PINS
+from laguna_core.checkpoint.pins import PINS, pins_like
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
 from laguna_core.errors import MachineError, UsageError
 from laguna_core.events import OnProgress, no_progress
@@ -119,15 +119,9 @@ def shapes_of(name: str, settings: Settings) -> tuple[ModelShape, DrafterShape |
 def drafter_pin(name: str) -> str:
     """Whose drafter `auto` means. XS's GGUF builds are made from its BF16 release."""
     model = locate(name).folder
-    if model and is_gguf(model) and _outline(read_shape(model)) == _outline(PINS["xs-bf16"].shape):
+    if model and is_gguf(model) and "xs-bf16" in pins_like(read_shape(model)):
         return "xs-bf16"
     return name
-
-
-def _outline(shape: ModelShape) -> object:
-    """What a model keeps in every format."""
-    layers = [(layer.heads, layer.experts and layer.experts.count) for layer in shape.layers]
-    return shape.vocab, shape.hidden, layers
 
 
 def _setup(
@@ -171,6 +165,13 @@ def _locate_drafter(name: str, settings: Settings) -> Location | None:
     if settings.drafter == "auto":
         return locate_drafter(drafter_pin(name))
     folder = Path(settings.drafter).expanduser()
+    if find_gguf(folder):
+        raise UsageError(
+            f"{settings.drafter} is GGUF, and a drafter must be a folder with config.json and model.safetensors. "
+            "Download the safetensors release of that drafter and give its folder, or drop --drafter."
+        )
+    if folder.is_file():
+        raise UsageError(f"{settings.drafter} is a file. Give --drafter the folder that holds it and its config.json.")
     if not folder.is_dir():
         raise UsageError(f"There is no drafter {settings.drafter!r:.200}. Give auto, ngram, none or a folder.")
     return Location(settings.drafter, None, folder.resolve())

@@ -89,7 +89,8 @@ def _tokenizer(fields: Mapping[str, Any], tokens: list[str], bos_id: int | None)
         if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED):
             added[token] = (text, kind != _USER_DEFINED)
     bos = None
-    if fields.get("tokenizer.ggml.add_bos_token", fields["tokenizer.ggml.pre"] == "laguna"):
+    # Laguna always needs its BOS. Ollama's converter says otherwise only because its own prompts spell it.
+    if fields["tokenizer.ggml.pre"] == "laguna" or fields.get("tokenizer.ggml.add_bos_token"):
         if bos_id is None or types[bos_id] == _UNUSED:
             raise ModelError(f"The GGUF file's prompts start with BOS, but it has no such token. {_FIX}")
         bos = tokens[bos_id]

@@ -10,6 +10,7 @@ from laguna_core.checkpoint.gguf.files import part_names
 from laguna_core.checkpoint.pins import Repo
 from laguna_core.errors import ModelError, UsageError
 
+SUPPORTED = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16", "F32")  # the smallest first
 _SUFFIX = r"(-\d{5}-of-\d{5})?\.gguf"
 _OTHER_TYPES = re.compile(r"\b(I?Q[123]|IQ4|Q[45]_[01]|TQ\d|MXFP4)\w*", re.IGNORECASE)
 
@@ -22,12 +23,12 @@ class Build:
     def check(self) -> None:
         """Its name may show that a download would be in vain."""
         if other := _OTHER_TYPES.search(self.ending):
-            raise ModelError(f"laguna does not run {other[0]}. Use Q4_K_M, Q5_K_M, Q6_K, Q8_0, F16, BF16 or F32.")
+            raise ModelError(f"laguna does not run {other[0]}. Use one of {', '.join(SUPPORTED)}.")
 
     def among(self, names: Iterable[str]) -> list[str]:
         """Every part of the one model that matches, or none."""
         pattern = re.compile(rf"(.*[-._/])?{re.escape(self.ending)}{_SUFFIX}", re.IGNORECASE)
-        found = (PurePosixPath(name) for name in names if pattern.fullmatch(name))
+        found = (PurePosixPath(name) for name in _targets(names) if pattern.fullmatch(name))
         models = {tuple(part_names(path)) for path in found if not path.is_absolute() and ".." not in path.parts}
         if len(models) > 1:
             firsts = model_names(str(each[0]) for each in models)
@@ -44,5 +45,10 @@ class Build:
 
 def model_names(files: Iterable[str]) -> str:
     """Of a repository's GGUF models, for a message."""
-    matches = (re.fullmatch(rf"(.*?){_SUFFIX}", name, re.IGNORECASE) for name in files)
+    matches = (re.fullmatch(rf"(.*?){_SUFFIX}", name, re.IGNORECASE) for name in _targets(files))
     return f"{', '.join(sorted({match[1] for match in matches if match})) or 'none':.600}"
+
+
+def _targets(names: Iterable[str]) -> list[str]:
+    """poolside keeps a drafter's GGUF file beside its target's."""
+    return [name for name in names if "dflash" not in PurePosixPath(name).name.lower()]

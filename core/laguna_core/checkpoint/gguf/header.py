@@ -1,5 +1,7 @@
 """Reads the keys and the tensor table of a GGUF model, once for each state of its files. Imports no torch."""
 
+import tempfile
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -8,6 +10,10 @@ from laguna_core.checkpoint.gguf.files import MAGIC, parts
 from laguna_core.errors import ModelError
 
 _MOST_VALUES = 5_000_000  # a vocabulary of 262,144 tokens takes 2 million; a damaged length would take all RAM
+
+
+class _ShortHead(Exception):
+    pass
 
 
 class Entry(NamedTuple):
@@ -36,10 +42,24 @@ def read_header(path: Path) -> Header:
 
 @lru_cache(maxsize=2)
 def _read(files: tuple[Path, ...], _state: object) -> Header:
-    headers = [_read_file(file) for file in files]
+    return join_parts([_read_file(file, file, file.stat().st_size) for file in files])
+
+
+def read_head(name: Path, head: bytes, size: int) -> Header | None:
+    """From the first bytes of a file of this size, which is not on disk. None if the header is longer than they are."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(head)
+        file.flush()
+        try:
+            return _read_file(name, Path(file.name), size)
+        except _ShortHead:
+            return None
+
+
+def join_parts(headers: Sequence[Header]) -> Header:
     tensors: dict[str, Entry] = {}
     for number, (file, fields, entries) in enumerate(headers):
-        if (fields.get("split.no", 0), fields.get("split.count") or 1) != (number, len(files)):
+        if (fields.get("split.no", 0), fields.get("split.count") or 1) != (number, len(headers)):
             raise ModelError(
                 f"{file} is not the part of the model that its name says. "
                 "Put every part in one folder, named as in NAME-00001-of-00002.gguf."
@@ -50,8 +70,9 @@ def _read(files: tuple[Path, ...], _state: object) -> Header:
     return headers[0]._replace(tensors=tensors)
 
 
-def _read_file(file: Path) -> Header:
-    with file.open("rb") as opened:
+def _read_file(file: Path, source: Path, size: int) -> Header:
+    """`source` has the bytes of `file`, or its first ones."""
+    with source.open("rb") as opened:
         lead = opened.read(8)
     if lead == b"version ":
         _damaged(file, "is a Git LFS pointer, not the weights")
@@ -60,7 +81,7 @@ def _read_file(file: Path) -> Header:
     if len(lead) == 8 and int.from_bytes(lead[4:], "little") not in (2, 3):
         raise ModelError(f"{file} is not little-endian GGUF of version 2 or 3. Choose another build.")
     try:
-        reader = _open(file)
+        reader = _open(file, source, size)
         fields = {key: field.contents() for key, field in reader.fields.items()}
     except (ValueError, LookupError, ArithmeticError, RecursionError) as error:
         if "GGMLQuantizationType" in str(error):
@@ -73,7 +94,7 @@ def _read_file(file: Path) -> Header:
     return Header(file, fields, {entry.name: entry for entry in entries})
 
 
-def _open(file: Path) -> Any:
+def _open(file: Path, source: Path, size: int) -> Any:
     import numpy as np
     from gguf import GGUFReader
 
@@ -86,11 +107,16 @@ def _open(file: Path) -> Any:
             self.values += 1
             if self.values > _MOST_VALUES:
                 raise ValueError("an array does not end")
-            if (end := int(offset) + int(count) * np.dtype(dtype).itemsize) > len(self.data):
-                _damaged(file, f"is truncated: it has {len(self.data):,} bytes and needs at least {end:,}")
+            end = int(offset) + int(count) * np.dtype(dtype).itemsize
+            if end > size:
+                _damaged(file, f"is truncated: it has {size:,} bytes and needs at least {end:,}")
+            if "data_offset" in vars(self):  # the header has been read, and the library only maps each tensor
+                return np.broadcast_to(np.zeros(1, dtype), (int(count),))
+            if end > len(self.data):
+                raise _ShortHead
             return np.frombuffer(self.data, dtype, int(count), int(offset))
 
-    return Reader(file)
+    return Reader(source)
 
 
 def _damaged(file: Path, problem: str) -> NoReturn:

@@ -45,12 +45,15 @@ def stacked_experts(layer: int, projection: str) -> str:
 
 
 def read_layout(path: Path) -> Layout:
-    header = read_header(path)
+    return layout_of(read_header(path))
+
+
+def layout_of(header: Header) -> Layout:
     config = config_of(header)
     try:
         shape = parse_model(config)
     except ModelError as error:
-        raise ModelError(str(error).replace("config.json", f"The metadata of {path}")) from None
+        raise ModelError(str(error).replace("config.json", f"The metadata of {header.path}")) from None
     _check_supported(header)
     entries = _match(header, shape)
     layers = tuple(_with_formats(layer, index, entries) for index, layer in enumerate(shape.layers))

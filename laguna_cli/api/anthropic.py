@@ -11,18 +11,20 @@ from laguna_cli.api.exchange import (
     Json,
     Part,
     Writer,
+    check_messages,
     checked,
     frame,
     one_reply,
     refuse,
     served_fields,
-    tool_result,
 )  # fmt: skip
 from laguna_cli.api.failures import Failure
-from laguna_cli.api.toolbox import Toolbox, call_id
+from laguna_cli.api.openai import paging
+from laguna_cli.api.toolbox import Toolbox, call_id, sent_back
 from laguna_core.events import ToolCall
 
 _BILLING = "x-anthropic-billing-header:"  # Claude Code's first line, which differs in every request
+_CLIENT_TOOLS = (None, "custom")  # the types that the client runs by a schema of its own
 _SIGNATURE = "bGFndW5h"  # clients drop thinking that has none; it is never checked
 
 
@@ -39,7 +41,7 @@ class _Text(msgspec.Struct):
 class _ToolUse(msgspec.Struct):
     id: str
     name: str
-    input: Json
+    input: Any = None
 
 
 class _Tool(msgspec.Struct):
@@ -48,11 +50,20 @@ class _Tool(msgspec.Struct):
     description: str | None = None
     input_schema: Json | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
 
 
-class _Thinking(msgspec.Struct):
-    type: str
-    budget_tokens: int | None = None
+class _ToolReference(msgspec.Struct):
+    tool_name: str
+
+
+class _ChangedTool(msgspec.Struct):
+    name: str = ""
+    definition: _Tool | None = None
+
+
+class _ToolChange(msgspec.Struct):
+    tool: _ChangedTool
 
 
 class _ToolChoice(msgspec.Struct):
@@ -66,7 +77,6 @@ class _Body(msgspec.Struct):
     system: str | list[_Text] | None = None
     tools: list[_Tool] | None = None
     tool_choice: _ToolChoice | None = None
-    thinking: _Thinking | None = None
     output_config: Json | None = None
     stream: bool | None = None
 
@@ -75,26 +85,41 @@ def read_messages(body: Json) -> Asked:
     given = checked(body, _Body)
     refuse(body, ("mcp_servers", "container", "logprobs", "top_logprobs", "prompt_logprobs"))
     one_reply(body)
-    toolbox, choice = Toolbox(), given.tool_choice or _ToolChoice()
-    for tool in given.tools or ():
-        if tool.type in (None, "custom"):
-            toolbox.add_function(tool.name, tool.description, tool.input_schema, tool.strict)
-        else:
-            toolbox.left_out.append(tool.type)
+    check_messages(len(given.messages))
+    toolbox = _toolbox(given.tools or [])
+    choice = given.tool_choice or _ToolChoice()
+    toolbox.check_usable(choice.type)
     messages = _system(given.system)
     for number, message in enumerate(given.messages):
-        messages += _turns(message, f"messages[{number}].content")
-    thinking: Json = {}
-    if given.thinking is not None:
-        effort = "none" if given.thinking.type == "disabled" else "medium"
-        thinking = {"reasoning_effort": effort, "think_budget": given.thinking.budget_tokens}
+        messages += _turns(message, toolbox, f"messages[{number}].content")
+        check_messages(len(messages))
     forced = {"any": "required", "tool": {"type": "function", "name": choice.name}}
-    form = (given.output_config or {}).get("format") or body.get("output_format")
     fields = served_fields(
-        body, messages=messages if given.messages else [], system=None, tools=toolbox.functions,
-        tool_choice=forced.get(choice.type, choice.type), response_format=form, **thinking,
-    )  # fmt: skip
+        body,
+        messages=messages if given.messages else [],
+        system=None,
+        tools=toolbox.functions,
+        tool_choice=forced.get(choice.type, choice.type),
+        response_format=(given.output_config or {}).get("format") or body.get("output_format"),
+    )
     return Asked(fields, bool(given.stream), toolbox, one_call=bool(choice.disable_parallel_tool_use))
+
+
+def _toolbox(tools: list[_Tool]) -> Toolbox:
+    """A tool is deferred only if the model has a way to load it, which the vendor's own search is not."""
+    hosted_search = any((tool.type or "").startswith("tool_search") for tool in tools)
+    listed = any(tool.type in _CLIENT_TOOLS and not tool.defer_loading for tool in tools)
+    toolbox = Toolbox()
+    for tool in tools:
+        _add_tool(toolbox, tool, deferred=bool(tool.defer_loading) and listed and not hosted_search)
+    return toolbox
+
+
+def _add_tool(toolbox: Toolbox, tool: _Tool, deferred: bool) -> None:
+    if tool.type in _CLIENT_TOOLS:
+        toolbox.add_function(tool.name, tool.description, tool.input_schema, tool.strict, deferred)
+    else:
+        toolbox.left_out.append(str(tool.type))
 
 
 def _system(system: str | list[_Text] | None) -> list[Json]:
@@ -103,7 +128,7 @@ def _system(system: str | list[_Text] | None) -> list[Json]:
     return [{"role": "system", "content": "\n".join(filter(None, texts))}] if any(texts) else []
 
 
-def _turns(message: _Message, where: str) -> list[Json]:
+def _turns(message: _Message, toolbox: Toolbox, where: str) -> list[Json]:
     if isinstance(message.content, str):
         return [{"role": message.role, "content": message.content}]
     if message.role == "assistant":
@@ -111,26 +136,50 @@ def _turns(message: _Message, where: str) -> list[Json]:
     turns: list[Json] = []
     for block in message.content:
         if block.get("type") == "tool_result":
-            content = tool_result(block.get("content"))
+            content = block.get("content")
+            if isinstance(content, list):
+                content = [_with_tools(part, toolbox, where) for part in content]
             turns.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content})
         elif turns and turns[-1]["role"] != "tool":
-            turns[-1]["content"].append(block)
+            turns[-1]["content"].append(_with_tools(block, toolbox, where))
         else:
-            turns.append({"role": message.role, "content": [block]})
+            turns.append({"role": message.role, "content": [_with_tools(block, toolbox, where)]})
     return turns
 
 
+def _with_tools(block: object, toolbox: Toolbox, where: str) -> object:
+    """A block that loads or withdraws a tool becomes text, and any other stays as it is."""
+    kind = block.get("type") if isinstance(block, dict) else None
+    if kind == "tool_reference":
+        return toolbox.load(checked(block, _ToolReference, where).tool_name)
+    if kind not in ("tool_addition", "tool_removal"):
+        return block
+    tool = checked(block, _ToolChange, where).tool
+    if kind == "tool_removal":
+        return f"The function {tool.name} is no longer available."
+    if tool.definition is None:
+        return toolbox.load(tool.name)
+    _add_tool(toolbox, tool.definition, deferred=True)
+    return toolbox.load(tool.definition.name)
+
+
 def _assistant(blocks: list[Json], where: str) -> Json:
-    text, thinking, calls = "", [], []
+    """Its text blocks are pieces of one text. Any other block, such as a hosted tool's, stays a part of its own."""
+    texts = []
+    others = []
+    calls = []
     for number, block in enumerate(blocks):
-        if block.get("type") == "tool_use":
-            use = checked(block, _ToolUse, f"{where}[{number}]")
-            calls.append({"id": use.id, "function": {"name": use.name, "arguments": use.input}})
-        elif block.get("type") in ("thinking", "redacted_thinking"):
-            thinking.append(block)
+        if block.get("type") == "text":
+            texts.append(checked(block, _Text, f"{where}[{number}]").text)
+        elif block.get("type") == "tool_use":
+            calls.append(_call(checked(block, _ToolUse, f"{where}[{number}]")))
         else:
-            text += checked(block, _Text, f"{where}[{number}]").text
-    return {"role": "assistant", "content": text, "thinking_blocks": thinking or None, "tool_calls": calls}
+            others.append(block)
+    return {"role": "assistant", "content": [*others, "".join(texts)], "tool_calls": calls}
+
+
+def _call(use: _ToolUse) -> Json:
+    return {"id": use.id, "function": {"name": use.name, "arguments": sent_back(use.input)}}
 
 
 class MessagesWriter(Writer):
@@ -197,6 +246,8 @@ def _event(kind: str, **values: Any) -> str:
 
 
 def _stop(ending: Ending) -> Json:
+    if ending.full:
+        return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
     if ending.cut_off or ending.reply.tool_calls:
         return {"stop_reason": "max_tokens" if ending.cut_off else "tool_use", "stop_sequence": None}
     return {"stop_reason": "stop_sequence" if ending.stop else "end_turn", "stop_sequence": ending.stop}
@@ -210,4 +261,5 @@ def _usage(ending: Ending) -> Json:
         "cache_read_input_tokens": stats.cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": stats.completion_tokens,
+        **paging(stats.paged),
     }

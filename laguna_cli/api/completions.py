@@ -15,18 +15,18 @@ from laguna_cli.api.exchange import (
     Json,
     Part,
     Writer,
+    check_messages,
     checked,
     frame,
     refuse,
     served_fields,
-    tool_result,
 )  # fmt: skip
 from laguna_cli.api.failures import Failure
-from laguna_cli.api.fields import Fields, UnsupportedError
+from laguna_cli.api.fields import UnsupportedError
+from laguna_cli.api.limits import at_most
 from laguna_cli.api.logprobs import Columns, entries
 from laguna_cli.api.openai import chat_completion, choice_name, usage
 from laguna_cli.api.toolbox import Toolbox, call_id, free_text, sent_back
-from laguna_core.errors import UsageError
 from laguna_core.events import Generated, Logprob, ToolCall
 from laguna_core.settings import MAX_CONCURRENCY
 
@@ -61,14 +61,15 @@ def read_chat(body: Json) -> Asked:
     refuse(body, ("audio", "documents", "echo", "grammar", "json_schema", "regex"))
     if chat.stream:
         refuse(body, ("prompt_logprobs",), "Remove it, or do not stream.")
-    toolbox = Toolbox().add_openai(chat.tools or [])
+    check_messages(len(chat.messages))
+    toolbox = Toolbox()
+    toolbox.add_openai(chat.tools or [])
+    toolbox.check_usable(body.get("tool_choice"))
     fields = served_fields(body, messages=[*map(_message, chat.messages)], tools=toolbox.functions)
     return Asked(fields, bool(chat.stream), toolbox, one_call=chat.parallel_tool_calls is False, usage=chat.usage)
 
 
 def _message(message: Json) -> Json:
-    if message.get("role") == "tool":
-        return message | {"content": tool_result(message.get("content"))}
     if isinstance(calls := message.get("tool_calls"), list):
         return message | {"tool_calls": [_call(call) if isinstance(call, dict) else call for call in calls]}
     return message
@@ -78,7 +79,7 @@ def _call(call: Json) -> Json:
     if isinstance(custom := call.get("custom"), dict):
         return call | {"function": {"name": custom.get("name"), "arguments": {"input": custom.get("input")}}}
     if isinstance(function := call.get("function"), dict):
-        return call | {"function": function | {"arguments": sent_back(call.get("id"), function.get("arguments"))}}
+        return call | {"function": function | {"arguments": sent_back(function.get("arguments"))}}
     return call
 
 
@@ -94,16 +95,21 @@ def read_plain(body: Json) -> Asked:
         more["max_tokens"] = 1
     if plain.stream and (more or body.get("prompt_logprobs") is not None):
         raise UnsupportedError("A prompt is scored only in a whole reply. Turn stream off.")
-    first, *others = (_with_prompt(body, each, more) for each in prompts[: MAX_CONCURRENCY + 1])
-    if len(prompts) * (first.n or 1) > MAX_CONCURRENCY:
-        raise UsageError(f"A request takes at most {MAX_CONCURRENCY} replies, for all its prompts and n. Split it.")
-    stream = bool(plain.stream)
-    return Asked(first, stream, raw=True, usage=plain.usage, others=(*others,), echo=echo, prompt_only=prompt_only)
-
-
-def _with_prompt(body: Json, prompt: object, more: Json) -> Fields:
-    text, ids = (prompt, None) if isinstance(prompt, str) else (None, prompt)
-    return served_fields(body, prompt=text, prompt_token_ids=ids, **more)
+    first = prompts[0]
+    if isinstance(first, str):
+        fields = served_fields(body, prompt=first, prompt_token_ids=None, **more)
+    else:
+        fields = served_fields(body, prompt=None, prompt_token_ids=first, **more)
+    at_most(len(prompts) * max(fields.n or 1, 1), MAX_CONCURRENCY, "replies, for all its prompts and n", "Split it.")
+    return Asked(
+        fields,
+        bool(plain.stream),
+        raw=True,
+        usage=plain.usage,
+        others=tuple(checked(prompts, list[str | list[int]], "prompt")[1:]),
+        echo=echo,
+        prompt_only=prompt_only,
+    )
 
 
 class _Chunks(Writer):

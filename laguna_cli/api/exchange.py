@@ -1,25 +1,26 @@
 """The one request that every protocol is read into, and the one interface that every reply is written through."""
 
+import hashlib
 import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from laguna_cli.api.failures import Failure
-from laguna_cli.api.fields import Fields, UnsupportedError, read_fields
+from laguna_cli.api.fields import Fields, UnsupportedError, read_fields, with_thinking
+from laguna_cli.api.limits import COMPACT, MAX_BIASES, MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOPS, at_most
 from laguna_cli.api.logprobs import Spell
 from laguna_cli.api.toolbox import Toolbox
 from laguna_core.errors import UsageError
 from laguna_core.events import Finished, Generated, ToolCall
 
-MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
 _SURROGATE = "The body has a lone surrogate, which is half of a character. Remove it."
-_NOT_TEXT = "[{kind} left out: this model reads only text]"
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 Json = dict[str, Any]
 Frames = Iterator[str]
@@ -34,9 +35,12 @@ class Asked:
     raw: bool = False  # `fields.prompt` is the whole prompt, with no chat template
     one_call: bool = False  # the client takes at most one tool call
     usage: bool = True  # the client wants usage in the stream, where the protocol leaves it the choice
-    others: tuple[Fields, ...] = ()  # a list's further prompts
+    others: tuple[str | list[int], ...] = ()  # a list's further prompts
     echo: bool = False  # the prompt goes before the reply
     prompt_only: bool = False  # and the reply is left out
+    summary: bool = False  # the client shows reasoning only as a summary
+    previous: str | None = None  # the id of the response that this one follows
+    keep: Callable[[Json], None] | None = None  # stores the finished response for later requests
     name: str = field(default_factory=lambda: secrets.token_hex(12))  # the ids in the reply are made from it
     created: int = field(default_factory=lambda: int(time.time()))
 
@@ -46,6 +50,7 @@ class Ending:
     reply: Finished
     reasoning_tokens: int = 0
     stop: str | None = None  # the stop string that ended it
+    full: bool = False  # the end of the context cut it off
     last: bool = True  # of the request's replies; its counts are then those of them all
 
     @property
@@ -107,10 +112,18 @@ class Writer(ABC):
         yield ": keep-alive\n\n"
 
 
-def frame(data: Json, named: bool = False) -> str:
-    """A server-sent event. It is ASCII, since some clients also split lines at U+2028 and its like."""
+def to_json(data: object, large: bool = False) -> str:
+    """In ASCII: an error may quote half a character, and some clients split lines at U+2028 and its like.
+
+    What is `large` goes through Python's slower encoder, which lets other threads run meanwhile.
+    """
+    return "".join(_ENCODER.iterencode(data)) if large else _ENCODER.encode(data)
+
+
+def frame(data: Json, named: bool = False, large: bool = False) -> str:
+    """A server-sent event."""
     name = f"event: {data['type']}\n" if named else ""
-    return f"{name}data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    return f"{name}data: {to_json(data, large)}\n\n"
 
 
 def checked(value: object, kind: type[T], where: str = "") -> T:
@@ -136,24 +149,27 @@ def one_reply(body: Mapping[str, Any]) -> None:
         raise UnsupportedError("This route has room for one reply. Remove n, or use /v1/chat/completions.")
 
 
+def salt_of(body: Mapping[str, Any]) -> str:
+    """What keeps this request apart in all that the server remembers. It is a digest, as the salt is a secret."""
+    given = body.get("cache_salt")
+    salt = "" if given is None else checked(given, str, "cache_salt")
+    return hashlib.sha256(json.dumps(salt).encode()).hexdigest()
+
+
+def check_messages(count: int) -> None:
+    at_most(count, MAX_MESSAGES, "messages", COMPACT)
+
+
 def served_fields(body: Mapping[str, Any], **translated: Any) -> Fields:
     """The body's keys that `laguna run` knows, under the `translated` ones. None removes a key."""
+    if isinstance(biases := body.get("logit_bias"), dict | list):
+        at_most(len(biases), MAX_BIASES, "ids in logit_bias", "To allow only some answers, use a constraint.")
     try:
-        fields = read_fields({**body, "parallel_tool_calls": None, **translated})
+        fields = read_fields({**with_thinking(body), "parallel_tool_calls": None, **translated})
     except UnicodeEncodeError:
         raise UsageError(_SURROGATE) from None
+    check_messages(len(fields.messages or ()))
     stops = (fields.stop,) if isinstance(fields.stop, str) else fields.stop or ()
-    if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
-        raise UsageError(f"Give at most {MAX_STOPS} stop strings, of at most {MAX_STOP_LENGTH:,} characters each.")
+    at_most(len(stops), MAX_STOPS, "stop strings", "Remove some.")
+    at_most(max(map(len, stops), default=0), MAX_STOP_LENGTH, "characters in each of its stop strings", "Shorten it.")
     return fields
-
-
-def tool_result(content: object) -> object:
-    """An agent cannot take back what a tool returned, so a part that is not text becomes a note and not an error."""
-    if not isinstance(content, list):
-        return "" if content is None else content
-    kinds = [part.get("type", "text") if isinstance(part, dict) else "text" for part in content]
-    return [
-        part if kind in ("text", "input_text", "output_text") else _NOT_TEXT.format(kind=f"{kind!s:.40}")
-        for part, kind in zip(content, kinds, strict=True)
-    ]

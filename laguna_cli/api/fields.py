@@ -38,6 +38,7 @@ class Fields(msgspec.Struct, frozen=True):
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
     preserve_thinking: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None  # the keys that no other field stands for
     reasoning_effort: str | None = None  # Laguna has no levels: any but "none" turns thinking on
     n: int | None = None
     logprobs: bool | int | None = None  # chat completions' switch, or plain completions' number of alternatives
@@ -59,11 +60,14 @@ class Fields(msgspec.Struct, frozen=True):
 # Other programs' names for those fields.
 _SPELLINGS = {
     **dict.fromkeys(("max_completion_tokens", "max_new_tokens", "max_output_tokens"), "max_tokens"),
+    **dict.fromkeys(("num_predict", "n_predict"), "max_tokens"),
+    "repeat_penalty": "repetition_penalty",
     "stop_sequences": "stop",
     "enable_thinking": "think",
 }
-_TEMPLATE_KEYS = {"enable_thinking": "think", "preserve_thinking": "preserve_thinking"}
-# What other engines can be asked for and laguna cannot, by the values that ask for nothing.
+_TEMPLATE_KEYS = {"enable_thinking": "think", "thinking": "think", "preserve_thinking": "preserve_thinking"}
+_NO_THINKING = ("none", "off", "disabled")
+# Other engines' fields, by the values that ask for nothing. Any other value is refused, unless _SPELLINGS has the key.
 _NEUTRAL_VALUES: tuple[tuple[tuple[object, ...], str], ...] = (
     ((1,), "best_of num_beams num_return_sequences repeat_penalty length_penalty typical_p"),
     ((0,), "n_probs min_tokens min_new_tokens no_repeat_ngram_size"),
@@ -78,7 +82,7 @@ _NEUTRAL_VALUES: tuple[tuple[tuple[object, ...], str], ...] = (
     ((["text"],), "modalities"),
 )
 _NEUTRAL = {key: values for values, keys in _NEUTRAL_VALUES for key in keys.split()}
-_READ_KEYS = ("id", *Fields.__struct_fields__, *_SPELLINGS, "chat_template_kwargs")
+_READ_KEYS = ("id", *Fields.__struct_fields__, *_SPELLINGS)
 KNOWN_KEYS = frozenset((*_READ_KEYS, *_NEUTRAL))
 # Request fields elsewhere, but as likely to be a data set's own columns.
 DOUBTFUL_KEYS = frozenset(
@@ -90,9 +94,11 @@ DOUBTFUL_KEYS = frozenset(
 def read_fields(given: Mapping[str, Any]) -> Fields:
     """Keys outside KNOWN_KEYS are the caller's to carry or refuse."""
     values = {key: _whole(value) for key, value in given.items() if value is not None and key in KNOWN_KEYS}
-    for key, value in values.items():
-        if key in _NEUTRAL and not any(_same(value, neutral) for neutral in _NEUTRAL[key]):
-            raise UnsupportedError(f"{key} = {value!r:.60} is not supported. Remove it.")
+    for key in [key for key in values if key in _NEUTRAL]:
+        if any(_same(values[key], neutral) for neutral in _NEUTRAL[key]):
+            del values[key]
+        elif key not in _SPELLINGS:
+            raise UnsupportedError(f"{key} = {values[key]!r:.60} is not supported. Remove it.")
     _respell(values)
     if len(forms := [key for key in PROMPT_KEYS if key in values]) != 1:
         found = " and ".join(forms) or "none"
@@ -109,6 +115,32 @@ def read_fields(given: Mapping[str, Any]) -> Fields:
         raise UsageError(f"{path} has the wrong type. {cause}.") from None
 
 
+def with_thinking(body: Mapping[str, Any]) -> dict[str, Any]:
+    """An API's body with `thinking` and `reasoning` in laguna's fields. In a data set, those may be columns."""
+    fields = dict(body)
+    for key in ("thinking", "reasoning"):
+        effort, budget = _effort(key, fields.pop(key, None))
+        if effort in _NO_THINKING or fields.get("reasoning_effort") is None:
+            fields["reasoning_effort"] = effort
+        if budget is not None:
+            fields["think_budget"] = budget
+    return fields
+
+
+def _effort(key: str, asked: object) -> tuple[object, object]:
+    """The effort and the budget, from the forms of Anthropic, DeepSeek, OpenAI and OpenRouter."""
+    if asked is None or isinstance(asked, str):
+        return asked, None
+    if isinstance(asked, bool):
+        asked = {"enabled": asked}
+    if not isinstance(asked, dict):
+        raise UsageError(f'{key} = {asked!r:.60} is not valid. Give an object such as {{"effort": "none"}}.')
+    if asked.get("type") == "disabled" or asked.get("enabled") is False:
+        return "none", None
+    wanted = "medium" if asked.get("type") or asked.get("enabled") else None
+    return asked.get("effort") or wanted, asked.get("budget_tokens", asked.get("max_tokens"))
+
+
 def _whole(value: Any) -> Any:
     """JSON has one kind of number, and pandas writes 20 as 20.0. Past 2**53 a float has lost digits."""
     if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
@@ -119,13 +151,12 @@ def _whole(value: Any) -> Any:
 def _respell(values: dict[str, Any]) -> None:
     """Adds laguna's spelling of each field that came in another's."""
     template = values.get("chat_template_kwargs", {})
-    if not isinstance(template, dict) or template.keys() - _TEMPLATE_KEYS:
-        raise UnsupportedError(
-            f"chat_template_kwargs = {template!r:.60} is not supported. It may hold {' and '.join(_TEMPLATE_KEYS)}."
-        )
+    if not isinstance(template, dict):
+        raise UnsupportedError(f"chat_template_kwargs = {template!r:.60} is not supported. Give an object.")
+    values["chat_template_kwargs"] = {key: template[key] for key in template.keys() - _TEMPLATE_KEYS} or None
     spelled = [(key, values.get(other)) for other, key in _SPELLINGS.items()]
     spelled += [(key, template.get(other)) for other, key in _TEMPLATE_KEYS.items()]
-    if values.get("reasoning_effort") == "none":
+    if values.get("reasoning_effort") in _NO_THINKING:
         spelled.append(("think", False))
     opens = values.get("add_generation_prompt")
     if isinstance(opens, bool) and values.setdefault("continue_final_message", not opens) == opens:
@@ -133,8 +164,6 @@ def _respell(values: dict[str, Any]) -> None:
     for key, value in spelled:
         if value is not None and values.setdefault(key, value) != value:
             raise UsageError(f"There are two different values for {key}. Keep one.")
-    if values.get("tool_choice") == "none":
-        values.pop("tools", None)
 
 
 def _same(value: object, other: object) -> bool:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from laguna_cli.api.fields import KNOWN_KEYS, Fields, UnsupportedError, likely_meant, read_fields
+from laguna_cli.api.fields import KNOWN_KEYS, Fields, UnsupportedError, likely_meant, read_fields, with_thinking
 from laguna_cli.api.logprobs import Spell, entries
 from laguna_cli.api.toolbox import call_id
 from laguna_core.events import Finished
@@ -19,6 +19,7 @@ _BOOKKEEPING = frozenset(
 
 def read_body(body: Mapping[str, Any]) -> Fields:
     """A body holds no data of the user's own, so an unknown key is an error."""
+    body = with_thinking(body)
     for key, value in body.items():
         if value is not None and key not in KNOWN_KEYS and key not in _BOOKKEEPING:
             fix = f"Did you mean {meant}?" if (meant := likely_meant(key)) else "Remove it."
@@ -54,7 +55,13 @@ def usage(replies: Sequence[Finished]) -> dict[str, Any]:
         "completion_tokens": generated,
         "total_tokens": stats.prompt_tokens + generated,
         "prompt_tokens_details": {"cached_tokens": stats.cached_tokens},
+        **paging(any(reply.stats.paged for reply in replies)),
     }
+
+
+def paging(paged: bool) -> dict[str, bool]:
+    """What every protocol's usage gains when attention was not exact."""
+    return {"paged": True} if paged else {}
 
 
 def _choice(index: int, reply: Finished, name: str, spell: Spell) -> dict[str, Any]:

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from laguna_cli.api.constraints import constraint_of
-from laguna_cli.api.fields import Fields
+from laguna_cli.api.fields import Fields, UnsupportedError
 from laguna_cli.options import RANDOM_SEED, SamplingChoices
 from laguna_core.errors import UsageError
 from laguna_core.settings import MAX_CONCURRENCY, Sampling
-from laguna_core.text.codec import Prompt
+from laguna_core.text.codec import Codec, Prompt
 from laguna_core.text.messages import normalise_messages, normalise_tools
 
 if TYPE_CHECKING:
     from laguna_core.load import Setup
+
+_BARRED = -100.0  # a bias that no logit makes up for
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Question:
     prompt: Prompt
     sampling: Sampling
     n: int = 1  # replies
+    tools: tuple[dict[str, Any], ...] = ()  # all that were declared; the prompt's are those that may be called
 
     def samplings(self) -> list[Sampling]:
         """One for each reply. Submitted together, they share the prompt's prefill through the prefix cache."""
@@ -33,33 +38,62 @@ class Question:
         return [first, *(dataclasses.replace(first, seed=each, prompt_logprobs=None) for each in seeds)]
 
 
-def ask(fields: Fields, setup: Setup, choices: SamplingChoices) -> Question:
-    """The request's own fields come first, then the flags, then the model's defaults."""
-    tools = normalise_tools(fields.tools) if fields.tools else []
-    flagged = choices.apply(setup.codec.defaults).constraint
-    constraint = constraint_of(fields, tools, flagged)
-    if constraint == flagged:
-        choices = _choosing(fields, choices)
-    sampling = _sampling(fields, dataclasses.replace(choices.apply(setup.codec.defaults), constraint=constraint))
+def ask(
+    fields: Fields,
+    setup: Setup,
+    choices: SamplingChoices,
+    deferred: Sequence[dict[str, Any]] = (),
+    gone: threading.Event | None = None,
+) -> Question:
+    """The request's own fields come first, then the flags, then the model's defaults.
+
+    `deferred` tools may be called, though the prompt does not list them. `gone` is set if the caller stops waiting.
+    """
+    codec = setup.codec
     if fields.n is not None and not 1 <= fields.n <= MAX_CONCURRENCY:
         raise UsageError(f"n must be a whole number, from 1 to {MAX_CONCURRENCY}; got {fields.n!r:.60}.")
-    sampling.check_ids(setup.codec.vocab_size)
-    if fields.prompt_token_ids is not None:
-        prompt = Prompt(tuple(fields.prompt_token_ids), tools=tuple(tools))
-    else:
-        think = fields.think
-        if think is None:
-            think = True if fields.reasoning_effort and setup.codec.can_think else choices.think
-        prompt = setup.codec.prompt(
-            _messages(fields, choices.system),
-            think=think,
-            tools=tools,
-            limit=setup.plan.max_context,
-            continue_final=fields.continue_final_message,
-            preserve_thinking=fields.preserve_thinking,
-        )
+    _check_template_keys(fields, codec)
+    listed = normalise_tools(fields.tools) if fields.tools else []
+    declared = (*listed, *normalise_tools(deferred))
+    barred = fields.tool_choice == "none"
+    offered = () if barred else declared
+    flagged = choices.apply(codec.defaults).constraint
+    constraint = constraint_of(fields, offered, flagged)
+    if constraint == flagged:
+        choices = _choosing(fields, choices)
+    sampling = _sampling(fields, dataclasses.replace(choices.apply(codec.defaults), constraint=constraint))
+    sampling.check_ids(codec.vocab_size)
+    if barred and not codec.can_call_tools:
+        listed = []
+    elif barred and declared and codec.call_start is not None:
+        # The tools stay in the prompt, which would otherwise lose its cached prefix.
+        sampling = dataclasses.replace(sampling, logit_bias=(*sampling.logit_bias, (codec.call_start, _BARRED)))
+    prompt = _prompt(fields, setup, choices, listed)
     setup.check_prompt(prompt.token_ids)
-    return Question(prompt, sampling, fields.n or 1)
+    return Question(dataclasses.replace(prompt, tools=offered), sampling, fields.n or 1, declared)
+
+
+def _prompt(fields: Fields, setup: Setup, choices: SamplingChoices, tools: list[dict[str, Any]]) -> Prompt:
+    if fields.prompt_token_ids is not None:
+        return Prompt(tuple(fields.prompt_token_ids))
+    think = fields.think
+    if think is None:
+        think = True if fields.reasoning_effort and setup.codec.can_think else choices.think
+    return setup.codec.prompt(
+        _messages(fields, choices.system),
+        think=think,
+        tools=tools,
+        limit=setup.plan.max_context,
+        continue_final=fields.continue_final_message,
+        preserve_thinking=fields.preserve_thinking,
+    )
+
+
+def _check_template_keys(fields: Fields, codec: Codec) -> None:
+    """A key that the template never reads cannot change the answer."""
+    read = sorted(codec.template_variables.intersection(fields.chat_template_kwargs or ()))
+    if read:
+        raise UnsupportedError(f"chat_template_kwargs cannot set {read[0]}, which this template reads. Remove it.")
 
 
 def _choosing(fields: Fields, choices: SamplingChoices) -> SamplingChoices:

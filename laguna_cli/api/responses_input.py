@@ -4,15 +4,13 @@ from typing import Any
 
 import msgspec
 
-from laguna_cli.api.exchange import Asked, Json, checked, one_reply, refuse, served_fields, tool_result
+from laguna_cli.api.exchange import Asked, Json, check_messages, checked, one_reply, refuse, served_fields
 from laguna_cli.api.fields import UnsupportedError
 from laguna_cli.api.toolbox import Toolbox, flat_name, sent_back
 
-_STATELESS = "This server stores nothing, so send the whole history in input."
-
 
 class _Reasoning(msgspec.Struct):
-    effort: str | None = None
+    summary: str | None = None
 
 
 class _Body(msgspec.Struct):
@@ -39,52 +37,84 @@ class _Said(msgspec.Struct):
     refusal: str = ""
 
 
+def input_items(given: str | list[Json]) -> list[Json]:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
 def read_responses(body: Json) -> Asked:
+    """The body names no stored item: `StoredResponses` has put each in its place."""
     given = checked(body, _Body)
-    refuse(body, ("previous_response_id", "conversation", "prompt", "background"), _STATELESS)
-    refuse(body, ("prompt_logprobs",))
+    refuse(body, ("conversation", "prompt"), "Send the history in input, or use previous_response_id.")
+    refuse(body, ("background", "prompt_logprobs"))
     one_reply(body)
-    toolbox = Toolbox().add_openai(given.tools or [])
-    messages: list[Json] = [{"role": "system", "content": given.instructions}] if given.instructions else []
-    items = [{"role": "user", "content": given.input}] if isinstance(given.input, str) else given.input
+    items = input_items(given.input)
+    check_messages(len(items))
+    history = _History(given.instructions)
+    history.toolbox.add_openai(given.tools or [])
     for number, item in enumerate(items):
-        _add(messages, item, toolbox, f"input[{number}]")
+        history.add(item, f"input[{number}]")
+    history.toolbox.check_usable(body.get("tool_choice"))
     fields = served_fields(
-        body, messages=messages, tools=toolbox.functions, response_format=(given.text or {}).get("format"),
+        body,
+        messages=history.messages(),
+        tools=history.toolbox.functions,
+        response_format=(given.text or {}).get("format"),
         logprobs="message.output_text.logprobs" in (given.include or ()) or None,
-        reasoning_effort=given.reasoning.effort if given.reasoning else None,
         continue_final_message=body.get("continue_final_message", False),  # here a last reply is history
-    )  # fmt: skip
-    return Asked(fields, bool(given.stream), toolbox, one_call=given.parallel_tool_calls is False)
+    )
+    return Asked(
+        fields,
+        bool(given.stream),
+        history.toolbox,
+        one_call=given.parallel_tool_calls is False,
+        summary=given.reasoning is not None and given.reasoning.summary not in (None, "none"),
+    )
 
 
-def _add(messages: list[Json], item: Json, toolbox: Toolbox, where: str) -> None:
-    kind = item.get("type") or "message"
-    if kind == "message" and item.get("role") != "assistant":
-        messages.append({"role": item.get("role"), "content": item.get("content")})
-    elif kind == "message":
+class _History:
+    """Items as messages. Neighbouring items of the assistant's are one turn."""
+
+    def __init__(self, instructions: str | None) -> None:
+        self.toolbox = Toolbox()
+        self._messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
+        self._answered = False
+
+    def messages(self) -> list[Json]:
+        return [
+            message | {"content": "".join(message["content"])} if message["role"] == "assistant" else message
+            for message in self._messages
+        ]
+
+    def add(self, item: Json, where: str) -> None:
+        kind = item.get("type") or "message"
         content = item.get("content")
-        parts = [_Said(content)] if isinstance(content, str) else checked(content, list[_Said], f"{where}.content")
-        _assistant(messages)["content"] += "".join(part.text + part.refusal for part in parts)
-    elif kind == "reasoning":
-        _assistant(messages).setdefault("reasoning_details", []).append(item)
-    elif kind in ("function_call", "custom_tool_call"):
-        call = checked(item, _Call, where)
-        arguments = sent_back(call.call_id, call.arguments) if kind == "function_call" else {"input": call.input}
-        function = {"name": flat_name(call.name, call.namespace), "arguments": arguments}
-        _assistant(messages)["tool_calls"].append({"id": call.call_id, "function": function})
-    elif kind in ("function_call_output", "custom_tool_call_output"):
-        content = tool_result(item.get("output"))
-        messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": content})
-    elif kind == "additional_tools":
-        toolbox.add_openai(checked(item.get("tools"), list[Json], f"{where}.tools"))
-    else:
-        fix = _STATELESS if kind == "item_reference" else "Remove it."
-        raise UnsupportedError(f"{where} has the type {kind!r:.60}, which is not supported. {fix}")
+        if kind == "message" and item.get("role") != "assistant":
+            self._messages.append({"role": item.get("role"), "content": content})
+        elif kind == "message":
+            parts = [_Said(content)] if isinstance(content, str) else checked(content, list[_Said], f"{where}.content")
+            self._assistant()["content"] += [part.text + part.refusal for part in parts]
+        elif kind == "reasoning":
+            self._assistant().setdefault("reasoning_details", []).append(item)
+        elif kind in ("function_call", "custom_tool_call"):
+            call = checked(item, _Call, where)
+            arguments = sent_back(call.arguments) if kind == "function_call" else {"input": call.input}
+            function = {"name": flat_name(call.name, call.namespace), "arguments": arguments}
+            self._assistant()["tool_calls"].append({"id": call.call_id, "function": function})
+        elif kind in ("function_call_output", "custom_tool_call_output"):
+            self._messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")})
+        elif kind == "additional_tools":
+            self._add_tools(checked(item.get("tools"), list[Json], f"{where}.tools"))
+        else:
+            raise UnsupportedError(f"{where} has the type {kind!r:.60}, which is not supported. Remove it.")
 
+    def _add_tools(self, tools: list[Json]) -> None:
+        """Once there is a reply to keep cached, they are shown where they arrive."""
+        names = self.toolbox.add_openai(tools, deferred=self._answered)
+        if self._answered and names:
+            self._messages.append({"role": "system", "content": [*map(self.toolbox.load, names)]})
 
-def _assistant(messages: list[Json]) -> Json:
-    """Neighbouring items of the assistant's are one turn."""
-    if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": "", "tool_calls": []})
-    return messages[-1]
+    def _assistant(self) -> Json:
+        self._answered = True
+        if not self._messages or self._messages[-1]["role"] != "assistant":
+            self._messages.append({"role": "assistant", "content": [], "tool_calls": []})
+        return self._messages[-1]

@@ -1,6 +1,7 @@
 """`laguna serve`."""
 
 import dataclasses
+import re
 
 import click
 
@@ -8,6 +9,14 @@ from laguna_cli.options import SamplingChoices, model_options, quiet, sampling_o
 from laguna_core.settings import Settings
 
 CONCURRENCY = 16
+
+
+def _origins(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+    origins = tuple(each if each == "file://" else each.removesuffix("/") for each in given)
+    for origin in origins:
+        if not re.fullmatch(r"\*|null|file://|[\w.+*-]+://[^/\s]+", origin):
+            raise click.BadParameter(f"{origin!r:.80} is not an origin. Give one such as http://localhost:3000.")
+    return origins
 
 
 @click.command("serve")
@@ -20,6 +29,15 @@ CONCURRENCY = 16
 )
 @click.option(
     "--api-key", metavar="KEY", help="Answer only clients that send this key. LAGUNA_API_KEY keeps it out of `ps`."
+)
+@click.option(
+    "--allow-origin",
+    "origins",
+    multiple=True,
+    callback=_origins,
+    metavar="ORIGIN",
+    help="Let a web page or desktop app, such as http://localhost:3000, use a server that has no --api-key. "
+    "A * stands for any text. Can be repeated.",
 )
 @click.option(
     "--concurrency", type=int, default=CONCURRENCY, metavar="N",
@@ -38,7 +56,7 @@ CONCURRENCY = 16
 @sampling_options
 def command(
     settings: Settings, choices: SamplingChoices, host: str, port: int, api_key: str | None, concurrency: int,
-    reuse_replies: bool, grace: int,
+    reuse_replies: bool, grace: int, origins: tuple[str, ...],
 ) -> None:  # fmt: skip
     """Serve the model to coding agents and other programs, through OpenAI's and Anthropic's APIs.
 
@@ -48,5 +66,5 @@ def command(
     from laguna_cli.serve.launch import launch
     from laguna_cli.serve.server import Policy
 
-    policy = Policy(api_key, reuse_replies, grace, quiet(), choices=choices)
+    policy = Policy(api_key, reuse_replies, grace, quiet(), choices=choices, origins=origins)
     launch(host, port, dataclasses.replace(settings, concurrency=concurrency), policy)

@@ -1,67 +1,29 @@
-"""One request for a reply, from its body to its last byte."""
+"""The reply to one request, from the engine's first event to its last byte."""
 
 import asyncio
 import time
-from collections import deque
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TypeVar
 
-from starlette.requests import Request
-from starlette.types import Receive, Send
+from starlette.responses import Response
+from starlette.types import Send
 
-from laguna_cli.api.exchange import Asked, Choice, Ending, Json, Writer
+from laguna_cli.api.exchange import Asked, Choice, Ending, Json, Writer, to_json
 from laguna_cli.api.failures import Failure
 from laguna_cli.api.relay import Relay
-from laguna_cli.serve.dispatch import Dispatcher, Job
+from laguna_cli.serve.dispatch import Dispatcher
 from laguna_cli.serve.guard import Limits
+from laguna_cli.serve.replies import Events, Replies
 from laguna_cli.serve.report import Record
 from laguna_cli.serve.service import Prepared, Service
-from laguna_core.events import Event, Finished, Generated, Stats
+from laguna_cli.serve.workers import ClientGone
+from laguna_core.events import Finished, Generated, Stats
 
-# Each wake-up takes the interpreter from the engine's thread, so a fast reply is sent a few cycles at a time.
-_FRAME_SECONDS = 0.02
+T = TypeVar("T")
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-
-
-class ClientGone(Exception):
-    """It closed the connection, or stopped reading."""
-
-
-class Mailbox:
-    """Carries one request's events from the engine's thread to the event loop."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._events: deque[tuple[int, Event]] = deque()
-        self._ready = asyncio.Event()
-        self._woken_at = 0.0
-        self._gone = False
-
-    def put(self, choice: int, event: Event) -> None:
-        self._events.append((choice, event))
-        now = time.monotonic()
-        news = isinstance(event, Generated) and (event.text or event.reasoning or event.call)
-        if isinstance(event, Finished) or (news and now - self._woken_at >= _FRAME_SECONDS):
-            self._woken_at = now
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._ready.set)
-
-    async def take(self, seconds: float | None) -> list[tuple[int, Event]]:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._ready.wait()
-        self._ready.clear()
-        if self._gone:
-            raise ClientGone
-        return [self._events.popleft() for _ in range(len(self._events))]
-
-    async def watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._gone = True
-        self._ready.set()
+_WAKING_POLL_SECONDS = 0.05
 
 
 @dataclass
@@ -74,59 +36,103 @@ class Answer:
     record: Record
     _endings: dict[int, Ending] = field(default_factory=dict)  # by choice
 
-    async def give(self, dispatcher: Dispatcher, request: Request, send: Send) -> Json | None:
+    async def give(self, dispatcher: Dispatcher, send: Send) -> Response | None:
         """A whole reply is returned, and a stream is sent. However this ends, the sequences are freed."""
-        mailbox, setup, requests = Mailbox(), self.service.setup, self.prepared.requests
-        jobs = [Job(each, partial(mailbox.put, index)) for index, each in enumerate(requests)]
-        choices = (Choice(index, each.prompt.token_ids, setup.codec.token_bytes) for index, each in enumerate(requests))
-        writers = [self.writer(self.asked, setup.name, choice) for choice in choices]
-        watcher = asyncio.create_task(mailbox.watch(request.receive))
-        dispatcher.submit(*jobs)
+        setup = self.service.setup
+        writers = [
+            self.writer(self.asked, setup.name, Choice(index, request.prompt.token_ids, setup.codec.token_bytes))
+            for index, request in enumerate(self.prepared.requests)
+        ]
+        replies = Replies(dispatcher, self.prepared, setup)
         try:
-            if self.asked.stream:
-                await self._stream(mailbox, send, writers)
-                return None
-            return await self._whole(mailbox, writers)
+            if not self.asked.stream:
+                return await self._whole(replies, writers)
+            await self._stream(replies, send, writers)
+            return None
         finally:
-            watcher.cancel()
-            for job in jobs:
-                dispatcher.cancel(job)
-            self.record.stats = self._together([job.stats for job in jobs])
+            replies.close()
+            self.record.stats = self._together(replies.stats)
 
-    async def _whole(self, mailbox: Mailbox, writers: list[Writer]) -> Json:
-        replies: dict[int, Finished] = {}
-        while len(replies) < len(writers):
-            replies |= {index: event for index, event in await mailbox.take(None) if isinstance(event, Finished)}
-        wholes = []
+    async def _whole(self, replies: Replies, writers: list[Writer]) -> Response:
+        while len(self._endings) < len(writers):
+            for index, event in await replies.take(None):
+                if isinstance(event, Finished):
+                    self._conclude(index, event)
+        return Response(await self._write(partial(self._body, writers)), media_type="application/json")
+
+    def _body(self, writers: list[Writer]) -> str:
+        """Several choices are encoded one at a time, as their log-probabilities take far more room as objects."""
+        if len(writers) == 1:
+            return to_json(writers[0].whole(self._for_choice(0)), self._large)
+        choices = []
+        head: Json = {}
         for index, writer in enumerate(writers):
-            scored = replies[index - index % self.prepared.n].prompt_logprobs  # a prompt is scored once
-            wholes.append(writer.whole(self._conclude(index, replace(replies[index], prompt_logprobs=scored))))
-        if len(wholes) == 1:
-            return wholes[0]
-        return wholes[0] | {"choices": [whole["choices"][0] for whole in wholes], "usage": wholes[-1]["usage"]}
+            whole = writer.whole(self._for_choice(index))
+            choices.append(to_json(whole.pop("choices")[0], self._large))
+            head = head or whole
+        return f'{to_json(head, self._large)[:-1]},"choices":[{",".join(choices)}]}}'
 
-    async def _stream(self, mailbox: Mailbox, send: Send, writers: list[Writer]) -> None:
+    def _for_choice(self, index: int) -> Ending:
+        """With the usage of all choices. A prompt is scored once, and plain completions show that in each choice."""
+        ending = self._endings[index]
+        if self.asked.raw:
+            scored = self._endings[index - index % self.prepared.n].reply.prompt_logprobs
+            ending = replace(ending, reply=replace(ending.reply, prompt_logprobs=scored))
+        return self._with_totals(ending) if index == 0 else ending
+
+    async def _stream(self, replies: Replies, send: Send, writers: list[Writer]) -> None:
+        events = await self._while_waking(replies)
         self.record.streaming = True
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await self._send(send, [frame for each in writers for frame in each.start(len(each.which.prompt))], False)
-        relays, over, sent_at = [*map(Relay, writers)], False, time.monotonic()
-        while not over:
+        for writer in writers:
+            await self._send(send, await self._write(partial(list, writer.start(len(writer.which.prompt)))))
+        relays = [Relay(writer) for writer in writers]
+        sent_at = time.monotonic()
+        while True:
             frames: list[str] = []
             try:
-                for index, event in await mailbox.take(self.limits.keep_alive):
-                    if isinstance(event, Generated):
-                        frames += relays[index].take(event)
-                    elif isinstance(event, Finished):
-                        frames += relays[index].finish(ending := self._conclude(index, event))
-                        over = ending.last
+                await self._relay(events, relays, frames)
             except Failure as failure:
-                self.record.outcome, over = failure.code, True
-                frames += writers[0].fail(failure)
+                self.record.outcome = failure.code
+                await self._send(send, [*frames, *writers[0].fail(failure)], last=True)
+                return
+            if len(self._endings) == len(writers):
+                await self._send(send, frames, last=True)
+                return
             if frames or time.monotonic() - sent_at >= self.limits.keep_alive:
-                await self._send(send, frames or writers[0].keep_alive(), over)
+                await self._send(send, frames or writers[0].keep_alive())
                 sent_at = time.monotonic()
+            events = await replies.take(self.limits.keep_alive)
 
-    async def _send(self, send: Send, frames: Iterable[str], last: bool) -> None:
+    async def _while_waking(self, replies: Replies) -> Events:
+        """A stream does not begin until the card is secured, so that a refusal can still be a status."""
+        deadline = time.monotonic() + self.limits.patience
+        events = await replies.take(0)
+        while replies.asleep and not events and time.monotonic() < deadline:
+            events = await replies.take(_WAKING_POLL_SECONDS)
+        for _, event in events:
+            if isinstance(event, Finished) and event.unavailable:
+                _check_ended_well(event)
+        return events
+
+    async def _relay(self, events: Events, relays: list[Relay], frames: list[str]) -> None:
+        """Adds to `frames`, which keeps those that come before a Failure."""
+        for index, event in events:
+            if isinstance(event, Generated):
+                frames += relays[index].take(event)
+            elif isinstance(event, Finished):
+                await self._write(partial(frames.extend, relays[index].finish(self._conclude(index, event))))
+
+    @property
+    def _large(self) -> bool:
+        """Whether writing may take seconds."""
+        sampling = self.prepared.request.sampling
+        return self.asked.echo or sampling.logprobs is not None or sampling.prompt_logprobs is not None
+
+    async def _write(self, work: Callable[[], T]) -> T:
+        return await asyncio.to_thread(work) if self._large else work()
+
+    async def _send(self, send: Send, frames: Iterable[str], last: bool = False) -> None:
         try:
             async with asyncio.timeout(self.limits.patience):
                 await send({"type": "http.response.body", "body": "".join(frames).encode(), "more_body": not last})
@@ -134,10 +140,7 @@ class Answer:
             raise ClientGone from None
 
     def _conclude(self, index: int, reply: Finished) -> Ending:
-        if reply.finish_reason == "error":
-            raise Failure(500, "generation_failed", str(reply.error))
-        if reply.finish_reason == "cancelled":
-            raise Failure(503, "shutting_down", "The server stopped before the reply ended. Start it and try again.")
+        _check_ended_well(reply)
         ending = self.service.conclude(self.asked, self.prepared, reply)
         self.record.outcome = reply.finish_reason
         if dropped := len(reply.tool_calls) - len(ending.reply.tool_calls):
@@ -145,11 +148,16 @@ class Answer:
         self._endings[index] = ending
         if len(self._endings) < len(self.prepared.requests):
             return replace(ending, last=False)
+        return self._with_totals(ending)
+
+    def _with_totals(self, ending: Ending) -> Ending:
         endings = [each for _, each in sorted(self._endings.items())]
-        stats, reasoning = self._together([e.reply.stats for e in endings]), sum(e.reasoning_tokens for e in endings)
+        stats = self._together([each.reply.stats for each in endings])
+        reasoning_tokens = sum(each.reasoning_tokens for each in endings)
         if self.asked.prompt_only:
-            stats, reasoning = replace(stats, completion_tokens=0), 0
-        return replace(ending, reply=replace(ending.reply, stats=stats), reasoning_tokens=reasoning)
+            stats = replace(stats, completion_tokens=0)
+            reasoning_tokens = 0
+        return replace(ending, reply=replace(ending.reply, stats=stats), reasoning_tokens=reasoning_tokens)
 
     def _together(self, choices: list[Stats]) -> Stats:
         """The first choice's figures, with the tokens of them all. Each prompt counts once."""
@@ -159,4 +167,14 @@ class Answer:
             prompt_tokens=sum(each.prompt_tokens for each in prompts),
             cached_tokens=sum(each.cached_tokens for each in prompts),
             completion_tokens=sum(each.completion_tokens for each in choices),
+            paged=any(each.paged for each in choices),
         )
+
+
+def _check_ended_well(reply: Finished) -> None:
+    if reply.unavailable:
+        raise Failure(503, "engine_unavailable", str(reply.error))
+    if reply.finish_reason == "error":
+        raise Failure(500, "generation_failed", str(reply.error))
+    if reply.finish_reason == "cancelled":
+        raise Failure(503, "shutting_down", "The server stopped before the reply ended. Start it and try again.")

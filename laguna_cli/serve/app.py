@@ -1,14 +1,15 @@
 """The routes, and the one place where a failure becomes a response."""
 
-import asyncio
-import json
+import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Match, Route
@@ -16,15 +17,16 @@ from starlette.types import Receive, Scope, Send
 
 from laguna_cli.api.anthropic import MessagesWriter, read_messages
 from laguna_cli.api.completions import ChatWriter, PlainWriter, read_chat, read_plain
-from laguna_cli.api.exchange import Asked, Json, Writer
+from laguna_cli.api.exchange import Asked, Json, Writer, salt_of, to_json
 from laguna_cli.api.failures import Failure
+from laguna_cli.api.limits import parse_body
 from laguna_cli.api.responses import ResponsesWriter
-from laguna_cli.api.responses_input import read_responses
-from laguna_cli.serve.answer import Answer, ClientGone
+from laguna_cli.serve.answer import Answer
 from laguna_cli.serve.dispatch import Dispatcher
 from laguna_cli.serve.guard import Guard
 from laguna_cli.serve.report import Record, Reporter
-from laguna_cli.serve.service import Service
+from laguna_cli.serve.service import Caller, Service
+from laguna_cli.serve.workers import ClientGone, Readers, check_wanted, while_connected
 from laguna_core.errors import UsageError
 
 Endpoint = Callable[[Request, Send, Record], Awaitable[Response | Json | None]]
@@ -37,13 +39,24 @@ class App:
     """An ASGI application."""
 
     def __init__(self, service: Service, dispatcher: Dispatcher, guard: Guard, reporter: Reporter) -> None:
-        self._service, self._dispatcher, self._guard, self._reporter = service, dispatcher, guard, reporter
+        self._service = service
+        self._dispatcher = dispatcher
+        self._guard = guard
+        self._reporter = reporter
         self._started = int(time.time())
-        self._readers = ThreadPoolExecutor(4, "prompt")  # a long prompt must not hold up the streams
+        self._readers = Readers()
+        self._with_cors = CORSMiddleware(
+            self._respond,
+            allow_origin_regex=".*",  # it gets only those that the guard admits
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["retry-after"],
+        )
         posts: dict[str, Endpoint] = {
             "/v1/chat/completions": partial(self._answer, read_chat, ChatWriter),
             "/v1/completions": partial(self._answer, read_plain, PlainWriter),
-            "/v1/responses": partial(self._answer, read_responses, ResponsesWriter),
+            "/v1/responses": partial(self._answer, service.responses.read, ResponsesWriter),
             "/v1/messages": partial(self._answer, read_messages, MessagesWriter),
             "/v1/messages/count_tokens": self._count,
         }
@@ -53,7 +66,13 @@ class App:
         self._routes += [Route(path, endpoint, methods=["GET"]) for path, endpoint in gets.items()]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, record = Request(scope, receive), Record()
+        origin = Headers(scope=scope).get("origin")
+        admitted = origin is not None and self._guard.admits_origin(origin)
+        await (self._with_cors if admitted else self._respond)(scope, receive, send)
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        record = Record()
         try:
             try:
                 result = await self._route(request, record)(request, send, record)
@@ -66,6 +85,8 @@ class App:
                 raise Failure(500, "internal_error", "laguna failed. Please report what its terminal shows.") from None
         except Failure as failure:
             record.status, record.outcome = failure.status, failure.code
+            if failure.code == "forbidden_origin":  # a browser hides the reply from its page
+                record.notes.append(failure.message)
             anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
             body = failure.for_anthropic() if anthropic else failure.for_openai()
             result = _json(body, failure.status, {"retry-after": "1"} if failure.status == 429 else None)
@@ -92,30 +113,41 @@ class App:
 
     async def _answer(
         self, read: Callable[[Json], Asked], writer: type[Writer], request: Request, send: Send, record: Record
-    ) -> Json | None:
-        guard, service = self._guard, self._service
-        with guard.holding() as body:
-            await guard.read(request, body)
-            with guard.queued():
-                asked, prepared = await self._reading(body, read, service.prepare)
-                self._reporter.left_out(asked.toolbox.left_out)
-                answer = Answer(service, guard.limits, asked, prepared, writer, record)
-                return await answer.give(self._dispatcher, request, send)
+    ) -> Response | None:
+        async with self._admitted(request) as body:
+            asked, prepared = await self._reading(request, body, read, self._service.prepare)
+            self._reporter.left_out(asked.toolbox.left_out, prepared.unread)
+            answer = Answer(self._service, self._guard.limits, asked, prepared, writer, record)
+            return await answer.give(self._dispatcher, send)
 
     async def _count(self, request: Request, send: Send, record: Record) -> Json:
+        async with self._admitted(request) as body:
+            _, tokens = await self._reading(request, body, read_messages, self._service.count)
+            return {"input_tokens": tokens}
+
+    @asynccontextmanager
+    async def _admitted(self, request: Request) -> AsyncIterator[bytearray]:
+        """Gives the body, and holds a place in the queue until the block ends or the client leaves."""
         with self._guard.holding() as body:
             await self._guard.read(request, body)
             with self._guard.queued():
-                return {"input_tokens": (await self._reading(body, read_messages, self._service.count))[1]}
+                async with while_connected(request.receive):
+                    yield body
 
     async def _reading(
-        self, body: bytearray, read: Callable[[Json], Asked], then: Callable[[Asked], T]
+        self, request: Request, body: bytearray, read: Callable[[Json], Asked], then: Callable[[Asked, Caller], T]
     ) -> tuple[Asked, T]:
-        def work() -> tuple[Asked, T]:
-            asked = read(self._guard.parse(body))
-            return asked, then(asked)
+        address = request.client.host if request.client else ""
+        name = f"{address} {request.headers.get('user-agent', ''):.200}"
 
-        return await asyncio.get_running_loop().run_in_executor(self._readers, work)
+        def work(gone: threading.Event) -> tuple[Asked, T]:
+            parsed = parse_body(body)
+            check_wanted(gone)
+            asked = read(parsed)
+            check_wanted(gone)
+            return asked, then(asked, Caller(salt_of(parsed), name, gone))
+
+        return await self._readers.run(len(body), work)
 
     async def _models(self, request: Request, send: Send, record: Record) -> Json:
         model = await self._model(request, send, record)
@@ -130,7 +162,7 @@ class App:
         return openai | anthropic | {"max_input_tokens": limit - 1}
 
     async def _health(self, request: Request, send: Send, record: Record) -> Json:
-        if (fault := self._dispatcher.engine.fault) is not None:
+        if (fault := self._dispatcher.fault) is not None:
             raise Failure(503, "engine_failed", str(fault))
         return {"status": "ok"}
 
@@ -140,5 +172,4 @@ class App:
 
 
 def _json(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """In ASCII, since an error may quote half a character."""
-    return Response(json.dumps(body, separators=(",", ":")), status, headers, "application/json")
+    return Response(to_json(body), status, headers, "application/json")

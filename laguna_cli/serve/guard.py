@@ -3,27 +3,24 @@
 import asyncio
 import hmac
 import ipaddress
-import json
-import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
 from laguna_cli.api.failures import Failure
+from laguna_cli.api.limits import MAX_BODY
 
 _HOST = re.compile(r"(?:\[([^\]]+)\]|([^:\[\]]+))(?::\d+)?", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Limits:
-    body: int = 32 << 20  # bytes, as at Anthropic
+    body: int = MAX_BODY  # bytes
     bodies: int = 256 << 20  # bytes, of all open requests
-    nesting: int = 128  # more than the deepest call that the model can make, inside a message
     requests: int = 256  # running or waiting
     patience: float = 30.0  # seconds for a client to send its headers, more of its body, or to take more of its reply
     keep_alive: float = 5.0  # seconds of silence in a stream
@@ -39,15 +36,25 @@ def is_loopback(host: str) -> bool:
 class Guard:
     """Its counts belong to the event loop's thread."""
 
-    def __init__(self, loopback: bool, api_key: str | None, limits: Limits) -> None:
+    def __init__(self, loopback: bool, api_key: str | None, limits: Limits, origins: Sequence[str] = ()) -> None:
+        """In `origins`, a * stands for any text."""
         self.limits = limits
-        self._loopback, self._key = loopback, api_key
-        self._requests = self._bytes = 0
+        self._loopback = loopback
+        self._key = api_key
+        self._origins = [re.compile(".*".join(map(re.escape, each.split("*"))), re.IGNORECASE) for each in origins]
+        self._requests = 0
+        self._bytes = 0
+
+    def admits_origin(self, origin: str) -> bool:
+        """With a key, any page or desktop app may ask, since it gets nothing unless it has the key."""
+        return self._key is not None or any(allowed.fullmatch(origin) for allowed in self._origins)
 
     def check_caller(self, headers: Headers) -> None:
         """A page can reach loopback directly, which shows in Origin, or by rebinding its name, which shows in Host."""
-        if "origin" in headers:
-            raise Failure(403, "forbidden_origin", "Web pages may not use this server. Send no Origin header.")
+        origin = headers.get("origin")
+        if origin is not None and not self.admits_origin(origin):
+            fix = "If you trust it, start the server with --allow-origin and that origin, or with --api-key."
+            raise Failure(403, "forbidden_origin", f"The origin {origin!r:.200} may not use this server. {fix}")
         host = _HOST.fullmatch(headers.get("host", ""))
         if self._loopback and not (host and is_loopback(host[1] or host[2])):
             raise Failure(403, "forbidden_host", "The Host header must be localhost, 127.0.0.1 or [::1].")
@@ -86,6 +93,7 @@ class Guard:
             yield body
         finally:
             self._bytes -= len(body)
+            body.clear()  # work that was cancelled may refer to it for a while
 
     @contextmanager
     def queued(self) -> Iterator[None]:
@@ -97,25 +105,6 @@ class Guard:
         finally:
             self._requests -= 1
 
-    def parse(self, body: bytearray) -> dict[str, Any]:
-        too_deep = Failure(
-            413, "too_deeply_nested", f"The body nests more than {self.limits.nesting} deep. Flatten it."
-        )
-        try:
-            value = json.loads(body, parse_constant=_no_constant, parse_float=_finite)
-        except RecursionError:
-            raise too_deep from None
-        except ValueError as error:
-            raise Failure(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
-        if not isinstance(value, dict):
-            raise Failure(400, "invalid_json", "The body must be a JSON object.")
-        level: list[Any] = [value]
-        for _ in range(self.limits.nesting):
-            inside = (each.values() if type(each) is dict else each for each in level)
-            if not (level := [item for items in inside for item in items if type(item) in (dict, list)]):
-                return value
-        raise too_deep
-
     def _check_queue(self) -> None:
         if self._requests >= self.limits.requests:
             raise Failure(429, "queue_full", f"{self._requests} requests are open already. Try again shortly.")
@@ -123,11 +112,3 @@ class Guard:
     def _check_size(self, size: int) -> None:
         if size > self.limits.body:
             raise Failure(413, "request_too_large", f"The body is over {self.limits.body:,} bytes. Shorten it.")
-
-
-def _no_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a number")
-
-
-def _finite(text: str) -> float:
-    return value if math.isfinite(value := float(text)) else _no_constant(text[:20])

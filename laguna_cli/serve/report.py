@@ -3,9 +3,10 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 
 from rich.live import Live
 from rich.text import Text
@@ -38,7 +39,7 @@ class Reporter:
         self.metrics = Metrics(dispatcher)
         self._dispatcher, self._quiet = dispatcher, quiet
         self._lines: deque[tuple[str, str]] = deque(maxlen=_BACKLOG)
-        self._left_out: set[str] = set()
+        self._warned: set[str] = set()
         self._replies = self._prompt_tokens = self._cached_tokens = 0
         self._over = threading.Event()
 
@@ -57,12 +58,17 @@ class Reporter:
             failed = record.status not in (200, 499) or record.outcome in ("generation_failed", "malformed_tool_call")
             self.say(" · ".join((head, *_figures(stats), *record.notes)), failed or bool(record.notes))
 
-    def left_out(self, kinds: list[str]) -> None:
-        """Each kind is named once, as an agent declares it in every request."""
-        for kind in (ascii(kind[:60]) for kind in kinds):
-            if kind not in self._left_out and len(self._left_out) < _MOST_KINDS:
-                self._left_out.add(kind)
-                self.say(f"Tools of type {kind} are left out: only their vendor can run them.", warning=True)
+    def left_out(self, tools: Iterable[str], parts: Iterable[str]) -> None:
+        """Each type is named once, as an agent sends it again with every request."""
+        for kind in islice(tools, _MOST_KINDS):
+            self._warn_once(f"Tools of type {kind[:60]!a} are left out: only their vendor can run them.")
+        for kind in islice(parts, _MOST_KINDS):
+            self._warn_once(f"Parts of type {kind!a} are left out: the model reads only text, and is told so.")
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned and len(self._warned) < _MOST_KINDS:
+            self._warned.add(text)
+            self.say(text, warning=True)
 
     @contextmanager
     def showing(self) -> Iterator[None]:

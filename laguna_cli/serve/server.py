@@ -38,6 +38,7 @@ class Policy:
     quiet: bool = False
     limits: Limits = Limits()
     choices: SamplingChoices = SamplingChoices()
+    origins: tuple[str, ...] = ()  # of the pages and apps that need no key
 
 
 class Server:
@@ -45,7 +46,7 @@ class Server:
         self.dispatcher = Dispatcher(engine)
         self.service = Service(engine.setup, policy.choices, policy.reuse_replies)
         self.reporter = Reporter(self.dispatcher, policy.quiet)
-        guard = Guard(is_loopback(listener.getsockname()[0]), policy.api_key, policy.limits)
+        guard = Guard(is_loopback(listener.getsockname()[0]), policy.api_key, policy.limits, policy.origins)
         self._http = http_server(App(self.service, self.dispatcher, guard, self.reporter), policy.limits)
         self._listener, self._grace = listener, policy.grace
         self._deadline = math.inf

@@ -8,11 +8,13 @@ import hashlib
 import json
 import threading
 from array import array
-from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
+
+import msgspec
+from cachetools import Cache, LRUCache
 
 from laguna_core.errors import UsageError
 from laguna_core.events import Finished
@@ -34,33 +36,36 @@ class Place:
     digest: bytes  # of the prompt's ids
 
 
-@dataclass(frozen=True)
-class _Reply:
+class _Reply(msgspec.Struct, frozen=True):
     place: Place
-    token_ids: "array[int]"  # without the end token
+    token_ids: bytes  # an array's, without the end token
 
-    @property
-    def size(self) -> int:
-        return _OVERHEAD + self.token_ids.itemsize * len(self.token_ids)
+
+SavedReply = tuple[bytes, _Reply]
 
 
 class Turns:
-    """The replies that were given most recently, found by what they say and what came before them."""
+    """The replies that were given most recently, found by what they say, what came before them, and their salt."""
 
     def __init__(self, codec: Codec, budget: int = BUDGET) -> None:
-        self._codec, self._budget = codec, budget
+        self._codec = codec
         self._turn_end = _turn_end(codec)
-        self._replies: OrderedDict[bytes, _Reply] = OrderedDict()
-        self._size = 0
+        self._replies: LRUCache[bytes, _Reply] = LRUCache(budget, getsizeof=_size)
         self._lock = threading.Lock()
 
-    def restore(self, messages: Sequence[dict[str, Any]], prompt: Prompt) -> tuple[Prompt, Place | None]:
+    def restore(
+        self, messages: Sequence[dict[str, Any]], prompt: Prompt, tools: Tools = (), salt: str = ""
+    ) -> tuple[Prompt, Place | None]:
         """`prompt` with each known reply as it was generated, and the place of the next. `messages` are normalised."""
-        ids, hashed, digest = prompt.token_ids, 0, hashlib.sha256()
-        history, kept, used = b"", list[int](), 0
+        ids = prompt.token_ids
+        history = hashlib.sha256(salt.encode()).digest()
+        digest = hashlib.sha256()  # of ids[:hashed]
+        hashed = 0
+        kept: list[int] = []  # stands for ids[:used]
+        used = 0
         for message in messages:
             message = lift_reasoning(message, False)
-            history = _key(history, message, prompt.tools)
+            history = _key(history, message, tools)
             reply = self._find(history) if message["role"] == "assistant" else None
             if reply is None or not used < reply.place.length < len(ids) or reply.place.length < hashed:
                 continue
@@ -71,7 +76,7 @@ class Turns:
                 with suppress(ValueError):  # the turn has no end, as it is to be continued
                     end = ids.index(self._turn_end, start)
                     kept += ids[used:start]
-                    kept += reply.token_ids
+                    kept += array("I", reply.token_ids)
                     used = end
         digest.update(array("I", ids[hashed:]))
         continued = messages[-1]["role"] == "assistant"
@@ -86,21 +91,25 @@ class Turns:
             return
         calls = [{"function": {"name": call.name, "arguments": call.arguments}} for call in reply.tool_calls]
         message = {"role": "assistant", "content": reply.text, "tool_calls": calls}
-        entry = _Reply(place, array("I", ids[:-1] if ended else ids))
+        entry = _Reply(place, array("I", ids[:-1] if ended else ids).tobytes())
         keys = {_key(place.history, message | {"reasoning": each}, tools) for each in ("", reply.reasoning or "")}
+        self.load([(key, entry) for key in keys])
+
+    def dump(self) -> list[SavedReply]:
+        with self._lock:  # the base class's look-up does not count as a use
+            return [(key, Cache.__getitem__(self._replies, key)) for key in self._replies]
+
+    def load(self, replies: list[SavedReply]) -> None:
         with self._lock:
-            for key in keys:
-                old = self._replies.pop(key, None)
-                self._replies[key] = entry
-                self._size += entry.size - (old.size if old else 0)
-            while self._size > self._budget:
-                self._size -= self._replies.popitem(last=False)[1].size
+            self._replies.update(pair for pair in replies if _size(pair[1]) <= self._replies.maxsize)
 
     def _find(self, key: bytes) -> _Reply | None:
         with self._lock:
-            if key in self._replies:
-                self._replies.move_to_end(key)
             return self._replies.get(key)
+
+
+def _size(reply: _Reply) -> int:
+    return _OVERHEAD + len(reply.token_ids)
 
 
 def _key(history: bytes, message: dict[str, Any], tools: Tools) -> bytes:

@@ -152,7 +152,7 @@ def test_the_reference_inputs(run, shared):
                 "min_tokens": 5,
                 "stop_token_ids": [7],
                 "extra_body": {"top_k": 1},
-                "chat_template_kwargs": {"tone": "dry"},
+                "chat_template_kwargs": {"messages": []},
             }.items()
         ),
         ({"prompt": "a", "continue_final_message": True}, "invalid_row", "assistant"),

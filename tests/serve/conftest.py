@@ -37,10 +37,13 @@ def serve(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setattr("laguna_core.engine.engine.Output", scripted_output(tmp_path))
 
-    def start(api_key=None, reuse_replies=True, grace=0, concurrency=4, **limits):
-        engine, limits = engine_for(tiny, concurrency=concurrency), Limits(**limits)
+    def start(
+        api_key=None, reuse_replies=True, grace=0, concurrency=4, origins=(), max_context=None, kv_pool=None, **limits
+    ):
+        engine = engine_for(tiny, concurrency=concurrency, max_context=max_context, kv_pool=kv_pool)
+        limits = Limits(**limits)
         listener = stack.enter_context(listen("127.0.0.1", 0, api_key, limits))
-        server = Server(engine, listener, Policy(api_key, reuse_replies, grace, limits=limits))
+        server = Server(engine, listener, Policy(api_key, reuse_replies, grace, limits=limits, origins=origins))
         it = SimpleNamespace(server=server, engine=engine, url=url_of(listener), folder=tmp_path, raised=[])
         it.address = listener.getsockname()
         it.script, it.prompts, it.replies = (f.__get__(it) for f in (Process.script, Process.prompts, Process.replies))

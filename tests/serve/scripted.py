@@ -78,7 +78,8 @@ def scripted_output(folder):
     class Scripted(Output):
         def __init__(self, sequence, request, codec, *more):
             super().__init__(sequence, request, codec, *more)
-            prompt = codec.decode(request.prompt.token_ids)
+            self._said_before = request.prompt.reply_tokens
+            prompt = codec.decode(request.prompt.token_ids[: len(request.prompt.token_ids) - self._said_before])
             with (folder / "prompts.jsonl").open("a") as file:
                 print(json.dumps(prompt), file=file)
             self._script, self._pause, self._after, replies = None, 0, None, prompt.count("</assistant>")
@@ -90,7 +91,8 @@ def scripted_output(folder):
 
         def take(self, position, sample, *more):
             time.sleep(self._pause)
-            forced = self._script[position - self.sequence.prompt_length] if self._script else sample
+            said = position - self.sequence.prompt_length + self._said_before
+            forced = self._script[said] if self._script else sample
             return super().take(position, forced, *more)
 
         def report(self):

@@ -10,7 +10,7 @@ from laguna_cli.api.anthropic import read_messages
 from laguna_cli.api.completions import read_chat, read_plain
 from laguna_cli.api.responses_input import read_responses
 from laguna_cli.options import SamplingChoices
-from laguna_cli.serve.service import Service
+from laguna_cli.serve.service import Caller, Service
 from laguna_core.errors import UsageError
 from laguna_core.load import prepare
 from laguna_core.settings import Settings
@@ -21,7 +21,7 @@ TEXT, CUSTOM = [{"type": "text", "text": "a"}], {"name": "c", "input": "a", "for
 SHARED = {"stream": True, "stop": ["a"], "seed": 1, "max_tokens": 5, "tool_choice": "auto"}
 CALLS = [{"id": "1", "function": {"name": "save", "arguments": "{}"}}, {"id": "2", "custom": CUSTOM}]
 BODIES = {
-    read_plain: SHARED | {"prompt": [[1, 2]], "stream_options": {"include_usage": True}},
+    read_plain: SHARED | {"prompt": [[1, 2], "a"], "stream_options": {"include_usage": True}},
     read_chat: SHARED | {
         "tools": [*TOOLS[CHAT], {"type": "custom", "custom": CUSTOM}],
         "messages": [
@@ -49,6 +49,11 @@ BODIES = {
                 {"type": "tool_use", "id": "1", "name": "save", "input": {"path": "a"}},
             ]},
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": TEXT}, *TEXT]},
+            {"role": "user", "content": [
+                {"type": "tool_reference", "tool_name": "save"},
+                {"type": "tool_addition", "tool": {"definition": {"name": "more"}}},
+                {"type": "document", "source": {"type": "text", "data": "a"}},
+            ]},
         ],
     },
 }  # fmt: skip
@@ -65,7 +70,7 @@ def damaged(value):
 @pytest.mark.parametrize("read", BODIES)
 def test_one_wrong_value_anywhere(tiny, read):
     service = Service(prepare(Settings(model=str(tiny), device="cpu")), SamplingChoices(), reuse_replies=True)
-    assert service.prepare(read(BODIES[read])).request.sampling.max_tokens == 5
+    assert service.prepare(read(BODIES[read]), Caller()).request.sampling.max_tokens == 5
     for body in damaged(BODIES[read]):
         with suppress(UsageError):
-            service.prepare(read(json.loads(json.dumps(body))))
+            service.prepare(read(json.loads(json.dumps(body))), Caller())

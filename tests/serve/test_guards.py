@@ -33,6 +33,34 @@ def test_a_web_page_is_refused(serve):
     assert (fetch(it.url, CHAT).status, fetch(it.url, "/chat/completions", SHORT).status) == (405, 404)
 
 
+def preflight(it, origin):
+    asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-stainless-os"}
+    return fetch(it.url, CHAT, headers={"Origin": origin, **asked}, method="OPTIONS")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_any_origin_is_served_if_it_has_the_key(serve, stream):
+    it = serve(api_key="sesame")
+    origin = "app://notes.example"
+    allowed = preflight(it, origin)
+    assert (allowed.status, allowed.headers["access-control-allow-headers"]) == (200, "authorization,x-stainless-os")
+    for key, status in (("sesame", 200), ("wrong", 401)):
+        answer = fetch(it.url, CHAT, SHORT | {"stream": stream}, {"Origin": origin, "x-api-key": key})
+        assert (answer.status, answer.headers["access-control-allow-origin"]) == (status, origin)
+
+
+def test_without_a_key_only_the_allowed_origins_are_served(serve):
+    it = serve(origins=("http://notes.example:3000", "chrome-extension://*"))
+    for origin in ("http://notes.example:3000", "chrome-extension://abc"):
+        assert preflight(it, origin).status == 200
+        assert fetch(it.url, CHAT, SHORT, {"Origin": origin}).headers["access-control-allow-origin"] == origin
+    for origin in ("http://notes.example:30001", "http://notes-example:3000", "https://chrome-extension.example"):
+        for answer in (preflight(it, origin), fetch(it.url, CHAT, SHORT, {"Origin": origin})):
+            assert answer.status == 403
+            assert "--allow-origin" in answer.text
+            assert "access-control-allow-origin" not in answer.headers
+
+
 def test_a_key_is_needed_everywhere_but_at_health(serve):
     it = serve(api_key="sesame")
     for headers in ({}, {"Authorization": "Bearer sesam"}, {"Authorization": "sesame"}, {"x-api-key": "s\xe9same"}):
@@ -47,6 +75,7 @@ def test_a_bad_address_is_refused_before_any_model_is_looked_for():
         for flags, named in [
             (["--host", "0.0.0.0"], "Add --api-key"),
             (["--host", ""], "Add --api-key"),
+            (["--allow-origin", "localhost:3000"], "such as http://localhost:3000"),
             (["--api-key", ""], "printable ASCII"),
             (["--port", str(taken.getsockname()[1])], "is in use"),
         ]:
@@ -100,7 +129,7 @@ def test_half_of_a_second_requests_headers_is_not_waited_for(serve):
 
 def test_a_bug_is_an_error_of_that_protocol_and_shows_no_prompt(serve, capsys):
     it = serve()
-    it.server.service.prepare = lambda asked: {}[asked.fields.messages[0]["content"]]
+    it.server.service.prepare = lambda asked, caller: {}[asked.fields.messages[0]["content"]]
     answer = fetch(it.url, MESSAGES, SHORT)
     it.server.stop()
     it.thread.join()

@@ -8,7 +8,6 @@ from tests.serve.scripted import rule
 from tests.serve.wire import CHAT, MESSAGES, PLAIN, RESPONSES, TOOLS, begin, body_for, call, fetch
 
 AGENT_ROUTES = (CHAT, RESPONSES, MESSAGES)
-PICTURE = {"type": "image_url", "image_url": {"url": "file:///picture.png"}}
 
 
 def arguments_in(events):
@@ -113,7 +112,6 @@ def test_what_would_change_the_answer_is_refused_by_name(serve):
         (CHAT, {"best_of": 2}, "best_of = 2"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"functions": [{}]}, "functions"),
-        (CHAT, {"messages": [{"role": "user", "content": [PICTURE]}]}, "only text"),
         (CHAT, {"messages": [{"role": "user", "content": "\ud83d"}]}, "surrogate"),
         (CHAT, {"messages": "hi"}, "messages"),
         (CHAT, {"stop": ["a"] * 300}, "stop strings"),
@@ -123,7 +121,6 @@ def test_what_would_change_the_answer_is_refused_by_name(serve):
         (RESPONSES, {"text": {"format": {"type": "yaml"}}}, "yaml"),
         (MESSAGES, {"tool_choice": {"type": "any"}}, "tool_choice"),
         (MESSAGES, {"output_config": {"format": {"type": "json_schema"}}}, "schema"),
-        (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "only text"),
     ]:
         answer = fetch(it.url, route, body_for(route, stream=True) | more)
         assert answer.status == 400 and named in answer.json["error"]["message"], more

@@ -2,8 +2,6 @@
 
 import pytest
 
-from laguna_cli.api.completions import read_chat
-from laguna_cli.api.toolbox import call_id
 from laguna_cli.serve.turns import Turns
 from laguna_core.events import Finished, Stats, ToolCall
 from laguna_core.text.messages import normalise_messages
@@ -56,12 +54,6 @@ def test_a_reply_is_known_however_it_comes_back(reply):
 )
 def test_anything_else_is_rendered_as_it_was_sent(made, messages, options):
     assert restored(after_a_reply(**made), *messages, **options)[0] == CODEC.prompt(messages, **options)
-
-
-def test_a_call_that_was_cut_off_can_be_sent_back():
-    call = {"id": call_id("0" * 16, 0), "function": {"name": "f", "arguments": '{"a": "b'}}
-    messages = read_chat({"messages": [ASKED, said(tool_calls=[call])]}).fields.messages
-    assert '{"a": "b' in CODEC.decode(CODEC.prompt(messages).token_ids)
 
 
 def test_without_reuse_only_the_earlier_prompt_is_cached(serve):

@@ -48,6 +48,12 @@ def read(response):
     return SimpleNamespace(status=response.status, headers=response.headers, text=text, events=events, json=value)
 
 
+def usage_of(answer):
+    """In any protocol, whole or streamed."""
+    holders = [answer.json] if answer.json else [event.get("response", event) for event in answer.events]
+    return [holder["usage"] for holder in holders if holder.get("usage")][-1]
+
+
 def until(condition):
     while not condition():
         time.sleep(0.01)

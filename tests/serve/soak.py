@@ -1,4 +1,4 @@
-"""Mixed requests from many clients against a tiny model on the CPU, with disconnects and bad bodies.
+"""Mixed requests from many clients against a tiny model on the CPU, with disconnects, bad bodies and heavy requests.
 
     python -m tests.serve.soak [REQUESTS [CLIENTS]]
 
@@ -11,6 +11,7 @@ import random
 import socket
 import sys
 import tempfile
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -21,6 +22,7 @@ import psutil
 from laguna_cli.serve.server import serve_during
 from laguna_core.engine import Request
 from laguna_core.settings import Sampling
+from tests.serve import hogs
 from tests.serve.wire import CHAT, MESSAGES, PLAIN, RESPONSES, begin, fetch, until
 from tests.support.engines import engine_for
 from tests.support.tiny import tiny_laguna
@@ -79,6 +81,13 @@ def act(address, known, number):
                 with connection.getresponse() as response:
                     response.read(chance.choice((0, 1, 1200)))
         return "left in the reply"
+    if kind < 0.35:
+        words, request = chance.choice([*hogs.past_the_limits().items()])
+        return "past a limit" if words in fetch(url, *request).text else "WRONG"
+    if kind < 0.4:
+        with closing(begin(url, *chance.choice(hogs.within_the_limits()))):
+            time.sleep(chance.choice((0, 0.02, 0.3)))
+        return "left a heavy request"
     answer = fetch(url, route, body)
     return "right" if answer.status == 200 and text_of(route, answer) == expected else "WRONG"
 

@@ -10,7 +10,9 @@ from tests.serve.soak import soak
 
 def test_a_short_soak_has_no_wrong_reply_and_leaks_no_page(tiny):
     outcomes, leaked, _ = soak(tiny, requests=50, clients=10, conversations=4, rounds=1)
-    assert outcomes.keys() == {"right", "refused", "left in the body", "left in the reply"} and leaked == 0
+    left = {"left in the body", "left in the reply", "left a heavy request"}
+    assert outcomes.keys() == {"right", "refused", "past a limit", *left}
+    assert leaked == 0
 
 
 def test_the_agent_trace_finds_each_conversation_cached(tiny):

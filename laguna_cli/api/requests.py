@@ -31,6 +31,10 @@ class Question:
     n: int = 1  # replies
     tools: tuple[dict[str, Any], ...] = ()  # all that were declared; the prompt's are those that may be called
 
+    @property
+    def scored(self) -> bool:
+        return self.sampling.logprobs is not None or self.sampling.prompt_logprobs is not None
+
     def samplings(self) -> list[Sampling]:
         """One for each reply. Submitted together, they share the prompt's prefill through the prefix cache."""
         first, seed = self.sampling, self.sampling.seed
@@ -58,7 +62,7 @@ def ask(
     barred = fields.tool_choice == "none"
     offered = () if barred else declared
     flagged = choices.apply(codec.defaults).constraint
-    constraint = constraint_of(fields, offered, flagged)
+    constraint = constraint_of(fields, offered, flagged, gone)
     if constraint == flagged:
         choices = _choosing(fields, choices)
     sampling = _sampling(fields, dataclasses.replace(choices.apply(codec.defaults), constraint=constraint))

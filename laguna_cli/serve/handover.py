@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from laguna_core.events import CallPiece, Event, Finished, Generated, Logprob, Stats
+from laguna_core.events import CallPiece, Event, Finished, Generated, Stats
 from laguna_core.text.codec import Codec, Prompt
 from laguna_core.text.reply import ReplyParser
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Handover:
-    """Stands between the engine and one reply's reader."""
+    """Stands between the engine and the reader of one reply, which has no log-probabilities."""
 
     def __init__(self, request: Request, sent: Prompt, codec: Codec, limit: int) -> None:
         self._request = request
@@ -26,7 +26,6 @@ class Handover:
         self._codec = codec
         self._limit = limit
         self._tokens: list[int] = []  # of the first part, as far as it was passed on
-        self._logprobs: list[Logprob] = []
         self._first = Stats()
         self._shown = 0  # characters of its text
         self._owed = ""  # text that the first part held back, and that the second takes as shown
@@ -60,7 +59,6 @@ class Handover:
                 self._last.append(event)
                 return []
             self._tokens += event.token_ids
-            self._logprobs += event.logprobs
             self._shown += len(event.text)
             if event.call is not None:
                 self._previewed += len(event.call.arguments)
@@ -71,8 +69,7 @@ class Handover:
         """The text of `Finished` is already that of both parts."""
         stats = self._both(event.stats)
         if isinstance(event, Finished):
-            token_ids = (*self._tokens, *event.token_ids)
-            return replace(event, stats=stats, token_ids=token_ids, logprobs=(*self._logprobs, *event.logprobs))
+            return replace(event, stats=stats, token_ids=(*self._tokens, *event.token_ids))
         if not isinstance(event, Generated):
             return replace(event, stats=stats)
         text = self._owed + event.text

@@ -82,9 +82,11 @@ class Service:
         check_wanted(caller.gone)
         sent = question.prompt
         place = None
-        if self._turns is not None and question.sampling.prompt_logprobs is None:
+        if self._turns is not None:
             restored, place = self._turns.restore(normalise_messages(messages), sent, question.tools, caller.salt)
-            if len(restored.token_ids) < self.setup.plan.max_context:
+            # Log-probabilities must all be under one prompt, so a scored reply cannot be handed over.
+            longest = len(sent.token_ids) if question.scored else self.setup.plan.max_context - 1
+            if len(restored.token_ids) <= longest:
                 question = replace(question, prompt=restored)
         return Prepared(
             self._requests(asked, [question], caller),

@@ -44,6 +44,15 @@ class Asked:
     name: str = field(default_factory=lambda: secrets.token_hex(12))  # the ids in the reply are made from it
     created: int = field(default_factory=lambda: int(time.time()))
 
+    @property
+    def constrained(self) -> bool:
+        """Whether it asks for a grammar."""
+        fields = self.fields
+        guides = (fields.guided_json, fields.guided_choice, fields.guided_regex, fields.guided_grammar)
+        formatted = fields.response_format is not None and fields.response_format.get("type") != "text"
+        forced = fields.tool_choice not in (None, "auto", "none")
+        return formatted or forced or self.toolbox.strict or any(guides) or bool(fields.structured_outputs)
+
 
 @dataclass(frozen=True)
 class Ending:

@@ -47,6 +47,7 @@ class Toolbox:
     free_form: set[str] = field(default_factory=set)  # names of those that take one text
     namespaced: dict[str, dict[str, str]] = field(default_factory=dict)  # the name and namespace behind a flat name
     left_out: list[str] = field(default_factory=list)  # types of tool that only a vendor can run
+    strict: bool = False  # whether any is
     _loaded: set[str] = field(default_factory=set)
 
     def add_function(
@@ -106,6 +107,7 @@ class Toolbox:
 
     def _add(self, name: str, tool: dict[str, Any], deferred: bool) -> None:
         _check_name(name)
+        self.strict |= bool(tool["function"].get("strict"))
         if deferred:
             self.deferred[name] = tool
         else:

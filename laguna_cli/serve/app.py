@@ -45,6 +45,7 @@ class App:
         self._reporter = reporter
         self._started = int(time.time())
         self._readers = Readers()
+        self._grammar_readers = Readers()  # a grammar can take seconds to check
         self._with_cors = CORSMiddleware(
             self._respond,
             allow_origin_regex=".*",  # it gets only those that the guard admits
@@ -140,14 +141,14 @@ class App:
         address = request.client.host if request.client else ""
         name = f"{address} {request.headers.get('user-agent', ''):.200}"
 
-        def work(gone: threading.Event) -> tuple[Asked, T]:
+        def parse(gone: threading.Event) -> tuple[Asked, str]:
             parsed = parse_body(body)
             check_wanted(gone)
-            asked = read(parsed)
-            check_wanted(gone)
-            return asked, then(asked, Caller(salt_of(parsed), name, gone))
+            return read(parsed), salt_of(parsed)
 
-        return await self._readers.run(len(body), work)
+        asked, salt = await self._readers.run(len(body), parse)
+        readers = self._grammar_readers if asked.constrained else self._readers
+        return asked, await readers.run(len(body), lambda gone: then(asked, Caller(salt, name, gone)))
 
     async def _models(self, request: Request, send: Send, record: Record) -> Json:
         model = await self._model(request, send, record)

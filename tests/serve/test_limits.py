@@ -72,7 +72,8 @@ def test_the_engine_gets_a_few_of_many_replies_at_a_time(serve):
     assert max(open_jobs) == 4
 
 
-def test_a_slow_prompt_holds_up_no_small_one_and_stops_when_its_client_leaves(serve):
+@pytest.mark.parametrize(("heavy", "threads"), [({"padding": "x" * 100_000}, 2), ({"guided_regex": "a"}, 4)])
+def test_a_slow_prompt_holds_up_no_plain_one_and_stops_when_its_client_leaves(serve, heavy, threads):
     it = serve()
     callers = []
     release = threading.Event()
@@ -85,17 +86,17 @@ def test_a_slow_prompt_holds_up_no_small_one_and_stops_when_its_client_leaves(se
         return prepare(asked, caller)
 
     it.server.service.prepare = slowly
-    slow = body_for(CHAT, seed=1, padding="x" * 100_000)
+    slow = body_for(CHAT, seed=1, **heavy)
     connections = [begin(it.url, CHAT, slow) for _ in range(6)]
-    until(lambda: len(callers) >= 2)
+    until(lambda: len(callers) >= threads)
     assert fetch(it.url, CHAT, body_for(CHAT, max_tokens=1)).status == 200
     for connection in connections:
         connection.close()
     until(lambda: 'status="499"} 6.0' in fetch(it.url, "/metrics").text)
-    assert [caller.gone.is_set() for caller in callers] == [True, True]
+    assert [caller.gone.is_set() for caller in callers] == [True] * threads
     release.set()
     assert fetch(it.url, CHAT, slow | {"seed": 2, "max_tokens": 1}).status == 200
-    assert (len(callers), len(it.prompts())) == (2, 2)
+    assert (len(callers), len(it.prompts())) == (threads, 2)
 
 
 def test_requests_name_their_client_and_each_is_a_group(serve):

@@ -91,11 +91,9 @@ def _warm_up(runner: Runner, setup: Setup, precompile: Callable[[Work, Work], No
 def _triton(device: torch.device) -> tuple[Ops, Callable[[Work, Work], None]]:
     try:
         from laguna_kernels.triton_ops import TritonOps
-        from laguna_kernels.triton_ops.tiles import Card
     except ImportError as error:
         raise MachineError(f"Triton cannot be imported ({error}). Install it with `pip install triton`.") from error
-    intel = device.type == "xpu"
-    card = Card(0 if intel else devices.capability(device), devices.multiprocessors(device), intel)
+    card = devices.kernel_card(device)
     if card.large:
         devices.prefer_shared_memory()
     ops = TritonOps(device, torch.bfloat16, card)

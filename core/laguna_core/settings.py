@@ -63,7 +63,7 @@ class Settings:
     @property
     def shares_card(self) -> bool:
         """Naming one card puts every rank on it."""
-        return self.tp > 1 and self.device.startswith(("cuda:", "xpu:"))
+        return self.tp > 1 and ":" in self.device
 
     def __post_init__(self) -> None:
         _one_of("--dtype", self.dtype, ("auto", *DTYPES))

@@ -28,6 +28,7 @@ from laguna_core.bench.speed import (
 from laguna_core.errors import EngineError, UsageError
 from laguna_core.load import Setup, prepare, prepare_synthetic
 from laguna_core.platform.device import choose_device, device_name, link_bandwidth, release_cache
+from laguna_core.platform.vendor import vendor_of
 from laguna_core.settings import Sampling, Settings
 
 GPU_CONTEXTS = tuple(1024 * size for size in (1, 4, 8, 16, 32, 128, 256))
@@ -54,7 +55,7 @@ class Work:
 def run_speed(settings: Settings, work: Work, as_json: bool) -> None:
     device, _ = choose_device(settings.device)
     on_gpu = device.type != "cpu"
-    if work.profile and device.type == "xpu":
+    if work.profile and not vendor_of(device).has_profiler:
         raise UsageError("--profile reads CUDA's profiler, so it needs an NVIDIA GPU. Run without it.")
     if work.profile and (not on_gpu or settings.dtype == "float32"):
         raise UsageError("--profile times the GPU kernels, so it needs a GPU and bfloat16. Run without it.")

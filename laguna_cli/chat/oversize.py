@@ -24,9 +24,8 @@ def check(settings: Settings, text: str) -> None:
 
 
 def _largest_model(settings: Settings) -> str:
-    from laguna_core.platform.intel import is_asked
-    from laguna_core.platform.nvml import driver
+    from laguna_core.platform.vendor import may_have_gpu
 
     if settings.model != "auto":
         return settings.model
-    return "xs" if is_asked(settings.device) or (settings.device != "cpu" and driver()) else "smol"
+    return "xs" if may_have_gpu(settings.device) else "smol"

@@ -26,11 +26,15 @@ def command(as_json: bool, self_test: bool, settings: Settings) -> None:
     """
     from laguna_cli.doctor import privacy, report, selftest
     from laguna_cli.doctor.defaults import check_defaults
+    from laguna_cli.doctor.verdict import verdict
 
     with stderr_console().status("Checking this machine"):
         findings = report.examine(settings, check_defaults(main.with_defaults()))
     if self_test:
-        findings = privacy.anonymise(selftest.add_self_test(findings, settings))
+        findings = selftest.add_self_test(findings, settings)
+    findings.verdict = verdict(findings, settings)
+    if self_test:
+        findings = privacy.anonymise(findings)
     if as_json:
         click.echo(report.as_json(findings))
     else:

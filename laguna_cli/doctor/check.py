@@ -27,6 +27,7 @@ class Findings:
     plan: dict[str, Any] | None = None
     speed: dict[str, Any] | None = None  # measured bandwidths, and the estimate made from them
     self_test: dict[str, str] | None = None  # what was tested; the results are among the checks
+    verdict: str = ""
 
 
 def explain(error: Exception) -> str:

@@ -4,8 +4,16 @@ from laguna_cli.doctor.check import Check
 from laguna_cli.startup import format_size
 from laguna_core.errors import MachineError
 from laguna_core.platform import intel, nvml
+from laguna_core.platform.vendor import INTEL, Vendor
 
 _INSTALL = "Install the NVIDIA driver and reboot; in a container, pass the GPU in (docker run --gpus all)."
+
+
+def check_drivers(vendor: Vendor) -> list[Check]:
+    """NVIDIA's, and then Intel's if there is such a card or one was asked for."""
+    wants_intel = vendor is INTEL
+    nvidia = Check("driver", "skip", "--device xpu needs no NVIDIA driver") if wants_intel else check_driver()
+    return [nvidia, *filter(None, [check_intel(wants_intel)])]
 
 
 def check_driver() -> Check:

@@ -3,18 +3,20 @@
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from laguna_cli.doctor.check import Check
 from laguna_cli.startup import format_size
 from laguna_core.checkpoint.cache import metadata_folder
-from laguna_core.checkpoint.download import Location, is_cached, locate, locate_drafter, pinned_size
+from laguna_core.checkpoint.download import Location, is_cached, locate, locate_drafter
 from laguna_core.checkpoint.gguf.files import is_gguf
 from laguna_core.checkpoint.gguf.header import read_header
 from laguna_core.checkpoint.index import weight_files
-from laguna_core.checkpoint.inventory import Download
 from laguna_core.errors import LagunaError, UsageError
+from laguna_core.plan.downloads import left_to_fetch
+from laguna_core.platform.host import nearest_existing
 
 NAME = "model files"
 
@@ -23,6 +25,12 @@ def drafter_location(model: str, drafter: str) -> Location | None:
     if drafter in ("auto", "ngram", "none"):
         return locate_drafter(model) if drafter == "auto" else None
     return Location(drafter, None, Path(drafter).expanduser().resolve())
+
+
+def drafter_in_use(drafter: str, plan: dict[str, Any] | None) -> str:
+    """The value of --drafter that the plan comes to. A drafter that it leaves out is never downloaded."""
+    left_out = drafter == "auto" and plan is not None and not plan["dflash"]
+    return "ngram" if left_out else drafter
 
 
 def local_folder(location: Location) -> Path | None:
@@ -44,13 +52,7 @@ def check_files(model: str, drafter: str) -> list[Check]:
         return [damaged or Check(NAME, "ok", f"{model} is on this machine, and no shard is cut short"), check_disk(0)]
     fix = f"`laguna pull {model}` downloads it now; otherwise the first use does."
     files = Check(NAME, "warn", f"not downloaded: {', '.join(location.label for location in missing)}", fix)
-    return [files, check_disk(sum(map(_left_to_fetch, missing)))]
-
-
-def _left_to_fetch(location: Location) -> int:
-    """Known only for a pinned model."""
-    assert location.repo is not None
-    return max(pinned_size(location.repo) - Download(location.label, (location.repo,)).size, 0)
+    return [files, check_disk(left_to_fetch(missing))]
 
 
 def _check_shards(location: Location, model: str) -> Check | None:
@@ -88,7 +90,7 @@ def check_disk(needed: int) -> Check:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     cache = Path(HF_HUB_CACHE).absolute()
-    existing = next(folder for folder in (cache, *cache.parents) if os.path.exists(folder))
+    existing = nearest_existing(cache)
     free = shutil.disk_usage(existing).free
     detail = f"{format_size(free)} free in {cache}"
     if needed:

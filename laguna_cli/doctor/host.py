@@ -9,6 +9,7 @@ import psutil
 from laguna_cli.doctor.check import Check
 from laguna_cli.startup import format_size
 from laguna_core.platform.compiler import compiler_problem, find_compiler
+from laguna_core.platform.vendor import NVIDIA, Vendor
 
 
 def check_versions() -> Check:
@@ -43,8 +44,9 @@ def check_memory(needed: int | None, ram: int | None = None) -> Check:
     return Check("host memory", "fail", detail, "Close other programs, or lower --max-context.")
 
 
-def check_compiler(needed: bool, xpu: bool = False) -> Check:
-    if (problem := compiler_problem(xpu)) is None:
-        return Check("compiler", "ok", f"{find_compiler(xpu)} builds against Python.h" + " and Level Zero" * xpu)
+def check_compiler(needed: bool, vendor: Vendor = NVIDIA) -> Check:
+    problem = compiler_problem(vendor)
+    if problem is None:
+        return Check("compiler", "ok", f"{find_compiler(vendor)} builds against the headers that Triton needs")
     aside = "" if needed else "; only a GPU needs it"
     return Check("compiler", "fail" if needed else "warn", problem.cause + aside, problem.fix)

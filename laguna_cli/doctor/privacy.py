@@ -15,7 +15,7 @@ def anonymise(findings: Findings) -> Findings:
     checks = [replace(each, detail=hide(each.detail), fix=each.fix and hide(each.fix)) for each in findings.checks]
     plan = findings.plan and findings.plan | {"model": hide(findings.plan["model"])}
     tested = findings.self_test and {name: hide(value) for name, value in findings.self_test.items()}
-    return replace(findings, checks=checks, plan=plan, self_test=tested)
+    return replace(findings, checks=checks, plan=plan, self_test=tested, verdict=hide(findings.verdict))
 
 
 def hide(text: str) -> str:

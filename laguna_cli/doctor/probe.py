@@ -14,30 +14,30 @@ from pathlib import Path
 from typing import Any
 
 from laguna_cli.doctor.check import Check, Findings, explain
-from laguna_cli.doctor.torch_checks import REINSTALL, REINSTALL_XPU, TorchChecks
+from laguna_cli.doctor.torch_checks import TorchChecks, reinstall
 from laguna_core.errors import DeviceError
-from laguna_core.platform import intel
+from laguna_core.platform.vendor import vendor_of
 from laguna_core.settings import Settings
 
 _TIMEOUT_SECONDS = 300
 # What to do when a check crashes, in the order they run. The plan comes before anything is allocated on the card.
 _FIXES = {
-    "torch": REINSTALL,
+    "torch": "{reinstall}",
     "plan": "Correct the model and memory flags; `laguna doctor --help` lists them.",
     "what fits": "See the plan check.",
     "model files": "Check that config.json belongs to these weights, or fetch the model again.",
-    "gpu": f"Check that `nvidia-smi` works, and reboot if the driver was just updated. {REINSTALL}",
-    "pinned memory": "Free some host memory and raise the limit on locked memory (ulimit -l).",
-    "triton": f"See the compiler check, and make Triton's cache (TRITON_CACHE_DIR) writable. {REINSTALL}",
-    "bandwidth": "Stop other programs that use the card, and check that `nvidia-smi` works.",
+    "gpu": "Check that `{monitor}` works, and reboot if the driver was just updated. {reinstall}",
+    "pinned memory": "Close other programs that use the GPU, and free some RAM.",
+    "triton": "See the compiler check, and make Triton's cache (TRITON_CACHE_DIR) writable. {reinstall}",
+    "bandwidth": "Stop other programs that use the card, and check that `{monitor}` works.",
+    "experts": "See the compiler check. --cpu-threads 0 leaves the CPU out.",
     "speed estimate": "Report it as a bug, with this output.",
 }
 
 
 def _fix(name: str, settings: Settings) -> str:
-    if intel.is_asked(settings.device):
-        return _FIXES[name].replace(REINSTALL, REINSTALL_XPU).replace("nvidia-smi", "xpu-smi discovery")
-    return _FIXES[name]
+    vendor = vendor_of(settings.device)
+    return _FIXES[name].format(monitor=vendor.monitor, reinstall=reinstall(vendor))
 
 
 def probe(settings: Settings, has_driver: bool) -> Findings:
@@ -77,10 +77,19 @@ def _run_child(argument: str) -> str:
 
 def child(argument: str) -> None:
     values, has_driver, log = json.loads(argument)
-    checks = TorchChecks(settings := Settings(**values), has_driver)
+    settings = Settings(**values)
+    checks = TorchChecks(settings, has_driver)
     steps = (
-        *(checks.check_torch, checks.check_plan, checks.check_models, checks.check_tensors, checks.check_gpu),
-        *(checks.check_pinning, checks.check_triton, checks.check_bandwidth, checks.check_speed),
+        checks.check_torch,
+        checks.check_plan,
+        checks.check_models,
+        checks.check_tensors,
+        checks.check_gpu,
+        checks.check_pinning,
+        checks.check_triton,
+        checks.check_bandwidth,
+        checks.check_experts,
+        checks.check_speed,
     )
     with open(log, "a", buffering=1) as file:
         for name, step in zip(_FIXES, steps, strict=True):

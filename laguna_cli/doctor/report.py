@@ -12,7 +12,7 @@ from laguna_cli.doctor import driver, files, host
 from laguna_cli.doctor.check import Check, Findings
 from laguna_cli.doctor.probe import probe
 from laguna_cli.terminal import printable
-from laguna_core.platform.intel import is_asked
+from laguna_core.platform.vendor import vendor_of
 from laguna_core.settings import Settings
 
 JSON_VERSION = 1
@@ -21,30 +21,52 @@ _PARTS = {
     "experts": "at the longest context; on the host, copies of those that may leave the GPU",
     "rings": "keys and values of the latest tokens, for sliding-window layers",
     "pool": "keys and values of the context, for full-attention layers",
-    "paged KV": "keys and values of the context past --kv-pool",
     "sketch": "summaries by which the tokens past --kv-pool are chosen",
-    "ring copies": "what /undo and /retry go back to",
-    "shared prefixes": "openings and conversations that are kept for later prompts",
+    "KV": "what /undo goes back to, prompts that are kept for later, and the context past --kv-pool",
+    "expert buffers": "through which experts and their results reach the GPU",
+    "page cache": "left to the system, which keeps the experts on disk that are used most",
 }
 
 
 def examine(settings: Settings, defaults: Check) -> Findings:
-    xpu = is_asked(settings.device)
-    nvidia = Check("driver", "skip", "--device xpu needs no NVIDIA driver") if xpu else driver.check_driver()
-    drivers = [nvidia, *filter(None, [driver.check_intel(xpu)])]
-    has_driver = nvidia.status == "ok"
+    vendor = vendor_of(settings.device)
+    drivers = driver.check_drivers(vendor)
+    has_driver = drivers[0].status == "ok"
     holders = [driver.check_holders()] if has_driver else []  # before the probe becomes one of them
     found = probe(settings, has_driver)
-    torch, plan, fit, tensors, gpu, pinning, triton, bandwidth, estimate = found.checks
-    compiler = host.check_compiler(needed=xpu or gpu.status == "ok", xpu=xpu)
-    memory = host.check_memory(found.plan["host_bytes"] if found.plan else None, settings.ram)
-    model = found.plan["model"] if found.plan and settings.model == "auto" else settings.model
-    unknown = [Check(files.NAME, "skip", "with no plan, no model was chosen"), files.check_disk(0)]
-    shards, disk = unknown if model == "auto" else files.check_files(model, settings.drafter)
+    probed = {check.name: check for check in found.checks}
+    gpu_is_meant = probed["gpu"].status == "ok" or settings.device not in ("auto", "cpu")
+    checks = [
+        host.check_versions(),
+        host.check_python(),
+        defaults,
+        probed["torch"],
+        *drivers,
+        probed["gpu"],
+        *holders,
+        host.check_compiler(gpu_is_meant, vendor),
+        probed["triton"],
+        probed["bandwidth"],
+        host.check_memory(found.plan["host_bytes"] if found.plan else None, settings.ram),
+        probed["pinned memory"],
+        *_check_files(settings, found.plan, probed[files.NAME]),
+        probed["what fits"],
+        probed["plan"],
+        probed["experts"],
+        probed["speed estimate"],
+    ]
+    return dataclasses.replace(found, checks=checks)
+
+
+def _check_files(settings: Settings, plan: dict[str, Any] | None, tensors: Check) -> list[Check]:
+    """`tensors` is the deeper check of the model's files, which needs torch."""
+    model = plan["model"] if plan and settings.model == "auto" else settings.model
+    if model == "auto":
+        return [Check(files.NAME, "skip", "with no plan, no model was chosen"), files.check_disk(0)]
+    shards, disk = files.check_files(model, files.drafter_in_use(settings.drafter, plan))
     if shards.status == "ok" and tensors.status != "skip":
-        shards = tensors  # the deeper check, which needs torch
-    checks = [host.check_versions(), host.check_python(), defaults, torch, *drivers, gpu, *holders, compiler, triton]
-    return dataclasses.replace(found, checks=[*checks, bandwidth, memory, pinning, shards, disk, fit, plan, estimate])
+        return [tensors, disk]
+    return [shards, disk]
 
 
 def as_json(findings: Findings) -> str:
@@ -52,6 +74,8 @@ def as_json(findings: Findings) -> str:
 
 
 def show(findings: Findings, console: Console) -> None:
+    failed = any(check.status == "fail" for check in findings.checks)
+    console.print(Text(printable(findings.verdict), "bold red" if failed else "bold"), end="\n\n", soft_wrap=True)
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
     table.add_column(style="bold")
@@ -68,8 +92,6 @@ def show(findings: Findings, console: Console) -> None:
             console.print(f"  {name:10}{printable(value)}")
     if findings.plan:
         _show_parts(findings.plan, console)
-    failed = [check.name for check in findings.checks if check.status == "fail"]
-    console.print(f"\nFailed: {', '.join(failed)}." if failed else "\nNo check failed.", style="bold")
 
 
 def _show_parts(plan: dict[str, Any], console: Console) -> None:

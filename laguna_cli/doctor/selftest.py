@@ -20,7 +20,8 @@ def add_self_test(findings: Findings, settings: Settings) -> Findings:
     results = _run(settings, tested)
     checks = findings.checks
     if results[0].status == "ok":  # loading may have downloaded the model
-        fresh = {check.name: check for check in files.check_files(tested["model"], settings.drafter)}
+        drafter = files.drafter_in_use(settings.drafter, findings.plan)
+        fresh = {check.name: check for check in files.check_files(tested["model"], drafter)}
         checks = [fresh.get(check.name, check) if check.status == "warn" else check for check in checks]
     return replace(findings, checks=[*checks, *results], self_test=tested or None)
 

@@ -11,21 +11,37 @@ from laguna_cli.doctor.check import Check
 from laguna_cli.startup import format_size
 from laguna_core.checkpoint.download import fetch_metadata, is_cached, locate
 from laguna_core.errors import MachineError
-from laguna_core.platform import intel
-from laguna_core.platform.compiler import intel_triton_problem, triton_cache
-from laguna_core.platform.nvml import reinstall_torch, why_unusable
+from laguna_core.platform.compiler import triton_cache, triton_problem
+from laguna_core.platform.host import WSL_RAM_ADVICE, cache_folder, is_wsl
+from laguna_core.platform.vendor import NVIDIA, Vendor, vendor_of
 from laguna_core.settings import Settings
 
 if TYPE_CHECKING:
     from laguna_core.plan.plan import Plan
 
-REINSTALL = f"Reinstall torch: `{reinstall_torch()}`."
-REINSTALL_XPU = f"Reinstall torch: `{intel.install_torch()}`."
 _PLAN_FIELDS = (
-    *("fits", "weights", "dtype", "kv_bits", "prefill_bits", "kv_policy", "kv_pool_tokens", "max_context"),
-    *("vram_bytes", "host_bytes", "pinned_bytes", "disk_bytes", "cpu_threads", "dflash", "problem", "ranks"),
+    "fits",
+    "problem",
+    "weights",
+    "dtype",
+    "kv_bits",
+    "prefill_bits",
+    "kv_policy",
+    "kv_pool_tokens",
+    "max_context",
+    "dflash",
+    "cpu_threads",
+    "ranks",
+    "vram_bytes",
+    "host_bytes",
+    "pinned_bytes",
+    "disk_bytes",
 )
-_PINNED_BYTES = 256 * 2**20
+_TRIAL_PIN_BYTES = 32 * 2**20
+
+
+def reinstall(vendor: Vendor) -> str:
+    return f"Reinstall torch: `{vendor.install_torch()}`."
 
 
 def _parts(plan: "Plan") -> dict[str, dict[str, int]]:
@@ -39,9 +55,11 @@ class TorchChecks:
     """Any of them may raise, or crash the process."""
 
     def __init__(self, settings: Settings, has_driver: bool) -> None:
-        self._settings, self._has_driver = settings, has_driver
-        self._xpu = intel.is_asked(settings.device)
-        self._reinstall = REINSTALL_XPU if self._xpu else REINSTALL
+        self._settings = settings
+        self._has_driver = has_driver
+        self._vendor = vendor_of(settings.device)
+        self._reinstall = reinstall(self._vendor)
+        self._cpu_rate = 0.0  # bytes of experts a second
         self._card: Any = None  # a torch.device, once one has passed its check
         self._model = settings.model
         self._plan: Plan | None = None
@@ -64,11 +82,12 @@ class TorchChecks:
         from laguna_core.load import plan_only
 
         model, plan = plan_only(self._settings)
-        self._model, self._plan = model, plan
+        self._model = model
+        self._plan = plan
         self.planned = {"model": model} | {name: getattr(plan, name) for name in _PLAN_FIELDS}
         self.planned |= _parts(plan)
-        ends = {"experts_on_gpu": 0, "experts_on_gpu_at_longest": plan.pages}
-        self.planned |= {name: plan.experts_on_gpu(pages) for name, pages in ends.items()}
+        self.planned["experts_on_gpu"] = plan.experts_on_gpu(0)
+        self.planned["experts_on_gpu_at_longest"] = plan.experts_on_gpu(plan.pages)
         if plan.fits:
             return Check("plan", "ok", f"{model}: {plan.summary()}")
         return Check("plan", "fail", f"{model} does not fit", plan.problem)
@@ -88,7 +107,8 @@ class TorchChecks:
             return Check(files.NAME, "skip", "the model is not on this machine")
         shape, drafter_shape = shapes_of(self._model, self._settings)
         open_target(files.local_folder(target) or fetch_metadata(target), shape)
-        if drafter_shape and (drafter := files.drafter_location(self._model, self._settings.drafter)):
+        drafter = files.drafter_location(self._model, self._settings.drafter)
+        if drafter and drafter_shape and self._plan.dflash:
             if not is_cached(drafter):
                 return Check(files.NAME, "skip", "the drafter is not on this machine")
             open_drafter(fetch_metadata(drafter), drafter_shape)
@@ -102,18 +122,19 @@ class TorchChecks:
         asked = self._settings.device
         if asked == "cpu":
             return Check("gpu", "skip", "--device is cpu")
-        kind = "xpu" if self._xpu else "cuda"
+        kind = self._vendor.kind
         if not (count := devices.card_count(kind)):
-            return self._no_xpu() if self._xpu else self._no_gpu(devices.toolkit_version())
+            return self._no_gpu()
         card = torch.device(kind, 0 if asked == "auto" else torch.device(asked).index or 0)
         if card.index >= count:
             return Check("gpu", "fail", f"there is no {card}", f"Give --device one of {kind}:0 to {kind}:{count - 1}.")
-        capability = None if self._xpu else devices.capability(card)
+        capability = devices.capability(card)
         free, total = devices.memory_of(card)
         detail = f"{card} is {devices.device_name(card)}"
-        detail += "" if capability is None else f", compute capability {capability / 10:.1f}"
+        if capability:
+            detail += f", compute capability {capability / 10:.1f}"
         detail += f", {format_size(free)} free of {format_size(total)}"
-        if capability is not None and capability < 80:
+        if 0 < capability < 80:
             fix = "The kernels need bfloat16, so capability 8.0 (RTX 30 series) or newer. Otherwise use --device cpu."
             return Check("gpu", "fail", detail, fix)
         devices.activate(card, None)
@@ -138,35 +159,41 @@ class TorchChecks:
             "gpu", "ok", detail + "".join(f"; card {index}: {format_size(free)} free" for index, free in others)
         )
 
-    def _no_xpu(self) -> Check:
+    def _no_gpu(self) -> Check:
         from laguna_core.platform.device import why_no_card
 
-        cause, fix = why_no_card("xpu")
-        return Check("gpu", "fail", cause, f"{fix}.")
-
-    def _no_gpu(self, cuda: str | None) -> Check:
         needed = self._settings.device != "auto"
-        if not self._has_driver:
+        if self._vendor is NVIDIA and not self._has_driver:
             detail = "torch sees no CUDA device, so it uses the CPU"
             return Check("gpu", "fail" if needed else "warn", detail, "See the driver check, or use --device cpu.")
-        cause, fix = why_unusable(cuda)
-        chosen = cause.startswith("CUDA_VISIBLE_DEVICES") and not needed
-        return Check("gpu", "warn" if chosen else "fail", cause, f"{fix or 'Use --device cpu'}.")
+        cause, fix = why_no_card(self._vendor.kind)
+        hidden_on_purpose = cause.startswith(self._vendor.visible) and not needed
+        return Check("gpu", "warn" if hidden_on_purpose else "fail", cause, f"{fix or 'Use --device cpu'}.")
 
     def check_pinning(self) -> Check:
+        from laguna_core.platform.machine import pin_cap
         from laguna_core.platform.pinned import registered_bytes
 
+        name = "pinned memory"
+        planned = self._plan.pinned_bytes if self._plan and self._plan.fits else 0
+        findings = [f"the plan pins up to {format_size(planned)}"] if planned else []
         if self._card is None:
-            return Check("pinned memory", "skip", "no usable GPU")
-        registered_bytes(_PINNED_BYTES, self._card)[:1024].to(self._card).cpu()
-        return Check("pinned memory", "ok", f"pinned {format_size(_PINNED_BYTES)} and copied from it")
+            return Check(name, "skip", "; ".join([*findings, "no usable GPU to try it on"]))
+        registered_bytes(_TRIAL_PIN_BYTES, self._card)[:1024].to(self._card).cpu()
+        cap = pin_cap(self._card)
+        if cap is None:
+            return Check(name, "ok", "; ".join([*findings, "the GPU reads it"]))
+        detail = "; ".join([*findings, f"WSL2 pinned {format_size(cap)} when it was tried"])
+        if planned > cap:
+            return Check(name, "warn", detail, "Lower --pinned, or leave it out. A refused pin costs speed.")
+        return Check(name, "ok", detail)
 
     def check_triton(self) -> Check:
         import torch
 
         if self._card is None:
             return Check("triton", "skip", "no usable GPU; the CPU path does not use it")
-        if self._xpu and (problem := intel_triton_problem()):
+        if problem := triton_problem(self._vendor):
             return Check("triton", "fail", *problem)
         (cache := triton_cache()).mkdir(parents=True, exist_ok=True)
         # An empty cache inside the real one: an earlier build cannot hide a compiler that has since broken.
@@ -181,9 +208,9 @@ class TorchChecks:
                 return Check(
                     "triton", "fail", f"{triton.__version__} ran a kernel with a wrong result", self._reinstall
                 )
-            if self._xpu and not reads_pinned_memory(self._card):
+            if not reads_pinned_memory(self._card):
                 detail = f"{triton.__version__} ran a kernel that cannot read pinned host memory"
-                return Check("triton", "fail", detail, f"Update Intel's driver. {self._reinstall}")
+                return Check("triton", "fail", detail, f"Update {self._vendor.name}'s driver. {self._reinstall}")
         return Check("triton", "ok", f"{triton.__version__} compiled and ran a bfloat16 matrix product")
 
     def check_bandwidth(self) -> Check:
@@ -205,8 +232,31 @@ class TorchChecks:
             return Check("bandwidth", "warn", f"too little memory is free to measure it; {link}", fix)
         return Check("bandwidth", "ok", f"measured: memory {memory / 1e9:,.0f} GB/s; {link}")
 
+    def check_experts(self) -> Check:
+        """Says where the experts that are off the card lie, and what computes them."""
+        plan = self._plan
+        if plan is None or not plan.fits or plan.experts is None:
+            return Check("experts", "skip", "none has to leave a GPU")
+        experts = plan.experts
+        places = {
+            "pinned": experts.pinned,
+            "in ordinary RAM": experts.pageable,
+            f"in a temporary file of up to {format_size(plan.disk_bytes)} under {cache_folder()}": experts.mapped,
+        }
+        shares = [f"{rows / experts.count:.0%} {place}" for place, rows in places.items() if rows]
+        lines = [f"copies on the host: {', '.join(shares) or 'none'}", self._what_computes_experts(plan)]
+        if not experts.mapped:
+            return Check("experts", "ok", "\n".join(lines))
+        fix = "It works, and experts that must be read from disk are slow. More free RAM would hold them."
+        return Check("experts", "warn", "\n".join(lines), f"{fix} {WSL_RAM_ADVICE}" if is_wsl() else fix)
+
+    def _what_computes_experts(self, plan: "Plan") -> str:
+        if not plan.cpu_threads:
+            return "with no CPU threads, each one that is needed crosses PCIe"
+        return f"{plan.cpu_threads} CPU threads compute those that are needed, beside PCIe"
+
     def check_speed(self) -> Check:
-        from laguna_core.plan.estimate import estimate_speed
+        from laguna_core.plan.estimate import Rates, estimate_speed
         from laguna_core.plan.prepare import shapes_of
 
         if self.speed is None or self.speed["memory_bytes_s"] is None:
@@ -215,17 +265,16 @@ class TorchChecks:
             return Check("speed estimate", "skip", "it needs a bfloat16 plan that fits")
         if self._plan.ranks > 1:
             return Check("speed estimate", "skip", "there is none for --tp, whose speed has not been measured")
-        estimate = estimate_speed(
-            *shapes_of(self._model, self._settings),
-            self._plan,
-            self.speed["memory_bytes_s"],
-            link_bytes_per_second=self.speed["to_card_bytes_s"],
-        )
+        rates = Rates(memory=self.speed["memory_bytes_s"], link=self.speed["to_card_bytes_s"], cpu=self._cpu_rate)
+        estimate = estimate_speed(*shapes_of(self._model, self._settings), self._plan, rates)
+        self.speed["cpu_experts_bytes_s"] = self._cpu_rate
         self.speed["estimate"] = asdict(estimate)
         detail = f"about {estimate.plain_tok_s:,.0f} tok/s in plain decode"
         if estimate.speculative_tok_s is not None:
             detail += f" and {estimate.speculative_tok_s:,.0f} with DFlash at its published acceptance"
         if estimate.miss_rate:
-            detail += f", if {estimate.miss_rate:.0%} of the experts that it needs must cross PCIe"
-        detail += f", at {estimate.context:,} tokens of context. Estimated from this card's bandwidth, not measured"
+            detail += f", if {estimate.miss_rate:.0%} of the experts that it needs are off the card"
+        if self._plan.disk_bytes:
+            detail += " and none must be read from disk"
+        detail += f", at {estimate.context:,} tokens of context. Estimated from this machine's rates, not measured"
         return Check("speed estimate", "ok", f"{detail}: `laguna bench` measures it")

@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch.torch_version import TorchVersion
 
-from laguna_core.platform import device as devices
 from laguna_core.platform import intel, nvml, xpu
+from laguna_core.platform.vendor import VENDORS
 
 GIB = 1 << 30
 REAL = {"cuda": torch.cuda, "xpu": torch.xpu}
@@ -22,7 +22,7 @@ def bus(monkeypatch, tmp_path):
     monkeypatch.setattr(intel, "_BUS", tmp_path / "bus")
     monkeypatch.setattr(nvml, "driver", lambda: None)
     monkeypatch.setattr(
-        os, "environ", {name: os.environ[name] for name in os.environ.keys() - devices.VISIBLE.values()}
+        os, "environ", {name: os.environ[name] for name in os.environ.keys() - {vendor.visible for vendor in VENDORS}}
     )
 
     def plug(address="0000:03:00.0", vendor="0x8086", kind="0x030000", driver="xe"):

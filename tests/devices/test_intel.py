@@ -80,7 +80,7 @@ def test_a_gpu_that_does_not_report_its_memory_is_refused(install):
         ("xpu", 2, False, "xpu:1", "graphs are off"),
         ("xpu:0", 2, False, "xpu:0", "Give --device xpu"),
         ("cuda", 2, True, "cuda:1", ""),
-        ("cuda:0", 2, False, "cuda:0", "Leave out --device"),
+        ("cuda:0", 2, False, "cuda:0", "Give --device cuda"),
     ],
 )
 def test_where_ranks_run_and_whether_they_have_graphs(install, monkeypatch, name, tp, graphs, last, note):
@@ -97,7 +97,7 @@ def test_too_few_cards_for_tp_names_intels_variable(install):
         prepare_synthetic(Settings(model="xs", device="xpu", tp=4))
 
 
-@pytest.mark.parametrize(("kind", "variable"), devices.VISIBLE.items())
+@pytest.mark.parametrize(("kind", "variable"), [("cuda", "CUDA_VISIBLE_DEVICES"), ("xpu", "ZE_AFFINITY_MASK")])
 def test_each_replica_sees_one_card(install, monkeypatch, kind, variable):
     install(kind)
     os.environ[variable] = "3,1"

@@ -11,8 +11,10 @@ import pytest
 import torch
 
 from laguna_cli.doctor import driver, files, host
+from laguna_cli.doctor.check import Findings
 from laguna_cli.doctor.fit import check_fit
 from laguna_cli.doctor.torch_checks import TorchChecks
+from laguna_cli.doctor.verdict import verdict
 from laguna_core.checkpoint import cache
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.errors import MachineError
@@ -85,6 +87,33 @@ def test_which_models_fit_is_said_plainly(monkeypatch):
     assert large.status == "ok" and "\ns fits, with shipped weights and up to 262,144 tokens" in large.detail
     assert small.status == "warn" and small.detail.startswith("on a card of 2.0 GiB")
     assert "\nsmol-135m fits" in small.detail and "xs, xs-bf16, s" in small.detail.splitlines()[-1]
+    assert re.match(r"For Laguna XS: .* needs 4.\d GiB of VRAM and 1.8 GiB is available", small.fix)
+
+
+@pytest.mark.parametrize(
+    ("flags", "line"),
+    [
+        ({}, "Ready only for smol, a small stand-in, on the CPU: Laguna XS needs a GPU."),
+        ({"model": "smol"}, "Ready: smol runs on the CPU, with an exact context of 8,192 tokens."),
+    ],
+)
+def test_the_verdict_does_not_pass_off_the_stand_in_as_laguna(flags, line):
+    settings = Settings(device="cpu", **flags)
+    checks = TorchChecks(settings, False)
+    assert verdict(Findings([checks.check_plan()], checks.planned), settings) == line
+
+
+def test_a_plan_for_wsl2s_default_states_its_pinned_memory_and_its_disk():
+    checks = TorchChecks(Settings(vram=12 * 2**30, ram=16 * 2**30, pinned=6 * 2**30), False)
+    assert checks.check_plan().status == "ok"
+    assert 5.9 * 2**30 < checks.planned["pinned_bytes"] <= 6 * 2**30
+    assert checks.check_pinning().detail.startswith("the plan pins up to 6.0 GiB")
+    experts = checks.check_experts()
+    assert experts.status == "warn"
+    assert re.search(
+        r"\d+% pinned, \d+% in ordinary RAM, \d+% in a temporary file of up to \d+\.\d GiB", experts.detail
+    )
+    assert files.drafter_in_use("auto", checks.planned) == "ngram"
 
 
 @pytest.mark.parametrize("flags", [{"prefill_bits": 8}, {"max_context": 65536}])

@@ -11,6 +11,7 @@ def test_it_plans_for_a_card_that_is_not_there(user, doctor):
     assert (plan["model"], plan["fits"], plan["weights"], plan["max_context"]) == ("xs", True, "balanced", 262_144)
     assert sum(plan["parts"].values()) == plan["vram_bytes"] <= 24 * 2**30
     assert {"kv_bits", "prefill_bits", "kv_pool_tokens", "host_bytes"} <= set(plan)
+    assert doctor.report["verdict"] == "xs would run on a card of 24.0 GiB, with an exact context of 262,144 tokens."
     assert checks["triton"]["status"] == "skip" and "laguna pull xs" in checks["model files"]["fix"]
 
 
@@ -33,9 +34,11 @@ def test_a_missing_card_is_blamed_once_and_not_on_the_flags(doctor, device):
 
 
 def test_the_report_shows_the_parts_and_what_would_fit(user):
-    done = user.run("doctor", "--model", "xs", "--weights", "shipped", "--vram", "22GiB", "--ram", "4GiB")
+    done = user.run("doctor", "--weights", "shipped", "--vram", "6GiB", "--ram", "32GiB")
+    assert done.stdout.startswith("Not ready: xs does not fit on a card of 6.0 GiB and 32.0 GiB of RAM.")
+    assert "laguna doctor --model xs" not in done.stdout
     assert done.returncode == 3 and "\x1b" not in done.stdout
-    assert all(words in done.stdout for words in ("xs does not fit", "GPU memory for xs", "total"))
+    assert all(words in done.stdout for words in ("--weights balanced", "GPU memory for xs", "total"))
 
 
 @pytest.mark.parametrize(
@@ -52,6 +55,7 @@ def test_a_broken_torch_is_one_failed_check(user, doctor, source, detail):
     assert [name for name, check in checks.items() if check["status"] == "fail"] == ["torch"]
     assert detail in checks["torch"]["detail"] and "pip install" in checks["torch"]["fix"]
     assert (plan, checks["plan"]["status"], checks["host memory"]["status"]) == (None, "skip", "ok")
+    assert doctor.report["verdict"].startswith("Not ready. Failed: torch.")
 
 
 @pytest.mark.gpu

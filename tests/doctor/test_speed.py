@@ -7,7 +7,7 @@ from laguna_cli.doctor import bandwidth
 from laguna_cli.doctor.torch_checks import TorchChecks
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.tensors import EMBEDDING, model_tensors
-from laguna_core.plan.estimate import estimate_speed
+from laguna_core.plan.estimate import Rates, estimate_speed
 from laguna_core.plan.memory import plan_memory
 from laguna_core.platform.device import GIB, MIB
 from laguna_core.platform.machine import Machine
@@ -18,7 +18,7 @@ XS = PINS["xs"]
 
 def estimate(rate=1e12, context=1024, drafter=XS.drafter_shape, **flags):
     plan = plan_memory(Machine(80 * GIB, 64 * GIB), XS.shape, drafter, Settings(**flags))
-    return estimate_speed(XS.shape, drafter, plan, rate, context)
+    return estimate_speed(XS.shape, drafter, plan, Rates(rate), context)
 
 
 def test_a_step_reads_the_checkpoint_less_the_embedding_and_idle_experts():
@@ -36,6 +36,18 @@ def test_time_is_bytes_over_bandwidth_and_a_fixed_cost():
     found = estimate(rate=936e9)
     assert found.step_ms == pytest.approx(found.step_bytes / 936e6 + 1.2)
     assert found.speculative_tok_s == pytest.approx(3800 / found.cycle_ms)
+
+
+def test_the_cpu_and_the_link_share_the_misses_as_far_as_they_are_pinned():
+    def miss_seconds(pinned, link, cpu):
+        plan = plan_memory(Machine(7 * GIB, 29 * GIB, pinned), XS.shape, XS.drafter_shape, Settings())
+        found = estimate_speed(XS.shape, XS.drafter_shape, plan, Rates(1e12, link, cpu))
+        assert found.speculative_tok_s is None  # this plan leaves the drafter out
+        return (found.step_ms - estimate_speed(XS.shape, None, plan, Rates(1e12)).step_ms) / 1000
+
+    link_alone = miss_seconds(None, link=15e9, cpu=0)
+    assert miss_seconds(None, link=15e9, cpu=30e9) == pytest.approx(link_alone / 3)
+    assert miss_seconds(GIB, link=15e9, cpu=30e9) == pytest.approx(link_alone / 2, rel=0.05)
 
 
 def test_attention_reads_no_more_than_the_pool():

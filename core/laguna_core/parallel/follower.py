@@ -10,7 +10,7 @@ import torch
 from laguna_core.errors import EngineError
 from laguna_core.events import no_progress
 from laguna_core.plan.setup import Setup
-from laguna_core.platform.group import Gloo, Group, Nccl, Xccl
+from laguna_core.platform.group import Gloo, Group, between_cards
 from laguna_core.runner.batch import Batch
 from laguna_core.runner.runner import Runner
 
@@ -27,7 +27,7 @@ def join(setup: Setup, folder: Path, rank: int) -> Group:
     meeting, size, device = folder / "meeting", setup.plan.ranks, setup.device_of(rank)
     if not setup.has_card_each:
         return Gloo(meeting, rank, size)
-    return (Xccl if device.type == "xpu" else Nccl)(meeting, rank, size, device)
+    return between_cards(meeting, rank, size, device)
 
 
 def follow(rank: int, channel: Connection, folder: Path, on_group: Callable[[Group], None]) -> None:

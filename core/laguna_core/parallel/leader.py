@@ -14,6 +14,7 @@ from laguna_core.parallel.ranks import Ranks
 from laguna_core.plan.setup import Setup
 from laguna_core.platform.graphs import Graphs
 from laguna_core.platform.group import check_available
+from laguna_core.platform.vendor import vendor_of
 from laguna_core.runner.batch import Batch, Result
 from laguna_core.runner.runner import Runner
 
@@ -42,8 +43,8 @@ def lead(setup: Setup, build: Callable[..., Runner], on_progress: OnProgress) ->
             ranks.group = join(setup, ranks.folder, 0)
         except RuntimeError as error:
             cause = str(error).strip().partition("\n")[0]
-            hint = "" if kind == "xpu" else " Between cards, try NCCL_P2P_DISABLE=1."
-            raise MachineError(f"The ranks cannot connect: {cause}\nCheck that loopback is up.{hint}") from error
+            advice = f"Check that loopback is up. {vendor_of(kind).collectives_advice or ''}".strip()
+            raise MachineError(f"The ranks cannot connect: {cause}\n{advice}") from error
         runner = build(ranks.group, report, partial(LeadRunner, ranks, all_threads))
         ranks.wait()
         ranks.loaded = True

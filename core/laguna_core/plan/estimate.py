@@ -1,4 +1,4 @@
-"""A speed estimate for one sequence on a GPU: the bytes that a pass must read, over the card's bandwidth."""
+"""A speed estimate for one sequence on a GPU: the bytes that a pass must read, over the rates that were measured."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from statistics import NormalDist
 
 from laguna_core.checkpoint.shapes import DrafterShape, LayerShape, ModelShape
 from laguna_core.kv.layout import pages_for
+from laguna_core.plan.experts import ExpertPlan
 from laguna_core.plan.levels import LEVELS, Scale
 from laguna_core.plan.plan import Plan, layout_of
 from laguna_kernels.formats import PLAIN
@@ -15,6 +16,15 @@ LAYER_FIXED_MS = 1.2 / 40  # what no bandwidth removes: 1.2 ms for XS's 40 layer
 CYCLE_EXPERT_SPREAD = 39 / 8  # a cycle's 8 rows touch about 39 of XS's experts in a layer, where one row touches 8
 SHORT_CONTEXT = 1024
 LOAD_SPREAD = 1.02  # a log-normal load with this deviation has the Gini coefficient reported for XS, 0.53
+
+
+@dataclass(frozen=True)
+class Rates:
+    """In bytes a second."""
+
+    memory: float  # the card's own
+    link: float = math.inf  # from pinned memory to the card
+    cpu: float = 0.0  # of experts that the CPU's threads compute; 0 if they compute none
 
 
 @dataclass(frozen=True)
@@ -30,40 +40,67 @@ class Estimate:
 
 
 def estimate_speed(
-    shape: ModelShape,
-    drafter: DrafterShape | None,
-    plan: Plan,
-    bytes_per_second: float,
-    context: int = SHORT_CONTEXT,
-    link_bytes_per_second: float = math.inf,
+    shape: ModelShape, drafter: DrafterShape | None, plan: Plan, rates: Rates, context: int = SHORT_CONTEXT
 ) -> Estimate:
-    """Attention reads at most the pool. Moving pages to and from the host is not counted, but experts are."""
-    layout, context = layout_of(plan, shape, drafter), min(context, plan.max_context)
-    scale = Scale(LEVELS[plan.weights], layout.dtype.itemsize)
-    cache = pages_for(min(context, plan.kv_pool_tokens)) * layout.page.size + _window_bytes(scale, shape, context)
-    step = _weight_bytes(scale, shape, 1) + cache
-    cycle, layers = _weight_bytes(scale, shape, CYCLE_EXPERT_SPREAD) + cache, len(shape.layers)
-    missed, fetch_ms = 0.0, 0.0
+    """Attention reads at most the pool. Missed experts are counted, but not paging, and not reading from disk."""
+    layout = layout_of(plan, shape, drafter)
+    scale = Scale(plan.level, layout.dtype.itemsize)
+    context = min(context, plan.max_context)
+    attended_pages = pages_for(min(context, plan.kv_pool_tokens))
+    kv_bytes = attended_pages * layout.page.size + _window_bytes(scale, shape, context)
+
+    missed = 0.0
+    miss_ms = 0.0
     if experts := plan.experts:
-        missed = miss_rate(experts.capacity(pages_for(context) + layout.window_pages(context)) / experts.count)
-        fetch_ms = 1000 * missed * experts.per_token * experts.row_bytes / link_bytes_per_second
-    step_ms = 1000 * step / bytes_per_second + layers * LAYER_FIXED_MS + fetch_ms
-    if drafter is not None:
-        head = scale.head(shape)  # the target's, read a second time
-        cycle += (
-            Scale(LEVELS[plan.drafter_weights], scale.element).drafter(drafter)
-            + head
-            + _window_bytes(scale, drafter.body, context)
-        )
-        layers += len(drafter.body.layers)
-    cycle_ms = 1000 * cycle / bytes_per_second + layers * LAYER_FIXED_MS + CYCLE_EXPERT_SPREAD * fetch_ms
-    speculative = 1000 * PUBLISHED_TOKENS_PER_PASS / cycle_ms if drafter else None
-    return Estimate(context, step, step_ms, 1000 / step_ms, cycle, cycle_ms, speculative, missed)
+        pages = pages_for(context) + layout.window_pages(context)
+        missed = miss_rate(plan.experts_on_gpu(pages))
+        miss_ms = 1000 * missed * experts.per_token * experts.row_bytes / _miss_bytes_per_second(experts, rates)
+
+    step_bytes = _weight_bytes(scale, shape, spread=1) + kv_bytes
+    step_ms = _pass_ms(step_bytes, len(shape.layers), rates) + miss_ms
+
+    cycle_bytes = _weight_bytes(scale, shape, CYCLE_EXPERT_SPREAD) + kv_bytes
+    cycle_layers = len(shape.layers)
+    if layout.drafter is not None:
+        cycle_bytes += Scale(LEVELS[plan.drafter_weights], scale.element).drafter(layout.drafter)
+        cycle_bytes += scale.head(shape)  # the target's, read a second time
+        cycle_bytes += _window_bytes(scale, layout.drafter.body, context)
+        cycle_layers += len(layout.drafter.body.layers)
+    cycle_ms = _pass_ms(cycle_bytes, cycle_layers, rates) + CYCLE_EXPERT_SPREAD * miss_ms
+
+    return Estimate(
+        context=context,
+        step_bytes=step_bytes,
+        step_ms=step_ms,
+        plain_tok_s=1000 / step_ms,
+        cycle_bytes=cycle_bytes,
+        cycle_ms=cycle_ms,
+        speculative_tok_s=1000 * PUBLISHED_TOKENS_PER_PASS / cycle_ms if layout.drafter else None,
+        miss_rate=missed,
+    )
 
 
 def miss_rate(resident: float) -> float:
     """When this share of the experts, the most used ones, is on the device. Keeping the recent ones may do better."""
-    return 0.0 if resident >= 1 else 1 - NormalDist().cdf(NormalDist().inv_cdf(resident) + LOAD_SPREAD)
+    if resident >= 1:
+        return 0.0
+    normal = NormalDist()
+    return 1 - normal.cdf(normal.inv_cdf(resident) + LOAD_SPREAD)
+
+
+def _miss_bytes_per_second(experts: ExpertPlan, rates: Rates) -> float:
+    """The CPU and the link work side by side, and the link takes only pinned experts if the CPU can take the rest."""
+    if not rates.cpu:
+        return rates.link
+    together = rates.cpu + rates.link
+    unpinned = experts.on_host - experts.pinned
+    if not unpinned:
+        return together
+    return min(together, rates.cpu * experts.on_host / unpinned)
+
+
+def _pass_ms(size: int, layers: int, rates: Rates) -> float:
+    return 1000 * size / rates.memory + layers * LAYER_FIXED_MS
 
 
 def _weight_bytes(scale: Scale, shape: ModelShape, spread: float) -> int:
@@ -74,9 +111,11 @@ def _weight_bytes(scale: Scale, shape: ModelShape, spread: float) -> int:
 
 
 def _touched(layer: LayerShape, spread: float) -> LayerShape:
-    if (experts := layer.experts) is None:
+    experts = layer.experts
+    if experts is None:
         return layer
-    return replace(layer, experts=replace(experts, count=min(round(spread * experts.per_token), experts.count)))
+    count = min(round(spread * experts.per_token), experts.count)
+    return replace(layer, experts=replace(experts, count=count))
 
 
 def _router_bytes(scale: Scale, shape: ModelShape) -> int:

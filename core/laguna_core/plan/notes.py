@@ -8,7 +8,8 @@ from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
 from laguna_core.plan.levels import rounded_share
 from laguna_core.plan.plan import Plan
 from laguna_core.platform.device import GIB
-from laguna_core.platform.host import cache_folder, is_wsl
+from laguna_core.platform.host import WSL_RAM_ADVICE, cache_folder, is_wsl
+from laguna_core.platform.vendor import vendor_of
 from laguna_core.settings import Settings
 
 
@@ -44,18 +45,21 @@ def memory_notes(plan: Plan, settings: Settings, shape: ModelShape, drafter: Dra
             f"under {cache_folder()}. That is slower, and changes no token."
         )
         if is_wsl():
-            note += " WSL2 gets half of the PC's RAM; `memory` in .wslconfig gives it more."
+            note += f" {WSL_RAM_ADVICE}"
         yield note
 
 
 def _card_notes(settings: Settings, device: torch.device) -> Iterator[str]:
-    if device.type == "xpu":
-        yield "laguna has never been run on an Intel GPU. `laguna doctor --device xpu --self-test` tests yours."
+    vendor = vendor_of(device)
+    if vendor.caution:
+        yield vendor.caution
     if settings.shares_card:
-        each = "Give --device xpu" if device.type == "xpu" else "Leave out --device"
         yield (
             f"All {settings.tp} ranks share {device}, so their sums go through the host and graphs are off. "
-            f"That is far slower than --tp 1. {each} to give each rank a card."
+            f"That is far slower than --tp 1. Give --device {vendor.kind} to give each rank a card."
         )
-    elif device.type == "xpu" and settings.tp > 1 and settings.graphs:
-        yield "With --tp on Intel GPUs graphs are off, because torch cannot reliably capture XCCL in one."
+    elif settings.tp > 1 and settings.graphs and not vendor.captures_collectives:
+        yield (
+            f"With --tp on {vendor.name} GPUs graphs are off, because torch cannot reliably capture "
+            f"{vendor.collectives} in one."
+        )

@@ -22,6 +22,7 @@ from laguna_core.checkpoint.pins import PINS, pins_like
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
 from laguna_core.errors import MachineError, UsageError
 from laguna_core.events import OnProgress, no_progress
+from laguna_core.plan.downloads import downloads_share_the_disk, left_to_fetch
 from laguna_core.plan.levels import LEVELS, check_packable, rounded_share
 from laguna_core.plan.memory import plan_again, plan_memory
 from laguna_core.plan.notes import notes_on
@@ -43,6 +44,7 @@ def prepare(settings: Settings, on_progress: OnProgress = no_progress) -> Setup:
     if build := missing_build(settings.model):
         fetch_build(build, on_progress)
         machine = measure(device, settings)
+    machine = _after_download(machine, settings)
     name, notes = _choose_model(settings, machine, why_cpu)
     if name in PINS:
         _fitting(name, _plan(machine, *shapes_of(name, settings), settings))
@@ -96,11 +98,11 @@ def replan(setup: Setup) -> Setup:
 def plan_only(settings: Settings) -> tuple[str, Plan]:
     """The model's name and its plan, which may not fit. `vram` and `ram` describe a machine, present or not."""
     if settings.vram is not None and settings.device != "cpu":
-        machine = describe(settings)
+        machine = _after_download(describe(settings), settings)
         name = "xs" if settings.model == "auto" else settings.model
     else:
         device, why_cpu = choose_device(settings.device)
-        machine = measure(device, settings, any_ram=True)
+        machine = _after_download(measure(device, settings, any_ram=True), settings)
         name, _ = _choose_model(settings, machine, why_cpu)
     return name, _plan(machine, *shapes_of(name, settings), settings)
 
@@ -144,6 +146,15 @@ def _setup(
         shape=shape,
         drafter_shape=drafter if plan.dflash else None,
     )
+
+
+def _after_download(machine: Machine, settings: Settings) -> Machine:
+    """Less the disk space that the model will take. The stand-in for `auto` needs none for experts."""
+    name = "xs" if settings.model == "auto" else settings.model
+    if machine.disk is None or name not in PINS or not downloads_share_the_disk():
+        return machine
+    locations = filter(None, (locate(name), locate_drafter(name)))
+    return replace(machine, disk=max(machine.disk - left_to_fetch(locations), 0))
 
 
 def _choose_model(settings: Settings, machine: Machine, why_cpu: str | None) -> tuple[str, list[str]]:

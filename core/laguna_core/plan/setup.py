@@ -18,6 +18,7 @@ from laguna_core.plan.budgets import DeviceBudget, HostBudget, PinnedBudget
 from laguna_core.plan.experts import ExpertPlan
 from laguna_core.plan.fingerprint import Fingerprint, Paging
 from laguna_core.plan.plan import Plan
+from laguna_core.platform.vendor import vendor_of
 from laguna_core.settings import Settings
 from laguna_core.text.codec import Codec
 from laguna_core.text.synthetic import synthetic_codec
@@ -80,9 +81,8 @@ class Setup:
 
     @property
     def has_graphs(self) -> bool:
-        """Of the collectives, only NCCL's can be captured."""
-        over_xccl = self.plan.ranks > 1 and self.device.startswith("xpu")
-        return self.settings.graphs and self.has_card_each and not over_xccl
+        can_capture = self.plan.ranks == 1 or vendor_of(self.device).captures_collectives
+        return self.settings.graphs and self.has_card_each and can_capture
 
     def device_of(self, rank: int) -> torch.device:
         import torch

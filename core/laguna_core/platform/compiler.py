@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from laguna_core.errors import MachineError
 from laguna_core.platform import intel
+from laguna_core.platform.vendor import INTEL, NVIDIA, Vendor, vendor_of
 
 _SOURCE = "#include <Python.h>\nint probe(void) { return PY_MAJOR_VERSION; }\n"
 _LEVEL_ZERO_SOURCE = "#include <level_zero/ze_api.h>\nint probe() { return zeInit(0); }\n"
@@ -21,22 +22,34 @@ class Problem(NamedTuple):
     fix: str
 
 
+class _Language(NamedTuple):
+    name: str
+    package: str
+    variable: str  # names the compiler
+    suffix: str
+
+
+_C = _Language("C", "gcc", "CC", "c")
+_CXX = _Language("C++", "g++", "CXX", "cpp")
+
+
 def triton_cache() -> Path:
     home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
     return Path(os.environ.get("TRITON_CACHE_DIR") or Path(home, ".triton", "cache"))
 
 
-def find_compiler(xpu: bool = False) -> str | None:
+def find_compiler(vendor: Vendor = NVIDIA) -> str | None:
     """The one that Triton would choose. Intel's needs C++."""
-    if xpu:
+    if vendor is INTEL:
         return next(filter(None, map(shutil.which, (os.environ.get("CXX", ""), "icpx", "clang++", "g++"))), None)
     return os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
 
 
-def compiler_problem(xpu: bool = False) -> Problem | None:
+def compiler_problem(vendor: Vendor = NVIDIA) -> Problem | None:
     """Builds a module against Python's headers, as Triton does before its first launch."""
-    language, package, variable, suffix = ("C++", "g++", "CXX", "cpp") if xpu else ("C", "gcc", "CC", "c")
-    if (compiler := find_compiler(xpu)) is None:
+    language, package, variable, suffix = _CXX if vendor is INTEL else _C
+    compiler = find_compiler(vendor)
+    if compiler is None:
         fix = f"Install {package} (Debian, Ubuntu: apt install build-essential), or set {variable}."
         return Problem(f"no {language} compiler on PATH", fix)
     include = Path(sysconfig.get_path("include", "posix_prefix"))
@@ -45,7 +58,7 @@ def compiler_problem(xpu: bool = False) -> Problem | None:
         return Problem(f"no Python.h in {include}", fix)
     if reason := _build(compiler, f"probe.{suffix}", _SOURCE, f"-I{include}"):
         return Problem(f"{compiler} fails ({reason})", f"Reinstall it, or set {variable} to one that works.")
-    return _level_zero_problem(compiler) if xpu else None
+    return _level_zero_problem(compiler) if vendor is INTEL else None
 
 
 def _level_zero_problem(compiler: str) -> Problem | None:
@@ -68,8 +81,10 @@ def _build(compiler: str, name: str, source: str, *flags: str) -> str | None:
     return (built.stderr.strip().partition("\n")[0] or f"exit status {built.returncode}") if built.returncode else None
 
 
-def intel_triton_problem() -> Problem | None:
-    """Both Tritons install as `triton`, and only Intel's has this back end."""
+def triton_problem(vendor: Vendor) -> Problem | None:
+    """Both Tritons install as `triton`, and only Intel's has a back end for its cards."""
+    if vendor is not INTEL:
+        return None
     spec = find_spec("triton")
     if spec and spec.origin and Path(spec.origin).with_name("backends").joinpath("intel").is_dir():
         return None
@@ -78,9 +93,10 @@ def intel_triton_problem() -> Problem | None:
 
 def require_compiler(device: str) -> None:
     """A cache that Triton has already built into, as in a prepared container, may need no compiler."""
-    xpu = intel.is_asked(device)
-    problem = intel_triton_problem() if xpu else None
-    if not problem and not any(triton_cache().glob("*/spirv_utils*.so" if xpu else "*/cuda_utils*.so")):
-        problem = compiler_problem(xpu)
+    vendor = vendor_of(device)
+    launcher = "*/spirv_utils*.so" if vendor is INTEL else "*/cuda_utils*.so"
+    problem = triton_problem(vendor)
+    if not problem and not any(triton_cache().glob(launcher)):
+        problem = compiler_problem(vendor)
     if problem:
         raise MachineError(f"The GPU kernels cannot be built: {problem.cause}. {problem.fix}")

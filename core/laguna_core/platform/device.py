@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,15 +16,17 @@ from laguna_core.errors import DeviceError, MachineError, UsageError
 from laguna_core.platform import intel, xpu
 from laguna_core.platform.nvml import LEAST_CAPABILITY, why_unusable
 from laguna_core.platform.pinned import release_idle
+from laguna_core.platform.vendor import GPU_KINDS, INTEL, vendor_of
 
-MIB, GIB = 1 << 20, 1 << 30
+if TYPE_CHECKING:
+    from laguna_kernels.triton_ops.tiles import Card
+
+MIB = 1 << 20
+GIB = 1 << 30
 CUDA_CONTEXT = 640 * MIB  # with the kernels' code
 OUTSIDE_TORCH = 144 * MIB  # the graphs themselves, and part of the plan's margin
 _FUNC_CACHE_PREFER_SHARED = 1  # a CUfunc_cache
 KERNEL_CODE = 160 * MIB  # the part of the CUDA context that is loaded after the free memory is read
-GPUS = ("cuda", "xpu")
-VISIBLE = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}  # the variable that chooses among the cards
-MONITOR = {"cuda": "nvidia-smi", "xpu": "xpu-smi"}
 
 
 def api(kind: str) -> Any:
@@ -68,7 +70,7 @@ def choose_device(name: str) -> tuple[torch.device, str | None]:
     if name == "cpu":
         return torch.device("cpu"), None
     index = int(name.partition(":")[2] or 0)
-    kind = "xpu" if intel.is_asked(name) else "cuda"
+    kind = vendor_of(name).kind
     with warnings.catch_warnings(action="ignore"):  # torch's own, about the driver, names neither card nor command
         count = card_count(kind)
     if not count:
@@ -82,8 +84,10 @@ def choose_device(name: str) -> tuple[torch.device, str | None]:
     else:
         return device, None
     if name == "auto":
-        return torch.device("cpu"), problem + ". To try the Intel GPU, give --device xpu" * bool(intel.cards())
-    doctor = "laguna doctor --device xpu" if kind == "xpu" else "laguna doctor"
+        if intel.cards():
+            problem += ". To try the Intel GPU, give --device xpu"
+        return torch.device("cpu"), problem
+    doctor = vendor_of(name).doctor
     raise DeviceError(f"--device {name} cannot be used: {problem}. Run `{doctor}`, or use --device cpu.")
 
 
@@ -94,15 +98,17 @@ def why_no_card(kind: str) -> tuple[str, str | None]:
 
 def check_cards(ranks: int, kind: str = "cuda") -> None:
     """Every rank computes the head and the routers for itself, and only cards of one kind give the same bits."""
-    if (count := card_count(kind)) < ranks:
+    visible = vendor_of(kind).visible
+    count = card_count(kind)
+    if count < ranks:
         raise MachineError(
-            f"--tp {ranks} needs {ranks} GPUs, and torch sees {count}. Lower --tp, or check {VISIBLE[kind]}. "
+            f"--tp {ranks} needs {ranks} GPUs, and torch sees {count}. Lower --tp, or check {visible}. "
             f"To try it with no gain in memory or speed, --device {kind}:0 puts all ranks on one card."
         )
     names = [api(kind).get_device_name(index) for index in range(ranks)]
     if len(set(names)) > 1:
         raise MachineError(
-            f"--tp needs cards of one kind, and these are {', '.join(names)}. Choose them with {VISIBLE[kind]}."
+            f"--tp needs cards of one kind, and these are {', '.join(names)}. Choose them with {visible}."
         )
 
 
@@ -124,6 +130,9 @@ def built_for() -> str:
 
 
 def capability(device: torch.device) -> int:
+    """86 for sm_86. Only NVIDIA's cards have one, and the others give 0."""
+    if device.type != "cuda":
+        return 0
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
 
@@ -135,7 +144,7 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def device_name(device: torch.device) -> str:
-    if device.type in GPUS:
+    if device.type in GPU_KINDS:
         return api(device.type).get_device_name(device)
     return f"CPU, {torch.get_num_threads()} threads"
 
@@ -165,14 +174,14 @@ def free_on(cards: range, kind: str = "cuda") -> list[int]:
     if done.returncode:
         cause = next((line for line in reversed(done.stderr.splitlines()) if "Error" in line), "Python crashed")
         raise MachineError(
-            f"A GPU that --tp needs cannot be opened ({cause}). Run `{MONITOR[kind]}` to see who holds it."
+            f"A GPU that --tp needs cannot be opened ({cause}). Run `{vendor_of(kind).monitor}` to see who holds it."
         )
     return [int(size) for size in done.stdout.split()[-len(cards) :]]
 
 
 def current(device: torch.device) -> AbstractContextManager[object]:
     """Makes a GPU the calling thread's current one for a while."""
-    return api(device.type).device(device) if device.type in GPUS else nullcontext()
+    return api(device.type).device(device) if device.type in GPU_KINDS else nullcontext()
 
 
 def synchronize(device: torch.device) -> None:
@@ -215,13 +224,20 @@ def copy_rate(target: torch.Tensor, source: torch.Tensor, card: torch.device) ->
 
 def activate(device: torch.device, vram: int | None, sharers: int = 1) -> None:
     """Makes a GPU the current one. With `vram`, torch refuses to allocate more than such a card would have."""
-    if device.type in GPUS:
+    if device.type in GPU_KINDS:
         api(device.type).set_device(device)
         total = memory_of(device)[1]
         share = 1.0 if vram is None else (usable_vram(vram) // sharers - CUDA_CONTEXT - OUTSIDE_TORCH) / total
         api(device.type).set_per_process_memory_fraction(min(share, 1.0), device)
     if device.type == "xpu":
         xpu.pin_exactly()
+
+
+def kernel_card(device: torch.device) -> "Card":
+    """What the Triton kernels need to know of a GPU. Raises ImportError without Triton."""
+    from laguna_kernels.triton_ops.tiles import Card
+
+    return Card(capability(device), multiprocessors(device), intel=vendor_of(device) is INTEL)
 
 
 def prefer_shared_memory() -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from laguna_core.errors import MachineError, UsageError
+from laguna_core.platform.vendor import INTEL, vendor_of
 
 # Rank 0 stops a rank that hangs, so this ends only a wait for rank 0 itself, which the user may have suspended.
 TIMEOUT = timedelta(days=1)
@@ -33,11 +34,17 @@ class Group(Protocol):
 
 def check_available(card_each: bool, kind: str) -> None:
     """`kind` is the type of the ranks' device."""
-    name = "gloo" if not card_each else "XCCL" if kind == "xpu" else "NCCL"
+    name = vendor_of(kind).collectives if card_each else "gloo"
     if not dist.is_available() or not getattr(dist, f"is_{name.lower()}_available")():
         raise MachineError(f"--tp needs {name}, which this build of torch lacks. Install a Linux build of torch.")
     if card_each and dist.is_initialized():
         raise UsageError("This process already has a torch.distributed group. Close the engine that uses it first.")
+
+
+def between_cards(meeting: Path, rank: int, size: int, device: torch.device) -> Group:
+    """For ranks that have a card each."""
+    kind = Xccl if vendor_of(device) is INTEL else Nccl
+    return kind(meeting, rank, size, device)
 
 
 class Gloo:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+WSL_RAM_ADVICE = "WSL2 gets half of the PC's RAM. `memory` in .wslconfig gives it more, though no more pinned memory."
 _CGROUP = Path("/sys/fs/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 _MOST_FOR_THE_SYSTEM = 3 << 30

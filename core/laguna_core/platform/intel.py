@@ -32,11 +32,6 @@ def cards() -> list[Slot]:
     return found
 
 
-def is_asked(device: str) -> bool:
-    """Whether this value of --device names an Intel GPU."""
-    return device.partition(":")[0] == "xpu"
-
-
 def install_torch() -> str:
     """The command for the XPU build. It brings Intel's Triton, which has the same folder as the other."""
     return f"{pip('uninstall')} triton && {reinstall_torch()} --index-url {_XPU_INDEX}"

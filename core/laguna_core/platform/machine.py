@@ -48,6 +48,14 @@ def describe(settings: Settings) -> Machine:
     return replace(machine, pinned=settings.pinned or _pinnable(torch.device("cuda", 0), machine.host))
 
 
+def pin_cap(device: torch.device) -> int | None:
+    """Under WSL2, what the NVIDIA driver pinned when it was tried, with up to three quarters of the free RAM."""
+    if not host.is_wsl() or device.type != "cuda":
+        return None
+    most = host.available_ram() * 3 // 4
+    return find_cap(device.index or 0, most, host.cache_folder() / "pinned.json")
+
+
 def _sharers(settings: Settings) -> int:
     return settings.tp if settings.shares_card else 1
 
@@ -80,8 +88,5 @@ def _pinnable(device: torch.device, ram: int) -> int:
     """Well under the cap, which other programs share. Linux has none, but pinned pages can never be swapped out."""
     if not host.is_wsl():
         return ram * 7 // 8
-    cap = None
-    if device.type == "cuda":
-        most = host.available_ram() * 3 // 4
-        cap = find_cap(device.index or 0, most, host.cache_folder() / "pinned.json")
+    cap = pin_cap(device)
     return (UNKNOWN_PIN_CAP if cap is None else cap) * 4 // 5

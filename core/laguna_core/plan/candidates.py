@@ -26,15 +26,22 @@ class Candidate:
 
 
 def contexts_for(shape: ModelShape, settings: Settings) -> list[int]:
-    """Longest first, in steps of about a tenth, so that a little more or less free memory seldom changes the choice."""
+    """Longest first, in steps so large that a little more or less free memory seldom changes the choice."""
     if settings.max_context is not None:
         return [settings.max_context]
     contexts = [shape.max_positions]
     while contexts[-1] > LEAST_CONTEXT:
         below = contexts[-1] - 1
-        step = max(1 << (below.bit_length() - 4), LEAST_CONTEXT)
+        step = _context_step(below)
         contexts.append(below // step * step)
     return contexts
+
+
+def _context_step(context: int) -> int:
+    """8,192 tokens of Laguna XS take 165 MiB. A model with a far longer context gets 16 steps to each doubling."""
+    if context < 2 * GOOD_CONTEXT:
+        return 4096
+    return max(8192, 2 ** context.bit_length() // 32)
 
 
 def drafter_is_optional(settings: Settings) -> bool:

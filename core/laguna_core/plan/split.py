@@ -12,12 +12,16 @@ LEAST_GROUP = 32  # a rank's part of an MLP is whole quantisation groups
 
 def sizes_for(shape: ModelShape, drafter: DrafterShape | None) -> list[int]:
     """The numbers of ranks that can share the model and its drafter."""
-    models = [shape, *([drafter.body] if drafter else [])]
-    return [1, *(ranks for ranks in range(2, MAX_RANKS + 1) if all(_divides(model, ranks) for model in models))]
+    models = [shape] if drafter is None else [shape, drafter.body]
+    several = [ranks for ranks in range(2, MAX_RANKS + 1) if all(_divides(model, ranks) for model in models)]
+    return [1, *several]
 
 
 def check_size(shape: ModelShape, drafter: DrafterShape | None, ranks: int) -> None:
-    if ranks > 1 and ranks not in (sizes := sizes_for(shape, drafter)):
+    if ranks == 1:
+        return
+    sizes = sizes_for(shape, drafter)
+    if ranks not in sizes:
         raise UsageError(
             f"--tp {ranks} does not divide this model: every rank takes an equal part of its {shape.kv_heads} KV "
             f"heads, its experts and its MLPs. Give --tp {' or '.join(map(str, sizes))}."
@@ -32,23 +36,33 @@ def model_share(shape: ModelShape, ranks: int) -> ModelShape:
 
 
 def drafter_share(shape: DrafterShape | None, ranks: int) -> DrafterShape | None:
-    return shape and replace(shape, body=model_share(shape.body, ranks))
+    if shape is None:
+        return None
+    return replace(shape, body=model_share(shape.body, ranks))
 
 
 def _layer_share(layer: LayerShape, ranks: int) -> LayerShape:
-    experts = layer.experts and replace(
-        layer.experts, count=layer.experts.count // ranks, shared_width=layer.experts.shared_width // ranks
-    )
+    experts = layer.experts
+    if experts is not None:
+        experts = replace(experts, count=experts.count // ranks, shared_width=experts.shared_width // ranks)
     return replace(layer, heads=layer.heads // ranks, mlp_width=layer.mlp_width // ranks, experts=experts)
 
 
 def _divides(shape: ModelShape, ranks: int) -> bool:
-    experts = [layer.experts for layer in shape.layers if layer.experts]
-    widths = [*(layer.mlp_width for layer in shape.layers), *(each.shared_width for each in experts)]
-    counts = [shape.kv_heads, *(each.count for each in experts)]
-    for layer in shape.layers:  # a quantised matrix is cut between its blocks
-        width = layer.experts.shared_width if layer.experts else layer.mlp_width
-        inputs = {"o_proj": layer.heads * shape.head_dim, "down_proj": width}
-        if any(inputs.get(name.split(".")[-1], 0) % (ranks * format.multiple) for name, format in layer.formats):
+    if shape.kv_heads % ranks:
+        return False
+    return all(_divides_layer(layer, shape.head_dim, ranks) for layer in shape.layers)
+
+
+def _divides_layer(layer: LayerShape, head_dim: int, ranks: int) -> bool:
+    if layer.experts and layer.experts.count % ranks:
+        return False
+    width = layer.experts.shared_width if layer.experts else layer.mlp_width
+    if width % (ranks * LEAST_GROUP):
+        return False
+    split_inputs = {"o_proj": layer.heads * head_dim, "down_proj": width}
+    for module, format in layer.formats:  # a quantised matrix is cut between its blocks
+        inputs = split_inputs.get(module.rpartition(".")[2], 0)
+        if inputs % (ranks * format.multiple):
             return False
-    return not any(count % ranks for count in counts) and not any(width % (ranks * LEAST_GROUP) for width in widths)
+    return True

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -269,3 +270,14 @@ def test_many_sequences_leave_the_host_room(model, vram, most):
     plan = plan_for(Machine(vram, 128 * GIB), Settings(model=model, concurrency=32))
     assert plan.slots > 1
     assert plan.host_bytes < most * GIB
+
+
+def test_the_manuals_table_is_the_plans():
+    page = (Path(__file__).parents[2] / "docs" / "long-context.md").read_text("utf-8")
+    rows = re.findall(r"^\| (\d+) GiB \| (\d+) GiB \| `(\w+)` \| (.*)$", page, re.MULTILINE)
+    assert rows
+    for card, ram, model, stated in rows:
+        plan = plan_for(pc(int(card), int(ram)), Settings(model=model))
+        shares = f"{plan.experts_on_gpu(0):.0%}, {plan.experts_on_gpu(plan.pages):.0%}"
+        disk = f" {plan.disk_bytes / GIB:.0f} GiB" if plan.disk_bytes else ""
+        assert stated == f"`{plan.weights}` | {plan.kv_pool_tokens:,} | {shares} |{disk} |"

@@ -20,6 +20,8 @@ COMMANDS = {
     "chats": "List, show, search, export and remove saved chats.",
     "run": "Answer every prompt in a JSONL file or a table.",
     "serve": "Serve the model to coding agents over HTTP.",
+    "ps": "Show your running servers.",
+    "stop": "Stop your running servers.",
     "doctor": "Check this machine and show the memory plan.",
     "pull": "Download a model ahead of time.",
     "models": "List or remove downloaded models.",

@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import functools
 import json
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ _BYTE_UNITS = {"b": 1} | {
     prefix + suffix: 1024**power for power, prefix in enumerate("kmgt", 1) for suffix in ("", "b", "ib")
 }
 _COUNT_UNITS = {"": 1, "k": 1024, "m": 1024**2}
+_TIME_UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600}
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 _SCHEMA_BYTES = 8 << 20
 RANDOM_SEED = -1
@@ -48,6 +50,16 @@ def parse_count(text: str) -> int:
     if count is None or count.denominator != 1:
         raise UsageError(f"{text!r:.60} is not a token count. Give a whole number, such as 8192 or 8K (K is 1,024).")
     return int(count)
+
+
+def parse_time(text: str) -> float:
+    """Seconds in a time such as 90s, 15m or 2h. never is infinite."""
+    if text.strip().lower() == "never":
+        return math.inf
+    seconds = _amount(text, _TIME_UNITS)
+    if not seconds:
+        raise UsageError(f"{text!r:.60} is not a time. Give a number above zero and a unit, such as 15m, or never.")
+    return float(seconds)
 
 
 def parse_text(text: str) -> str:
@@ -134,6 +146,7 @@ class _Parsed(click.ParamType):
 
 SIZE = _Parsed("size", parse_size)
 COUNT = _Parsed("n", parse_count)
+TIME = _Parsed("time", parse_time)
 TEXT = _Parsed("text", parse_text)
 _AUTO_COUNT = _Parsed("n", parse_count, auto=True)
 
@@ -339,7 +352,7 @@ def _gather(callback: Callback, flags: tuple[Callable[[Callback], Callback], ...
 server_option = click.option(
     "--server/--no-server",
     default=True,
-    help="Use your running `laguna serve` if it has the same model flags, and load nothing. On by default.",
+    help="Use your running server and load nothing, unless a flag that you give conflicts with it. On by default.",
 )
 
 

@@ -82,6 +82,14 @@ def format_size(size: int) -> str:
     return f"{size} B"
 
 
+def format_time(seconds: float) -> str:
+    """In the largest unit that suits it."""
+    for unit, scale in (("h", 3600), ("min", 60)):
+        if seconds >= scale:
+            return f"{round(seconds / scale, 1):g} {unit}"
+    return f"{seconds:g} s"
+
+
 class _Display:
     """Follows one job at a time. Each download is a job; so is each other stage, whatever its labels."""
 

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import torch
 
-from laguna_core.checkpoint.download import fetch_weights
+from laguna_core.checkpoint.download import fetch_weights, identity, is_cached
 from laguna_core.checkpoint.local import open_target
 from laguna_core.checkpoint.reader import open_drafter
 from laguna_core.checkpoint.shapes import ModelShape
 from laguna_core.checkpoint.source import TensorSource
 from laguna_core.checkpoint.synthetic import RandomSource
 from laguna_core.engine import Engine
-from laguna_core.errors import LagunaError, MachineError
+from laguna_core.errors import LagunaError, MachineError, ModelError
 from laguna_core.events import OnProgress, Progress, no_progress
 from laguna_core.kv.storage import Storage
 from laguna_core.model.experts.cache import ExpertCache
@@ -39,29 +39,61 @@ from laguna_kernels.reference import ReferenceOps
 __all__ = ["Setup", "load", "plan_only", "prepare", "prepare_synthetic", "replan"]
 
 Folders = tuple[Path | None, Path | None]  # the target's and the drafter's; a synthetic model has none
+Sources = tuple[TensorSource, TensorSource | None]
 
 
-def load(setup: Setup, on_progress: OnProgress = no_progress, ops: Ops | None = None) -> Engine:
+def open_ahead(setup: Setup) -> Sources | None:
+    """Does the part of `load` that needs no card, for a model that is on disk. Give the result to `load`."""
+    check_files(setup)
+    if setup.backend == "triton":
+        from triton.runtime.cache import triton_key
+
+        import laguna_kernels.triton_ops  # noqa: F401
+
+        triton_key()  # a digest of Triton's own library, which takes half a second and is remembered
+    if setup.plan.ranks > 1:  # each rank opens its own share
+        return None
+    return _sources(setup, _folders(setup, no_progress), setup.device_of(0), None)
+
+
+def check_files(setup: Setup) -> None:
+    """Refuses files that are no longer those that the setup was made from."""
+    for location, expected in ((setup.location, setup.identity), (setup.drafter_location, setup.drafter_identity)):
+        if location is None:
+            continue
+        if not is_cached(location) or identity(location, fetch_weights(location)) != expected:
+            raise ModelError(
+                f"The files of {location.label} have changed or gone. Run `laguna stop`, and start the server again."
+            )
+
+
+def load(
+    setup: Setup, on_progress: OnProgress = no_progress, ops: Ops | None = None, opened: Sources | None = None
+) -> Engine:
     """Downloads what is missing, loads the weights and compiles the kernels. `ops` replaces the back end."""
     if setup.backend == "triton" and ops is None:
         require_compiler(setup.device)
-    target, drafter = (
-        fetch_weights(each, on_progress) if each else None for each in (setup.location, setup.drafter_location)
-    )
-    build = partial(build_runner, setup, (target, drafter), ops)
+    folders = _folders(setup, on_progress)
+    build = partial(build_runner, setup, folders, ops)
     if setup.plan.ranks > 1:
         return Engine(setup, lead(setup, build, on_progress))
     setup.claim_device(0)
-    return Engine(setup, build(None, on_progress))
+    return Engine(setup, build(None, on_progress, opened=opened))
+
+
+def _folders(setup: Setup, on_progress: OnProgress) -> Folders:
+    target = fetch_weights(setup.location, on_progress) if setup.location else None
+    drafter = fetch_weights(setup.drafter_location, on_progress) if setup.drafter_location else None
+    return target, drafter
 
 
 def build_runner(
     setup: Setup, folders: Folders, ops: Ops | None, group: Group | None, on_progress: OnProgress,
-    kind: Callable[..., Runner] = Runner,
+    kind: Callable[..., Runner] = Runner, opened: Sources | None = None,
 ) -> Runner:  # fmt: skip
     """Loads the weights and compiles the kernels. The rank's device must have been claimed."""
     device = setup.device_of(group.rank if group else 0)
-    sources = _sources(setup, folders, device, group)
+    sources = opened or _sources(setup, folders, device, group)
     try:
         if ops is not None or setup.backend == "torch":
             ops = ops or ReferenceOps(device, getattr(torch, setup.plan.dtype))
@@ -100,9 +132,7 @@ def _triton(device: torch.device) -> tuple[Ops, Callable[[Work, Work], None]]:
     return ops, ops.precompile
 
 
-def _sources(
-    setup: Setup, folders: Folders, device: torch.device, group: Group | None
-) -> tuple[TensorSource, TensorSource | None]:
+def _sources(setup: Setup, folders: Folders, device: torch.device, group: Group | None) -> Sources:
     def share(source: TensorSource, shape: ModelShape) -> TensorSource:
         return Share(source, shape, group.rank, group.size) if group else source
 
@@ -139,7 +169,7 @@ def _runner(
     on_layer()
     scale = Scale(plan.level, ops.dtype.itemsize, plan.ranks)
     size = scale.target(shape) - (plan.experts.count * plan.experts.row_bytes if plan.experts else 0)
-    identity = f"{setup.identity} {group.rank if group else 0}/{plan.ranks}" if setup.location else None
+    hot_set = f"{setup.identity} {group.rank if group else 0}/{plan.ranks}" if setup.location else None
     builder = Builder(ops, scale.level, size, on_layer, group, plan.prefill_bits)
     model = builder.target(target, shape, routed=plan.experts is None)
     dflash = None
@@ -148,7 +178,7 @@ def _runner(
         its_own = Builder(ops, narrow.level, narrow.drafter(drafter_shape), on_layer, group, plan.prefill_bits)
         dflash = DFlash.build(its_own, drafter, drafter_shape)
     devices.release_cache()
-    experts = model.stack.experts = ExpertCache(ops, plan.experts, identity) if plan.experts else None
+    experts = model.stack.experts = ExpertCache(ops, plan.experts, hot_set) if plan.experts else None
     if experts is not None:
         builder.fill(experts, target, shape)
         devices.release_cache()

@@ -20,13 +20,14 @@ from laguna_cli.batch.progress import Meter, count
 from laguna_cli.batch.provenance import Provenance
 from laguna_cli.batch.results import ResultFormat
 from laguna_cli.batch.rows import identify
-from laguna_cli.batch.runner import Answerer, Runner
+from laguna_cli.batch.runner import Runner
 from laguna_cli.batch.source import open_input
 from laguna_cli.batch.store import ResultFile
 from laguna_cli.batch.template import Template
 from laguna_cli.batch.worklist import Worklist
+from laguna_cli.engines import Answerer
 from laguna_cli.options import SamplingChoices, quiet
-from laguna_cli.remote.client import RemoteEngine, find_server
+from laguna_cli.remote.find import find_server
 from laguna_cli.terminal import printable, stderr_console
 from laguna_core.errors import UsageError
 from laguna_core.settings import Settings
@@ -148,7 +149,7 @@ def _prepare(options: BatchOptions, settings: Settings, stack: ExitStack) -> tup
     from laguna_cli.batch.replicas import Replicas, start_workers
 
     replicas = Replicas(stack.enter_context(start_workers(options.replicas, options.ray, settings.device)), _say)
-    return replicas.prepare(settings), replicas.start
+    return replicas.prepare(settings, stack), replicas.start
 
 
 def _findings(work: Worklist) -> str:
@@ -167,9 +168,7 @@ def _answer(
     meter = Meter(stderr_console(), work.kept, work.rows, quiet())
     try:
         # The rows that wait in the engine's queue let it see which prefixes are worth keeping.
-        # A server's queue is left short, since other clients would wait behind it.
-        ahead = min(concurrency, engine.setup.plan.slots) if isinstance(engine, RemoteEngine) else 2 * concurrency
-        Runner(engine, ahead, form, output, meter).run(work)
+        Runner(engine, 2 * concurrency, form, output, meter).run(work)
     except BaseException as error:
         if not isinstance(error, BrokenPipeError):
             _say(meter.summary())

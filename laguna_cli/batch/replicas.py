@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import sys
 import tempfile
@@ -21,11 +20,9 @@ from laguna_cli.batch.processes import local_workers
 from laguna_cli.batch.progress import count
 from laguna_cli.batch.worker import Handle, Prepared, cause
 from laguna_cli.options import quiet
-from laguna_core.checkpoint.local import read_codec
-from laguna_core.checkpoint.pins import PINS
+from laguna_cli.remote.find import portable
 from laguna_core.errors import LagunaError, MachineError, UsageError
 from laguna_core.settings import Settings
-from laguna_core.text.codec import Codec
 
 if TYPE_CHECKING:
     from laguna_core.load import Setup
@@ -65,30 +62,31 @@ class Replicas:
             for index, (worker, (host, pid)) in enumerate(zip(workers, places, strict=True), 1)
         ]
 
-    def prepare(self, settings: Settings) -> Setup:
-        """The workers choose the model and make the plan, since this process may have no GPU."""
-        from laguna_core.load import Setup
+    def prepare(self, settings: Settings, stack: ExitStack) -> Setup:
+        """The workers choose the model and make the plan, since this process may have no GPU.
 
-        sent = replace(
-            settings,
-            model=_absolute(settings.model, tuple(PINS)),
-            drafter=_absolute(settings.drafter, ("ngram", "none")),
-        )
+        The model's folder may be on another machine, so the setup's is a copy of its small files, kept by `stack`.
+        """
+        sent = portable(settings)
         prepared: list[Prepared] = _gather([replica.worker.call("prepare", sent) for replica in self._replicas])
         check_agreement({each.name: its.fingerprint for each, its in zip(self._replicas, prepared, strict=True)})
         [files] = _gather([self._replicas[0].worker.call("text_files")])
-        setup = Setup(**prepared[0].setup)
-        notes = dict.fromkeys(note for each in prepared for note in each.setup["notes"])
-        name = setup.name if sent.model == settings.model else settings.model
-        setup = replace(setup, name=name, notes=(*notes, *memory_notes(self._hosts, prepared)))
-        vars(setup)["codec"] = _codec(files)  # its folder may be on another machine
+        setup = prepared[0].setup
+        notes = dict.fromkeys(note for each in prepared for note in each.setup.notes)
+        setup = replace(
+            setup,
+            name=setup.name if sent.model == settings.model else settings.model,
+            notes=(*notes, *memory_notes(self._hosts, prepared)),
+            folder=_copy_of(files, stack),
+        )
         where = count(len(prepared), f"{'CPU' if setup.device == 'cpu' else 'GPU'} worker")
         startup.announce(replace(setup, device=where))
         return setup
 
     def start(self, setup: Setup) -> Pool:
         """Loads the model in every worker at once, and shows the progress of the first."""
-        loading, shown = self._replicas, None
+        loading = self._replicas
+        shown = None
         with startup.progress_display() as on_progress:
             while loading:
                 states = _gather([replica.worker.call("load") for replica in loading])
@@ -126,7 +124,8 @@ def memory_notes(hosts: list[str], prepared: list[Prepared]) -> list[str]:
     notes = []
     for host in dict.fromkeys(hosts):
         there = [each for name, each in zip(hosts, prepared, strict=True) if name == host]
-        need, free = sum(each.setup["plan"].host_bytes for each in there), min(each.free_ram for each in there)
+        need = sum(each.setup.plan.host_bytes for each in there)
+        free = min(each.free_ram for each in there)
         if len(there) > 1 and need > free:
             notes.append(
                 f"The {len(there)} workers on {host} may use {startup.format_size(need)} of RAM together, and "
@@ -135,18 +134,12 @@ def memory_notes(hosts: list[str], prepared: list[Prepared]) -> list[str]:
     return notes
 
 
-def _absolute(name: str, reserved: tuple[str, ...]) -> str:
-    """A worker on a cluster has another working folder."""
-    path = os.path.expanduser(name)
-    return os.path.abspath(path) if name != "auto" and name not in reserved and os.path.exists(path) else name
-
-
-def _codec(files: dict[str, bytes]) -> Codec:
+def _copy_of(files: dict[str, bytes], stack: ExitStack) -> Path:
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            for name, content in files.items():
-                Path(folder, name).write_bytes(content)
-            return read_codec(Path(folder))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="laguna-")))
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        return folder
     except OSError as error:
         raise MachineError(f"Cannot keep a copy of the tokenizer: {error.strerror}. Set TMPDIR.") from None
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from laguna_cli.api.requests import Question
 from laguna_cli.batch.output import Output
@@ -15,25 +15,12 @@ from laguna_cli.batch.progress import Meter
 from laguna_cli.batch.results import Answered, ResultFormat, outcome
 from laguna_cli.batch.rows import Problem, Row, problem_from
 from laguna_cli.batch.worklist import Job
-from laguna_core.errors import EngineError, LagunaError, UsageError
+from laguna_cli.engines import Answerer
+from laguna_core.errors import EngineError, UsageError
 from laguna_core.events import Event, Finished
 
 if TYPE_CHECKING:
-    from laguna_core.engine import Request
-
-
-class Answerer(Protocol):
-    """An engine, or a pool of workers that each have one."""
-
-    @property
-    def fault(self) -> LagunaError | None: ...
-
-    @property
-    def busy(self) -> bool: ...
-
-    def submit(self, request: Request) -> int: ...
-
-    def step(self) -> list[Event]: ...
+    pass
 
 
 def step(engine: Answerer) -> list[Event]:

@@ -6,11 +6,12 @@ import os
 import socket
 import time
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from laguna_cli.batch.runner import step
 from laguna_core.events import Event, Finished, Progress
+from laguna_core.plan.setup import Setup
 from laguna_core.settings import Settings
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def cause(error: BaseException) -> str:
 class Prepared:
     """A worker's choice of model and its plan."""
 
-    setup: dict[str, Any]  # the fields of `Setup` but the codec, which cannot be pickled
+    setup: Setup
     fingerprint: dict[str, str | int]
     free_ram: int
 
@@ -60,17 +61,15 @@ class Worker:
         from laguna_core.load import prepare
         from laguna_core.platform.host import available_ram
 
-        setup = self._setup = prepare(settings)
-        values = {field.name: getattr(setup, field.name) for field in fields(setup) if field.name != "codec"}
-        return Prepared(values, setup.fingerprint.record(), available_ram())
+        self._setup = prepare(settings)
+        return Prepared(self._setup, self._setup.fingerprint.record(), available_ram())
 
     def text_files(self) -> dict[str, bytes]:
         """The tokenizer, template and configs, for a driver that has neither the model's folder nor the hub."""
-        from laguna_core.checkpoint.download import fetch_metadata
         from laguna_core.checkpoint.local import text_files
 
-        assert self._setup.location is not None
-        return text_files(fetch_metadata(self._setup.location))
+        assert self._setup.folder is not None
+        return text_files(self._setup.folder)
 
     def load(self) -> tuple[bool, Progress | None]:
         """Starts the load or waits a little for it. Gives whether it is done, and how far it is."""

@@ -19,7 +19,7 @@ from laguna_cli.chat.transcript import Transcript, Turn
 from laguna_cli.defaults import is_default
 from laguna_cli.main import INTERRUPTED
 from laguna_cli.options import SamplingChoices, quiet
-from laguna_cli.remote.client import find_server
+from laguna_cli.remote.find import find_server
 from laguna_cli.startup import announce, prepare, start
 from laguna_core.errors import EngineError, MachineError, UsageError
 from laguna_core.settings import Settings
@@ -61,7 +61,7 @@ def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: Sa
     with refusing(ways_out):
         oversize.check(settings, files.text + message)
 
-    remote = find_server(settings, "chat", use=flags.server and not flags.save_kv)  # a server keeps its KV to itself
+    remote = find_server(settings, "chat", use=flags.server)
     setup = remote.setup if remote else prepare(settings)
     announce(setup)
     display = Display(setup, flags.show_reasoning, messages.quiet)

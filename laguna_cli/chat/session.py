@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,16 +14,14 @@ from laguna_cli.chat.files import Attachment
 from laguna_cli.chat.store import ChatFile
 from laguna_cli.chat.stream import Stream, View
 from laguna_cli.chat.transcript import Reply, Transcript, Turn
-from laguna_cli.remote.client import RemoteEngine
+from laguna_cli.engines import ChatEngine
 from laguna_core.errors import ContextError, LagunaError, UsageError
-from laguna_core.events import Finished, Stats
+from laguna_core.events import Finished, Restored, Stats
 from laguna_core.settings import Sampling
 from laguna_core.text.reply import continuation
 
 if TYPE_CHECKING:
-    from laguna_core.engine import Engine
-    from laguna_core.engine.saved import Restored
-    from laguna_core.kv.context import Context
+    from laguna_core.engine import Request
     from laguna_core.load import Setup
     from laguna_core.text.codec import Prompt
 
@@ -62,7 +61,7 @@ class Session:
 
     def __init__(
         self,
-        engine: Engine | RemoteEngine,
+        engine: ChatEngine,
         transcript: Transcript,
         overrides: Overrides,
         file: ChatFile | None,
@@ -76,13 +75,14 @@ class Session:
         self._warn = warn
         self.take_engine(engine)
 
-    def take_engine(self, engine: Engine | RemoteEngine) -> None:
+    def take_engine(self, engine: ChatEngine) -> None:
         self._engine, self.setup = engine, engine.setup
         self._context = engine.open_context()
         self._ids: tuple[int, ...] = ()  # the latest prompt and reply, as the KV context holds them
 
     def drop_engine(self) -> None:
         """So that its memory can be freed. Only saving works until `take_engine`."""
+        self._engine.close()
         del self._engine, self._context
 
     @property
@@ -139,11 +139,9 @@ class Session:
 
     def ask_aside(self, transcript: Transcript, turns: list[Turn], sampling: Sampling, view: View) -> Finished:
         """A reply that is no part of the chat."""
-        from laguna_core.engine import Request
-
         prompt = self.fitting(transcript, turns)
         with Stream(self._engine, view) as stream:
-            return stream.run(Request(prompt=prompt, sampling=sampling, context=self._context))
+            return stream.run(self._request(prompt, sampling))
 
     def undo(self) -> Turn:
         """The turn's files wait for the next message again."""
@@ -181,32 +179,28 @@ class Session:
 
     def save_kv(self, path: Path) -> int:
         """Gives the number of tokens saved. Raises UsageError or OSError."""
-        from laguna_core.engine.saved import save_context
-
         if not self.reusable_tokens():
             raise UsageError("This chat has no KV state yet. Get a reply first.")
-        return save_context(*self._own_kv(), path, self._ids)
+        return self._engine.save_context(self._context, path, self._ids)
 
     def restore_kv(self, path: Path) -> Restored:
         """Raises LagunaError when the file cannot be used."""
-        from laguna_core.engine.saved import restore_context
-
-        restored = restore_context(*self._own_kv(), path)
+        restored = self._engine.restore_context(self._context, path)
         self._ids = restored.ids
         return restored
 
     def reusable_tokens(self) -> int:
         """How much of the transcript the KV context holds."""
-        from laguna_core.kv.prefix_cache import common_length
-
         if not self.transcript.turns:
             return 0
-        return common_length(self._own_kv()[1].tokens, list(self.prompt_for(self.turns_with("")).token_ids))
+        wanted = self.prompt_for(self.turns_with("")).token_ids
+        return len(os.path.commonprefix([self._ids, wanted]))
 
-    def _own_kv(self) -> tuple[Engine, Context]:
-        if isinstance(self._engine, RemoteEngine) or self._context is None:
-            raise UsageError("A chat through the server has no KV state of its own. For one, start with --no-server.")
-        return self._engine, self._context
+    def _request(self, prompt: Prompt, sampling: Sampling) -> Request:
+        """A chat that is not saved stays out of a server's disk cache too."""
+        from laguna_core.engine import Request
+
+        return Request(prompt=prompt, sampling=sampling, context=self._context, persist=self.file is not None)
 
     def _unanswered(self) -> list[Turn]:
         if len(self.transcript.turns) == self.transcript.summarised:
@@ -215,13 +209,10 @@ class Session:
         return [*earlier, dataclasses.replace(last, reply=None)]
 
     def _answer(self, prompt: Prompt, view: View, begun: Reply | None = None) -> Finished:
-        from laguna_core.engine import Request
-
         stream = Stream(self._engine, view)
         with stream:
             try:
-                request = Request(prompt=prompt, sampling=self.sampling, context=self._context)
-                finished = stream.run(request)
+                finished = stream.run(self._request(prompt, self.sampling))
             except BaseException:
                 if stream.text or stream.reasoning:
                     text, reasoning = (begun.text, begun.reasoning or "") if begun else ("", "")

@@ -9,11 +9,11 @@ from collections import deque
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
+from laguna_cli.engines import ChatEngine
 from laguna_core.events import Event, Finished, Generated, Stats
 
 if TYPE_CHECKING:
-    from laguna_cli.remote.client import RemoteEngine
-    from laguna_core.engine import Engine, Request
+    from laguna_core.engine import Request
 
 FRAME_SECONDS = 0.04
 # A waiting thread gets the GIL after this long. Python's default, 5 ms, is more than a whole decode cycle.
@@ -37,7 +37,7 @@ class Stream:
     Ctrl-C cancels the reply. SIGTERM, SIGHUP and a failure of the view do too, and take their usual course on exit.
     """
 
-    def __init__(self, engine: Engine | RemoteEngine, view: View) -> None:
+    def __init__(self, engine: ChatEngine, view: View) -> None:
         self._engine, self._view = engine, view
         self._pieces: list[Generated] = []
         self._unshown: deque[Event] = deque()

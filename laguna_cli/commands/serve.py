@@ -1,14 +1,24 @@
 """`laguna serve`."""
 
+from __future__ import annotations
+
 import dataclasses
+import math
 import re
+from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
-from laguna_cli.options import SamplingChoices, model_options, quiet, sampling_options
+from laguna_cli.options import TIME, SamplingChoices, model_options, quiet, sampling_options
 from laguna_core.settings import Settings
 
+if TYPE_CHECKING:
+    from laguna_cli.remote.wire import Status
+    from laguna_cli.serve.launch import Options
+
 CONCURRENCY = 16
+BACKGROUND_IDLE = 15 * 60  # seconds
 
 
 def _origins(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
@@ -20,6 +30,12 @@ def _origins(context: click.Context, option: click.Parameter, given: tuple[str, 
 
 
 @click.command("serve")
+@click.option("-d", "--detach", is_flag=True, help="Run in the background. `laguna stop` stops it.")
+@click.option(
+    "--idle", type=TIME, metavar="TIME|never",
+    help="Give the GPU and RAM back after so long without a request, such as 90s, 15m or 2h. The next request loads "
+    "the model again. 15m in the background, and otherwise never.",
+)  # fmt: skip
 @click.option(
     "--host", default="127.0.0.1", metavar="ADDRESS",
     help="Where to listen: 127.0.0.1 by default. Any address but loopback needs --api-key.",
@@ -54,17 +70,60 @@ def _origins(context: click.Context, option: click.Parameter, given: tuple[str, 
 )  # fmt: skip
 @model_options
 @sampling_options
-def command(
-    settings: Settings, choices: SamplingChoices, host: str, port: int, api_key: str | None, concurrency: int,
-    reuse_replies: bool, grace: int, origins: tuple[str, ...],
-) -> None:  # fmt: skip
+def command(detach: bool, **flags: Any) -> None:
     """Serve the model to coding agents and other programs, through OpenAI's and Anthropic's APIs.
 
     Sampling flags are the defaults for requests that leave them out. While it runs, `laguna chat` and `laguna run`
-    with the same model flags use it and load nothing.
+    use it and load nothing, unless they are given a flag that conflicts with it.
     """
-    from laguna_cli.serve.launch import launch
+    from laguna_cli.serve import background, launch
+
+    options = _options(background=detach, **flags)
+    if detach:
+        background.detach(options)
+        return
+    with options.listen() as listener:
+        launch.serve(options, listener)
+
+
+def find_or_start(settings: Settings) -> Status:
+    """A server for another command that has the model flags. One that must be started runs in the background, with
+    the defaults of `laguna serve` for all that the command was not given."""
+    from laguna_cli.remote.find import given
+    from laguna_cli.serve import background
+
+    root = click.get_current_context().find_root()
+    assert isinstance(root.command, click.Group)
+    serve = root.command.get_command(root, "serve")
+    assert serve is not None
+    was_quiet = quiet()
+    context = serve.make_context("serve", [], parent=root)
+    context.meta["laguna.quiet"] = was_quiet  # contexts share `meta`, and parsing has just set it again
+    flags = context.params | {name: getattr(settings, name) for name in given(settings)}
+    del flags["detach"]
+    options = context.invoke(model_options(sampling_options(lambda **each: _options(background=True, **each))), **flags)
+    any_port = context.get_parameter_source("port") == ParameterSource.DEFAULT
+    return background.find_or_start(settings, options, any_port)
+
+
+def _options(
+    background: bool,
+    settings: Settings,
+    choices: SamplingChoices,
+    host: str,
+    port: int,
+    concurrency: int,
+    idle: float | None,
+    **policy: Any,
+) -> Options:
+    from laguna_cli.serve.launch import Options
     from laguna_cli.serve.server import Policy
 
-    policy = Policy(api_key, reuse_replies, grace, quiet(), choices=choices, origins=origins)
-    launch(host, port, dataclasses.replace(settings, concurrency=concurrency), policy)
+    if idle is None:
+        idle = BACKGROUND_IDLE if background else math.inf
+    return Options(
+        host,
+        port,
+        dataclasses.replace(settings, concurrency=concurrency),
+        Policy(quiet=quiet(), choices=choices, idle=None if idle == math.inf else idle, **policy),
+    )

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
+from laguna_cli.engines import ChatEngine
 from laguna_core.errors import LagunaError
 from laguna_core.events import Event, Finished, Generated, Stats
 
 if TYPE_CHECKING:
-    from laguna_core.engine import Engine, Request
+    from laguna_cli.serve.keeper import Keeper
+    from laguna_core.engine import Request
 
 _IDLE_SECONDS = 0.05
 
@@ -29,11 +33,16 @@ class Job:
 
 
 class Dispatcher:
-    def __init__(self, engine: Engine) -> None:
+    """`keeper` is the engine again, if it is one that can sleep."""
+
+    def __init__(self, engine: ChatEngine, keeper: Keeper | None = None) -> None:
         self.engine = engine
+        self.keeper = keeper
         self.generated = 0  # tokens since start-up
+        self.finished = 0  # requests since start-up
+        self.last_used = time.monotonic()
         self._jobs: dict[int, Job] = {}
-        self._inbox: SimpleQueue[tuple[Callable[[Job], None], tuple[Job, ...]]] = SimpleQueue()
+        self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._refusing = threading.Event()
 
     @property
@@ -44,15 +53,31 @@ class Dispatcher:
     @property
     def asleep(self) -> bool:
         """Whether a request may yet be refused because the card is taken."""
-        return False
+        return self.keeper is not None and not self.keeper.has_card
 
     def submit(self, *jobs: Job) -> None:
         """They reach the engine before the same step, so that it sees what their prompts share."""
-        self._inbox.put((self._start, jobs))
+        self.call(partial(self.start, *jobs))
 
     def cancel(self, job: Job) -> None:
         """Harmless once the job has finished."""
-        self._inbox.put((self._cancel, (job,)))
+        self.call(partial(self._cancel, job))
+
+    def call(self, work: Callable[[], object]) -> None:
+        """Has the engine's thread do it before the next step."""
+        self._inbox.put(work)
+        if self.keeper is not None:
+            self.keeper.nudge()
+
+    def start(self, *jobs: Job) -> None:
+        """`submit`, for the engine's own thread."""
+        for job in jobs:
+            try:
+                job.number = self.engine.submit(job.request)
+            except LagunaError as error:
+                job.deliver(Finished(-1, (), "", None, (), "error", Stats(), str(error)))
+            else:
+                self._jobs[job.number] = job
 
     def open_jobs(self) -> list[Job]:
         return list(self._jobs.copy().values())
@@ -66,26 +91,27 @@ class Dispatcher:
         with suppress(Empty):
             wait = not self._jobs
             while True:
-                action, jobs = self._inbox.get(wait, _IDLE_SECONDS)
-                for job in jobs:
-                    action(job)
+                self._inbox.get(wait, _IDLE_SECONDS)()
                 wait = False
         if self._refusing.is_set():
             for number in self._jobs:
                 self.engine.cancel(number)
-        for event in self.engine.step() if self._jobs else ():
-            job = self._jobs.pop(event.request) if isinstance(event, Finished) else self._jobs[event.request]
-            job.stats = event.stats
-            self.generated += len(event.token_ids) if isinstance(event, Generated) else 0
-            job.deliver(event)
+        if self._jobs:
+            for event in self.engine.step():
+                self._deliver(event)
+            self.last_used = time.monotonic()
+        elif self.keeper is not None:
+            self.keeper.rest()
 
-    def _start(self, job: Job) -> None:
-        try:
-            job.number = self.engine.submit(job.request)
-        except LagunaError as error:
-            job.deliver(Finished(-1, (), "", None, (), "error", Stats(), str(error)))
-        else:
-            self._jobs[job.number] = job
+    def _deliver(self, event: Event) -> None:
+        job = self._jobs[event.request]
+        job.stats = event.stats
+        if isinstance(event, Generated):
+            self.generated += len(event.token_ids)
+        elif isinstance(event, Finished):
+            del self._jobs[event.request]
+            self.finished += 1
+        job.deliver(event)
 
     def _cancel(self, job: Job) -> None:
         if job.number in self._jobs:

@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
+from laguna_cli.engines import ChatEngine
 from laguna_cli.options import SamplingChoices
 from laguna_cli.serve.app import App
 from laguna_cli.serve.dispatch import Dispatcher
@@ -23,7 +24,7 @@ from laguna_cli.serve.service import Service
 from laguna_cli.serve.sockets import http_server, listen
 
 if TYPE_CHECKING:
-    from laguna_core.engine import Engine
+    from laguna_cli.serve.keeper import Keeper
 
 T = TypeVar("T")
 _SWITCH_SECONDS = 0.0005  # a waiting thread gets the GIL after this long; the default is more than a decode cycle
@@ -39,16 +40,21 @@ class Policy:
     limits: Limits = Limits()
     choices: SamplingChoices = SamplingChoices()
     origins: tuple[str, ...] = ()  # of the pages and apps that need no key
+    idle: float | None = None  # seconds without a request, after which the card is given back
+    cache_disk: int = 0  # bytes
 
 
 class Server:
-    def __init__(self, engine: Engine, listener: socket.socket, policy: Policy) -> None:
-        self.dispatcher = Dispatcher(engine)
+    def __init__(
+        self, engine: ChatEngine, listener: socket.socket, policy: Policy, keeper: Keeper | None = None
+    ) -> None:
+        self.policy = policy
+        self.dispatcher = Dispatcher(engine, keeper)
         self.service = Service(engine.setup, policy.choices, policy.reuse_replies)
         self.reporter = Reporter(self.dispatcher, policy.quiet)
         guard = Guard(is_loopback(listener.getsockname()[0]), policy.api_key, policy.limits, policy.origins)
         self._http = http_server(App(self.service, self.dispatcher, guard, self.reporter), policy.limits)
-        self._listener, self._grace = listener, policy.grace
+        self._listener = listener
         self._deadline = math.inf
 
     @property
@@ -57,12 +63,13 @@ class Server:
 
     def stop(self) -> None:
         """Takes no more requests and lets the open ones finish; a second call cancels them. Safe in a handler."""
-        self._deadline = time.monotonic() + (0 if self.stopping else self._grace)
+        self._deadline = time.monotonic() + (0 if self.stopping else self.policy.grace)
         self._http.should_exit = True
 
     def run(self) -> None:
         """Returns after `stop`. A fault of the device is raised, once every client has been told of it."""
-        dispatcher, told = self.dispatcher, False
+        dispatcher = self.dispatcher
+        told = False
         http = threading.Thread(target=self._http.run, args=([self._listener],), name="http", daemon=True)
         with ExitStack() as stack:
             stack.enter_context(self.reporter.showing())
@@ -71,16 +78,17 @@ class Server:
             http.start()
             while dispatcher.open_jobs() or http.is_alive():
                 dispatcher.turn()
-                if dispatcher.engine.fault is not None and not self.stopping:
+                if dispatcher.fault is not None and not self.stopping:
                     self.stop()
-                if self.stopping and not told and (told := bool(dispatcher.open_jobs())):
-                    self.reporter.say(f"Stopping. Open replies get {self._grace:g} s; Ctrl-C ends them now.")
+                if self.stopping and not told and dispatcher.open_jobs():
+                    told = True
+                    self.reporter.say(f"Stopping. Open replies get {self.policy.grace:g} s; Ctrl-C ends them now.")
                 if time.monotonic() >= self._deadline:
                     dispatcher.cancel_all()
                 if time.monotonic() >= self._deadline + _LAST_WORDS_SECONDS and not dispatcher.open_jobs():
                     break
-        if dispatcher.engine.fault is not None:
-            raise dispatcher.engine.fault
+        if dispatcher.fault is not None:
+            raise dispatcher.fault
 
 
 @contextmanager
@@ -99,7 +107,7 @@ def stopped_by_signals(server: Server) -> Iterator[None]:
         yield
 
 
-def serve_during(engine: Engine, client: Callable[[tuple[str, int]], T]) -> T:
+def serve_during(engine: ChatEngine, client: Callable[[tuple[str, int]], T]) -> T:
     """Serves on a free port of loopback until `client`, which gets the address, has returned."""
     policy = Policy(grace=0, quiet=True)
     with listen("127.0.0.1", 0, None, policy.limits) as listener, ThreadPoolExecutor(1) as thread:

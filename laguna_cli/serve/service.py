@@ -65,12 +65,6 @@ class Service:
         self._turns = Turns(setup.codec) if reuse_replies else None
         setup.codec.keep_encodings(_ENCODED_CHARACTERS)
 
-    def request(self, question: Question, reuse_replies: bool = True) -> Request:
-        from laguna_core.engine import Request
-
-        reuse = reuse_replies and self._turns is not None
-        return Request(question.prompt, question.sampling, cache="replies" if reuse else "prompts")
-
     def prepare(self, asked: Asked, caller: Caller) -> Prepared:
         if asked.raw:
             questions = self._plain_questions(asked, caller)

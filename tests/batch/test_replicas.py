@@ -226,7 +226,7 @@ def test_workers_that_differ_are_refused_by_name():
 
 
 def test_a_note_names_the_machine_whose_ram_is_overplanned():
-    worker = SimpleNamespace(setup={"plan": SimpleNamespace(host_bytes=4 * 2**30)}, free_ram=10 * 2**30)
+    worker = SimpleNamespace(setup=SimpleNamespace(plan=SimpleNamespace(host_bytes=4 * 2**30)), free_ram=10 * 2**30)
     [note] = memory_notes(["a", "b", "a", "b", "b"], [worker] * 5)
     assert "3 workers on b may use 12.0 GiB" in note
 

@@ -10,6 +10,7 @@ from laguna_cli.serve.guard import Limits
 from laguna_cli.serve.link import offered
 from laguna_cli.serve.server import Policy, Server
 from laguna_cli.serve.sockets import listen, url_of
+from laguna_cli.serve.status import Board
 from tests.serve.scripted import Process, scripted_output, serving
 from tests.support.engines import engine_for
 from tests.support.tiny import tiny_laguna
@@ -49,7 +50,10 @@ def serve(tiny, tmp_path, monkeypatch):
         it.script, it.prompts, it.replies = (f.__get__(it) for f in (Process.script, Process.prompts, Process.replies))
         it.script()
         offer = ExitStack()
-        offer.enter_context(offered(server, it.url))
+        board = Board(it.url, engine.setup.settings, server.policy)
+        board.describe(engine.setup)
+        board.server = server
+        offer.enter_context(offered(board))
 
         def run():
             with offer:

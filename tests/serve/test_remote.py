@@ -3,17 +3,21 @@
 import json
 import os
 import threading
+from types import SimpleNamespace
 
-import msgspec
+import click
 import pytest
 from click.testing import CliRunner
+from msgspec.structs import replace
 
 from laguna_cli.main import main
-from laguna_cli.remote.client import find_server
-from laguna_cli.remote.registry import folder, published, running
+from laguna_cli.options import model_options
+from laguna_cli.remote import registry
+from laguna_cli.remote.find import conflicts, find_server, status_of
+from laguna_cli.remote.registry import folder, running
 from laguna_core.settings import Settings
 from tests.serve.scripted import rule
-from tests.serve.wire import until
+from tests.serve.wire import PLAIN, fetch, until
 
 ROWS = "".join(json.dumps({"prompt": "x" * 150 + str(n), "max_tokens": 6, "seed": n}) + "\n" for n in range(6))
 
@@ -54,23 +58,80 @@ def test_a_chats_next_call_finds_its_turns_cached(serve, laguna, monkeypatch):
 def test_a_run_whose_server_stops_keeps_its_rows_for_the_next(serve, laguna, tmp_path):
     it = serve(concurrency=1)
     it.script(rule("a" * 9, when="x2", pause=0.2))
-    threading.Thread(target=lambda: (until(lambda: len(it.prompts()) == 3), it.server.stop())).start()
+    threading.Thread(target=lambda: (until(lambda: len(it.replies()) == 2), it.server.stop())).start()
     (tmp_path / "in.jsonl").write_text(ROWS)
     stopped = laguna("run", str(tmp_path / "in.jsonl"), "-o", str(out := tmp_path / "out.jsonl"))
     assert stopped.exit_code == 3 and "The server was stopped" in stopped.stderr
     assert [json.loads(line)["finish_reason"] for line in out.read_text().splitlines()] == ["length"] * 2
 
 
-def test_a_server_with_other_settings_is_named_and_not_used(serve, tiny, capsys):
+def test_a_command_with_no_flags_uses_whatever_the_server_has(serve, monkeypatch):
+    it = serve()
+    monkeypatch.setattr("laguna_core.load.load", None)
+    done = CliRunner().invoke(main, ["chat", "Hello", "--max-tokens", "2"], input="")
+    assert done.exit_code == 0
+    assert f"Using the server at {it.url}" in done.stderr
+
+
+def test_a_flag_that_conflicts_is_named(serve, tiny, capsys):
     serve()
-    [entry], same = running(), {"model": str(tiny), "device": "cpu", "drafter": "none"}
-    assert entry.differences(Settings(**same, dtype="float32", max_context=4096, concurrency=9)) == []
-    assert find_server(Settings(**same, max_context=512), "chat") is None
+    [entry] = running()
+    status = status_of(entry)
+    assert conflicts(entry, status, Settings(model=str(tiny), dtype="float32", max_context=4096, concurrency=9)) == []
+    assert conflicts(entry, status, Settings(model="smol", vram=1)) == [f"--model {tiny}", "no --vram"]
+    assert conflicts(entry, replace(status, identity="old"), Settings()) == ["an earlier state of the model's files"]
+    assert find_server(Settings(max_context=512), "chat") is None
     assert "has --max-context 4096, so this command loads its own model" in capsys.readouterr().err
-    with published(msgspec.structs.replace(entry, chosen=entry.chosen | {"device": "cuda:0"})):
-        assert find_server(Settings(model="smol"), "chat") is None
-    assert "holds cuda:0. Stop it to free the memory" in capsys.readouterr().err
-    assert msgspec.structs.replace(entry, identity="old").differences(Settings(**same))
+
+
+def test_a_default_value_conflicts_only_when_it_is_typed(serve):
+    @click.command()
+    @model_options
+    def command(settings):
+        click.echo(conflicts(entry, status, settings))
+
+    serve()
+    [entry] = running()
+    status = status_of(entry)
+    status.asked["prefill_bits"] = 8
+    assert CliRunner().invoke(command, []).stdout == "[]\n"
+    assert "--prefill-bits 8" in CliRunner().invoke(command, ["--prefill-bits", "16"]).stdout
+
+
+def test_a_server_on_the_same_card_is_warned_of(serve, capsys, monkeypatch):
+    serve()
+    status = status_of(running()[0])
+    status = replace(status, vram=1, chosen=status.chosen | {"device": "cuda:0"})
+    monkeypatch.setattr("laguna_cli.remote.find.status_of", lambda entry: status)
+    assert find_server(Settings(model="smol"), "chat") is None
+    assert "holds cuda:0. `laguna stop` frees it" in capsys.readouterr().err
+    assert find_server(Settings(model="smol", device="cuda:1"), "chat") is None
+    assert "holds" not in capsys.readouterr().err
+
+
+def test_any_change_of_the_source_is_another_build(serve, tmp_path, monkeypatch):
+    serve()
+    [entry] = running()
+    assert conflicts(replace(entry, build="0.1.0"), status_of(entry), Settings()) == ["another version of laguna"]
+    source = tmp_path / "package" / "__init__.py"
+    source.parent.mkdir()
+    monkeypatch.setattr(registry, "find_spec", lambda name: SimpleNamespace(origin=source))
+    digests = []
+    for text in ("a = 1", "a = 2", "a = 1"):
+        source.write_text(text)
+        digests.append(registry.build.__wrapped__())
+    assert digests[0] == digests[2] != digests[1]
+
+
+def test_http_learns_nothing_of_a_private_chat_from_the_cache(serve, laguna):
+    it = serve()
+    asked = []
+    submit = it.engine.submit
+    it.engine.submit = lambda request: asked.append(request) or submit(request)
+    laguna("chat", "x" * 300, "--max-tokens", "1", "--no-save", stdin="")
+    assert not asked[0].persist
+    body = {"prompt": asked[0].prompt.token_ids, "max_tokens": 1}
+    assert fetch(it.url, PLAIN, body).json["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
 
 
 def test_only_a_private_file_of_a_live_server_counts(serve):

@@ -38,6 +38,7 @@ class Request:
     sampling: object
     tools: object = None
     context: object = None
+    persist: bool = True
 
 
 def scripted_setup(max_context=None, drafter="dflash", draft_tokens=None):
@@ -70,6 +71,9 @@ class ScriptedEngine:
 
     def open_context(self):
         return []
+
+    def close(self):
+        pass
 
     def submit(self, request):
         if self.fault:

@@ -1,0 +1,229 @@
+"""The process that holds the card. Only a process's end gives all of a GPU back, so a server that sleeps has one.
+
+It starts with a `Start`, gets ready without touching the card, and waits. After `Load` it plans and loads, reporting
+each `Stage`, and from then on it serves a `RemoteEngine`. It ends when the server closes the connection.
+"""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from laguna_cli.remote import wire
+from laguna_cli.remote.borrower import Borrower
+from laguna_cli.remote.client import Channel
+from laguna_cli.remote.registry import build
+from laguna_core.errors import LagunaError, MachineError
+from laguna_core.events import Event, Finished, Progress, Stats
+from laguna_core.settings import Settings
+
+if TYPE_CHECKING:
+    from laguna_core.engine import Engine
+
+_LOAD = b"load"
+
+
+class Start(msgspec.Struct):
+    build: str
+    settings: Settings
+    setup: str | None  # what the server's first engine chose, which every later one keeps to
+    cache_disk: int
+
+
+class Stage(msgspec.Struct, omit_defaults=True):
+    progress: Progress | None = None
+    setup: str | None = None  # the plan is made, and fits in what is free
+    loaded: bool = False
+    failure: wire.Failure | None = None
+
+
+def python_command(module: str) -> list[str]:
+    """Runs a module's `main` on the code that this process runs, and never on what the working directory holds."""
+    paths = [os.path.abspath(path) for path in sys.path]
+    return [sys.executable, "-c", f"import sys; sys.path[:] = {paths!r}; from {module} import main; main()"]
+
+
+class EngineProcess:
+    """The server's side. The process has a session of its own, so a terminal's signals reach only the server."""
+
+    def __init__(self, start: Start) -> None:
+        ours, theirs = Pipe()
+        with theirs:
+            self._process = _spawn(theirs)
+        self.channel = Channel(ours)
+        self.channel.send(msgspec.json.encode(start))
+
+    @property
+    def ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def load(self) -> None:
+        self.channel.send(_LOAD)
+
+    def stage(self, seconds: float) -> Stage:
+        """The next report, which is empty if none came in time. A failure is raised."""
+        try:
+            message = self.channel.receive(seconds)
+        except EOFError:
+            status = self._process.wait()
+            how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+            raise MachineError(
+                f"The engine's process {how}. Check that memory did not run out, and run `laguna doctor`."
+            ) from None
+        stage = Stage() if message is None else msgspec.json.decode(message, type=Stage)
+        if stage.failure is not None:
+            raise stage.failure.error()
+        return stage
+
+    def dismiss(self) -> None:
+        """It ends once the disk cache is written."""
+        self.channel.close()
+
+    def end(self, seconds: float = 0) -> None:
+        """Returns when it is gone. It is killed after so many seconds."""
+        self.dismiss()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+        self._process.kill()
+        self._process.wait()
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+
+
+def _spawn(connection: Connection) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            [*python_command(__name__), str(connection.fileno())],
+            stdin=subprocess.PIPE,
+            stdout=sys.__stderr__,
+            pass_fds=[connection.fileno()],
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise MachineError(f"The engine's process cannot be started: {error}. Free some memory.") from None
+
+
+def main() -> None:
+    threading.Thread(target=_end_with_server, daemon=True).start()
+    status = 0
+    try:
+        work(Connection(int(sys.argv[1])))
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    os._exit(status)  # Python's own exit would free everything piece by piece, and wait for every thread
+
+
+def work(connection: Connection) -> None:
+    with suppress(EOFError, ConnectionError):
+        try:
+            engine = _load(connection)
+        except LagunaError as error:
+            connection.send_bytes(msgspec.json.encode(Stage(failure=wire.Failure.of(error))))
+            return
+        with suppress(EOFError, ConnectionError):
+            _Loop(engine, connection).run()
+        if engine.fault is None:
+            engine.close()
+
+
+def _end_with_server() -> None:
+    """The server holds the other end of stdin and never writes, so a read returns when it is gone, however it went."""
+    os.read(0, 1)
+    os._exit(LagunaError.exit_status)
+
+
+def _load(connection: Connection) -> Engine:
+    def report(stage: Stage) -> None:
+        with sending:
+            connection.send_bytes(msgspec.json.encode(stage))
+
+    def on_progress(progress: Progress) -> None:
+        report(Stage(progress=progress))
+
+    sending = threading.Lock()  # the compiler reports from its own threads
+    start = msgspec.json.decode(connection.recv_bytes(), type=Start)
+    if start.build != build():
+        raise MachineError("laguna has been updated since this server started. Run `laguna stop`, and start it again.")
+
+    from laguna_core.load import Setup, check_files, load, open_ahead, prepare, replan
+
+    if start.setup is None:
+        setup = prepare(start.settings, on_progress)
+        report(Stage(setup=setup.to_json().decode()))
+        connection.recv_bytes()  # the server may refuse the model before its weights are fetched
+        opened = None
+    else:
+        setup = Setup.from_json(start.setup.encode())
+        opened = open_ahead(setup)
+        connection.recv_bytes()
+        check_files(setup)
+        setup = replan(setup)
+        report(Stage(setup=setup.to_json().decode()))
+    engine = load(setup, on_progress, opened=opened)
+    report(Stage(loaded=True))
+    return engine
+
+
+class _Loop:
+    """Takes orders and sends events between steps, on the engine's thread, so that nothing competes for the GIL."""
+
+    def __init__(self, engine: Engine, connection: Connection) -> None:
+        self._engine = engine
+        self._connection = connection
+        self._borrower = Borrower(engine)
+        self._numbers: dict[int, int] = {}  # from the engine's request numbers to the server's
+
+    def run(self) -> None:
+        """Returns after a fault. Raises EOFError when the server has closed the connection."""
+        engine = self._engine
+        while engine.fault is None:
+            if not engine.busy or self._connection.poll():
+                for order in wire.ORDERS.decode(self._connection.recv_bytes()):
+                    self._take(order)
+            elif events := engine.step():
+                self._report(events)
+        # The server ends the requests that are open as ones that did nothing wrong.
+        self._send(wire.News(fault=str(engine.fault)))
+
+    def _take(self, order: wire.Order) -> None:
+        match order:
+            case wire.Submit():
+                self._submit(order)
+            case wire.Cancel():
+                for number, theirs in self._numbers.items():
+                    if theirs == order.number:
+                        self._engine.cancel(number)
+            case wire.Close():
+                self._borrower.close_context(order.context)
+            case wire.Save() | wire.Restore():
+                self._send(wire.News(outcome=self._borrower.perform(order)))
+
+    def _submit(self, order: wire.Submit) -> None:
+        try:
+            self._numbers[self._engine.submit(self._borrower.request(order))] = order.number
+        except LagunaError as error:
+            refused = Finished(order.number, (), "", None, (), "error", Stats(), str(error))
+            self._send(wire.News([wire.Item.of(order.number, refused)]))
+
+    def _report(self, events: list[Event]) -> None:
+        items = []
+        for event in events:
+            if self._engine.fault is not None and isinstance(event, Finished) and event.error is not None:
+                continue
+            items.append(wire.Item.of(self._numbers[event.request], event))
+            if isinstance(event, Finished):
+                del self._numbers[event.request]
+        self._send(wire.News(items))
+
+    def _send(self, news: wire.News) -> None:
+        self._connection.send_bytes(wire.encode_news(news))

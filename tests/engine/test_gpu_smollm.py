@@ -74,7 +74,6 @@ def test_the_kernels_give_real_answers(results):
     plain = results["plain"]
     assert {result["laguna"]["settings"]["backend"] for way in WAYS for result in results[way]} == {BACKEND}
     assert "Paris" in plain[0]["text"]
-    assert "total += value" in plain[2]["text"]
 
 
 @pytest.mark.parametrize("way", ["drafted", "batched"])

@@ -9,11 +9,11 @@ from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import psutil
-
 from laguna_cli.batch.progress import count
 from laguna_cli.batch.worker import Handle, Worker
 from laguna_core.errors import MachineError
+from laguna_core.platform.host import physical_cores
+from laguna_core.platform.vendor import NVIDIA, vendor_of
 
 _worker: Worker  # set in a worker's process only
 
@@ -46,17 +46,13 @@ class _Process:
 
 @contextmanager
 def local_workers(number: int, device: str) -> Iterator[list[Handle]]:
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max((psutil.cpu_count(False) or 1) // number, 1))
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(physical_cores() // number, 1))
     with ExitStack() as stack:
         workers: list[Handle] = []
         for card in _cards(number, device):
-            workers.append(_Process({"OMP_NUM_THREADS": threads, _variable(device): card}))
+            workers.append(_Process({"OMP_NUM_THREADS": threads, vendor_of(device).visible: card}))
             stack.callback(workers[-1].kill)
         yield workers
-
-
-def _variable(device: str) -> str:
-    return "ZE_AFFINITY_MASK" if device == "xpu" else "CUDA_VISIBLE_DEVICES"
 
 
 def _cards(workers: int, device: str) -> list[str]:
@@ -65,16 +61,18 @@ def _cards(workers: int, device: str) -> list[str]:
         return [""] * workers
     from laguna_core.platform.device import card_count, choose_device
 
-    if device == "xpu":
+    vendor = vendor_of(device)
+    if vendor is not NVIDIA:
         choose_device(device)  # says what is missing
-    if not (have := card_count("xpu" if device == "xpu" else "cuda")) and device == "auto":
+    have = card_count(vendor.kind)
+    if not have and device == "auto":
         return [""] * workers
     if have < workers:
         raise MachineError(
             f"--replicas {workers} needs {count(workers, 'GPU')}, and this machine has {have}. "
             f"{'Lower --replicas' if have else 'Add a GPU'}, or use --device cpu."
         )
-    visible = os.environ.get(_variable(device))
+    visible = os.environ.get(vendor.visible)
     return [card.strip() for card in visible.split(",")][:workers] if visible else list(map(str, range(workers)))
 
 

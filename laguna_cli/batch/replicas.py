@@ -22,6 +22,7 @@ from laguna_cli.batch.worker import Handle, Prepared, cause
 from laguna_cli.options import quiet
 from laguna_cli.remote.find import portable
 from laguna_core.errors import LagunaError, MachineError, UsageError
+from laguna_core.platform.vendor import GPU_KINDS, VENDORS, vendor_of
 from laguna_core.settings import Settings
 
 if TYPE_CHECKING:
@@ -33,13 +34,14 @@ _PLACEMENT_SECONDS = 60
 @contextmanager
 def start_workers(number: int, address: str | None, device: str) -> Iterator[list[Handle]]:
     """On the Ray cluster at `address`, or else on this machine."""
-    if device not in ("auto", "cpu", "cuda", "xpu"):
+    vendor = vendor_of(device)
+    if device not in ("auto", "cpu", *GPU_KINDS):
         raise UsageError(
-            f"With --replicas, --device must be auto, cpu, cuda or xpu; got {device!r:.60}. "
-            "Choose among the GPUs with CUDA_VISIBLE_DEVICES, or among Intel's with ZE_AFFINITY_MASK."
+            f"With --replicas, --device must be one of auto, cpu, {', '.join(GPU_KINDS)}; got {device!r:.60}. "
+            f"Choose among the GPUs with {vendor.visible}."
         )
-    if device == "xpu" and address is not None:
-        raise UsageError("--ray cannot place workers on Intel GPUs. Leave it out to use this machine's cards.")
+    if address is not None and not vendor.runs_on_ray:
+        raise UsageError(f"--ray cannot place workers on {vendor.name} GPUs. Leave it out to use this machine's cards.")
     with ExitStack() as stack:
         workers = local_workers(number, device) if address is None else cluster_workers(address, number, device)
         handles = stack.enter_context(workers)
@@ -68,7 +70,9 @@ class Replicas:
         The model's folder may be on another machine, so the setup's is a copy of its small files, kept by `stack`.
         """
         sent = portable(settings)
-        prepared: list[Prepared] = _gather([replica.worker.call("prepare", sent) for replica in self._replicas])
+        placed = zip(self._replicas, self._hosts, strict=True)
+        calls = [replica.worker.call("prepare", sent, self._hosts.count(host)) for replica, host in placed]
+        prepared: list[Prepared] = _gather(calls)
         check_agreement({each.name: its.fingerprint for each, its in zip(self._replicas, prepared, strict=True)})
         [files] = _gather([self._replicas[0].worker.call("text_files")])
         setup = prepared[0].setup
@@ -108,10 +112,8 @@ def check_agreement(fingerprints: dict[str, dict[str, str | int]]) -> None:
             )
             fix = "Give them alike GPUs, or set --model, --weights, --kv-bits, --kv-pool and --max-context to suit all."
             if "card" in differences:
-                fix = (
-                    "Give them cards of one kind; on one machine, choose them with CUDA_VISIBLE_DEVICES, "
-                    "or Intel's with ZE_AFFINITY_MASK."
-                )
+                variables = " or ".join(vendor.visible for vendor in VENDORS)
+                fix = f"Give them cards of one kind; on one machine, choose them with {variables}."
             elif differences == ["model"]:
                 fix = "Give every node the same revision, or the same folder with the same file times."
             raise MachineError(

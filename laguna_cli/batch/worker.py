@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from laguna_cli.batch.runner import step
 from laguna_core.events import Event, Finished, Progress
 from laguna_core.plan.setup import Setup
+from laguna_core.platform.host import available_ram, physical_cores
 from laguna_core.settings import Settings
 
 if TYPE_CHECKING:
@@ -47,6 +48,15 @@ class Prepared:
     free_ram: int
 
 
+def share_of(settings: Settings, sharers: int) -> Settings:
+    """Workers on one machine divide its cores, which the threads for experts keep busy, and the limit of --pinned."""
+    if sharers > 1 and settings.cpu_threads is None:
+        settings = replace(settings, cpu_threads=max(physical_cores() // sharers - 1, 0))
+    if settings.pinned is not None:
+        settings = replace(settings, pinned=max(settings.pinned // sharers, 1))
+    return settings
+
+
 class Worker:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)  # the engine's, so that a load can be asked for its progress
@@ -57,11 +67,11 @@ class Worker:
     def place(self) -> tuple[str, int]:
         return socket.gethostname(), os.getpid()
 
-    def prepare(self, settings: Settings) -> Prepared:
+    def prepare(self, settings: Settings, sharers: int) -> Prepared:
+        """`sharers` is the number of workers on this machine."""
         from laguna_core.load import prepare
-        from laguna_core.platform.host import available_ram
 
-        self._setup = prepare(settings)
+        self._setup = prepare(share_of(settings, sharers))
         return Prepared(self._setup, self._setup.fingerprint.record(), available_ram())
 
     def text_files(self) -> dict[str, bytes]:

@@ -25,6 +25,7 @@ from laguna_cli.terminal import printable, stderr_console
 from laguna_core.checkpoint.download import identity, locate, missing_build
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.plan.setup import Setup
+from laguna_core.platform.vendor import GPU_KINDS, vendor_of
 from laguna_core.settings import Settings
 
 _ANSWER_SECONDS = 10
@@ -193,7 +194,8 @@ def _files_changed(status: Status) -> bool:
 
 
 def _card(device: str) -> str:
-    return {"auto": "cuda:0", "cuda": "cuda:0", "xpu": "xpu:0"}.get(device, device)
+    """The GPU that a value of --device means, if there is one."""
+    return f"{vendor_of(device).kind}:0" if device in ("auto", *GPU_KINDS) else device
 
 
 def _flag(name: str, value: object) -> str:

@@ -21,7 +21,7 @@ from click.testing import CliRunner
 
 from laguna_cli.batch import processes
 from laguna_cli.batch.replicas import check_agreement, memory_notes
-from laguna_cli.batch.worker import Worker
+from laguna_cli.batch.worker import Worker, share_of
 from laguna_cli.main import main
 from laguna_core.errors import EngineError, MachineError
 from laguna_core.load import prepare
@@ -223,6 +223,13 @@ def test_workers_that_differ_are_refused_by_name():
     other = same | {"kv_pool": 512, "kv_policy": "scored"}
     with pytest.raises(MachineError, match="1 and worker 3 differ in kv_pool: 4096 and 512; kv_policy: none and sco"):
         check_agreement({"worker 1": same, "worker 2": same, "worker 3": other})
+
+
+def test_workers_on_one_machine_divide_its_cores_and_its_pinned_memory(monkeypatch):
+    monkeypatch.setattr("laguna_cli.batch.worker.physical_cores", lambda: 16)
+    assert share_of(Settings(pinned=8 << 30), 4) == Settings(pinned=2 << 30, cpu_threads=3)
+    assert share_of(Settings(cpu_threads=9), 4) == Settings(cpu_threads=9)
+    assert share_of(Settings(), 1) == Settings()
 
 
 def test_a_note_names_the_machine_whose_ram_is_overplanned():

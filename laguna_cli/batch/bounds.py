@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 import psutil
 
+_PROCESS = psutil.Process()
+
 
 class OutOfTime(BaseException):
     """Not an Exception, which the code that it stops might catch."""
@@ -19,7 +21,7 @@ def bounded(seconds: float, memory: int) -> Iterator[None]:
     The limits are the process's own, so this is for the main thread, while the others are idle.
     """
     limits = resource.getrlimit(resource.RLIMIT_AS)
-    most = psutil.Process().memory_info().vms + memory
+    most = _PROCESS.memory_info().vms + memory
     if limits[0] != resource.RLIM_INFINITY:
         most = min(most, limits[0])
     handler = signal.signal(signal.SIGPROF, _stop)

@@ -24,7 +24,7 @@ _SET_BY = {
     "lookahead": ("drafter",),
 }
 # What a result means by leaving a key out.
-_UNRECORDED = {"prefill_bits": 16, "tp": 1, "choosing": "sampled"}
+_UNRECORDED = {"prefill_bits": 16, "tp": 1, "choosing": "sampled", "logprobs_scope": "the whole reply"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class Provenance:
         given = {"--" + name.replace("_", "-"): value for name, value in flags.items() if value not in (None, ())}
         if choices.choosing() != choices:
             given["choosing"] = "greedy and without thinking, unless asked"
+        if "--logprobs" in given:
+            given["logprobs_scope"] = "the answer"
         values = {name: getattr(settings, name) for names in _SET_BY.values() for name in names}
         chosen = {name: value for name, value in values.items() if value != getattr(Settings, name)}
         return cls(json.loads(json.dumps({**fingerprint, **given})), chosen)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import threading
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -47,6 +48,7 @@ class Runner:
         self._engine, self._ahead = engine, ahead
         self._form, self._output, self._meter = form, output, meter
         self._running: dict[int, _Open] = {}
+        self._client = uuid.uuid4().hex  # two runs on one server share it evenly
 
     def run(self, jobs: Iterable[Job]) -> None:
         with _deferred_interrupt() as interrupted, self._meter.showing():
@@ -65,7 +67,14 @@ class Runner:
         waiting = _Open(row, question)
         try:
             for sampling in question.samplings():  # they differ only in the seed, so the first is refused or none is
-                self._running[self._engine.submit(Request(prompt=question.prompt, sampling=sampling))] = waiting
+                request = Request(
+                    prompt=question.prompt,
+                    sampling=sampling,
+                    priority="batch",
+                    client=self._client,
+                    persist=False,  # rows would push conversations out of the disk cache
+                )
+                self._running[self._engine.submit(request)] = waiting
         except UsageError as error:
             self._store(row, problem_from(error))
 

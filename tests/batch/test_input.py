@@ -10,6 +10,8 @@ import pytest
 from laguna_cli.batch import source
 from laguna_cli.batch.scratch import Spool
 from laguna_core.settings import Sampling
+from laguna_core.text.codec import Codec
+from laguna_core.text.synthetic import write_text_files
 from tests.batch.scripted import CODEC
 
 ROWS = [{"id": "a", "prompt": "café 東京"}, {"id": 2, "prompt": "one\u2028two\x85"}, {"prompt": "no id"}]
@@ -266,11 +268,14 @@ def test_other_programs_spellings_are_honoured(run):
     assert (requests[7].sampling.max_tokens, requests[7].sampling.stop) == (3, ("x",))
 
 
-def test_preserve_thinking_reaches_the_template(run, monkeypatch):
-    given, prompt = [], CODEC.prompt
-    monkeypatch.setattr(CODEC, "prompt", lambda *args, **kwargs: given.append(kwargs) or prompt(*args, **kwargs))
-    run([openai_line(chat_template_kwargs={"preserve_thinking": True}), GOOD | {"preserve_thinking": False}])
-    assert [options["preserve_thinking"] for options in given] == [True, False]
+def test_preserve_thinking_reaches_the_template(run, monkeypatch, tmp_path):
+    write_text_files(tmp_path, 1024)
+    (tmp_path / "chat_template.jinja").write_text("{{ preserve_thinking }}")
+    monkeypatch.setattr("tests.batch.scripted.CODEC", Codec.load(tmp_path))
+    rows = [openai_line(chat_template_kwargs={"preserve_thinking": True}), GOOD | {"preserve_thinking": False}]
+    kept, dropped = run(rows).engine.requests
+    assert seen(kept).endswith("True")
+    assert seen(dropped).endswith("False")
 
 
 def test_a_key_that_may_be_a_request_or_data_is_carried_with_one_warning(run):
@@ -311,13 +316,11 @@ def test_a_seed_of_minus_one_is_random(run):
     assert run([GOOD], "--seed", -1, out=None).engine.requests[0].sampling.seed is None
 
 
-def test_limit_reads_no_further_than_it_must(run, monkeypatch):
-    read, parse = [], source._parse_line
-    monkeypatch.setattr(source, "_parse_line", lambda number, line: read.append(number) or parse(number, line))
-    rows = [{"prompt": "a"}] * 100
-    for limit, furthest in (1, 1), (5, 5), (2, 5):
-        read.clear()
-        assert len(run(rows, "--limit", limit).results) == max(read) == furthest
+def test_limit_reads_no_further_than_it_must(run):
+    unreadable_end = b'{"prompt": "a"}\n' * 2000 + b"\xff"
+    for limit, results in (1, 1), (5, 5), (2, 5):
+        assert len(run(unreadable_end, "--limit", limit).results) == results
+    assert run(None).status == 2
 
 
 def test_waiting_rows_take_little_temporary_space(run, monkeypatch):

@@ -52,9 +52,10 @@ def test_every_result_is_kept_and_only_the_other_rows_run(resume, kind, begun):
     assert not [*Path().glob("*edited*"), *Path().glob("*superseded")]
 
 
-def test_a_note_says_that_the_remaining_rows_are_chosen_greedily(resume):
+def test_a_note_says_how_the_remaining_rows_differ(resume):
     done = resume("csv")
     assert "choosing was sampled and is now greedy" in done.stderr
+    assert "logprobs_scope was the whole reply and is now the answer" in done.stderr
     assert {request.sampling.temperature for request in done.engine.requests} == {0}
 
 

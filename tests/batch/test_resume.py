@@ -92,6 +92,7 @@ PAGED = PLAN | {"kv_policy": "scored", "prefill_chunk": 1024}
         ([], [], PLAN | {"kv_pool": 65536}, "kv_pool was 20480 and is now 65536; kv_policy was scored", 0),
         ([], [], PAGED | {"card": "RTX 4090"}, "card was RTX 3090 and is now RTX 4090", 0),
         ([], [], PAGED | {"weights": "shipped"}, "weights was balanced", 0),
+        ([], [], PLAN | {"max_context": 20480}, "max_context was 65536 and is now 20480", 0),
         ([], ["--kv-pool", 20480], PAGED | {"prefill_chunk": 8192}, "prefill_chunk was 1024", 0),
         ([], ["--weights", "compact"], PAGED | {"weights": "compact"}, "weights was balanced", 2),
         ([], ["--vram", "16G"], PAGED | {"weights": "compact"}, "weights was balanced", 2),

@@ -45,6 +45,17 @@ def test_a_table_gets_a_column_for_each_field(laguna):
     assert len(rows) == 2 and all(row["answer"] in ("good", "so, so") and float(row["logprob"]) < 0 for row in rows)
 
 
+def test_the_logprob_column_covers_the_answer_and_not_the_reasoning(model, laguna):
+    flags = ["--column", "text", "--choices", "good,bad", "--logprobs", "0", "--think-budget", "5", "--token-ids"]
+    CliRunner().invoke(main, ["run", "in.csv", *flags, "-m", str(model), "--device", "cpu", "-o", "out.csv"])
+    with open("out.csv") as table, open("out.csv.results.jsonl") as results:
+        row = next(csv.DictReader(table))
+        result = json.loads(next(results))
+    assert row["reasoning"]
+    assert "".join(entry["token"] for entry in result["logprobs"]) == row["answer"]
+    assert float(row["logprob"]) == pytest.approx(sum(entry["logprob"] for entry in result["logprobs"]))
+
+
 def test_rows_ask_in_any_spelling_and_samples_share_a_prefill(laguna):
     form = {"type": "json_schema", "json_schema": {"name": "review", "schema": SCHEMA}}
     body = {"messages": [{"role": "user", "content": "Hi"}], "response_format": form, "n": 2, "logprobs": True}

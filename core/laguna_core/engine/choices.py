@@ -3,6 +3,7 @@
 A grammar would allow any spelling, so a likely fragment such as "b" could decide for "bad" against a likelier "good".
 """
 
+import math
 from collections.abc import Iterable, Sequence
 
 Node = dict[int, "Node"]  # by the next token; an end token leads to an empty one
@@ -10,7 +11,8 @@ Node = dict[int, "Node"]  # by the next token; an end token leads to an empty on
 
 def only(tokens: Iterable[int], vocab: int) -> bytes:
     """A mask in llguidance's form: a bit for each token, in words of 32."""
-    mask = bytearray(-(-vocab // 32) * 4)
+    words = math.ceil(vocab / 32)
+    mask = bytearray(4 * words)
     for token in tokens:
         mask[token >> 3] |= 1 << (token & 7)
     return bytes(mask)
@@ -26,7 +28,7 @@ class ChoiceMatcher:
     def __init__(self, spellings: Iterable[Sequence[int]], ends: Iterable[int], vocab: int) -> None:
         self._ends = frozenset(ends)
         self._vocab = vocab
-        self._path: list[Node] = [{}]
+        self._path: list[Node] = [{}]  # from the root, one node for each token taken
         for tokens in spellings:
             node = self._path[0]
             for token in tokens:
@@ -43,16 +45,20 @@ class ChoiceMatcher:
         return only(self._path[-1], self._vocab)
 
     def compute_ff_tokens(self) -> list[int]:
-        node, forced = self._path[-1], []
+        node = self._path[-1]
+        forced = []
         while len(node) == 1 and self._ends.isdisjoint(node):
-            ((token, node),) = node.items()
+            (token,) = node
             forced.append(token)
+            node = node[token]
         return forced
 
     def consume_token(self, token: int) -> bool:
-        if allowed := token in self._path[-1]:
-            self._path.append(self._path[-1][token])
-        return allowed
+        node = self._path[-1]
+        if token not in node:
+            return False
+        self._path.append(node[token])
+        return True
 
     def consume_tokens(self, tokens: list[int]) -> bool:
         return all(map(self.consume_token, tokens))

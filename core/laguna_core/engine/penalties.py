@@ -17,37 +17,63 @@ class Penalties:
         self._sampling = sampling
         self._bias = dict(sampling.logit_bias)
         self._counts: Counter[int] = Counter()
-        self._places = {token: place for place, token in enumerate(self._bias)}
-        self._tokens, self._added = array("i", self._bias), array("f", self._bias.values())
-        self._in_prompt = self._seen = bytearray()
+        # The tokens whose logits get something added, and how much, in the form that a `Rule` holds.
+        self._tokens = array("i", self._bias.keys())
+        self._added = array("f", self._bias.values())
+        self._places = {token: place for place, token in enumerate(self._tokens)}
+        # A bit for each token. Both are empty without a repetition penalty.
+        self._in_prompt = b""
         if sampling.repetition_penalty != 1:
             present = np.zeros(vocab, bool)
             present[prompt] = True
-            self._in_prompt = bytearray(np.packbits(present, bitorder="little").tobytes())
-            self._seen = self._in_prompt.copy()
+            self._in_prompt = np.packbits(present, bitorder="little").tobytes()
+        self._seen = bytearray(self._in_prompt)
 
     def count(self, token: int, times: int = 1) -> None:
         """A negative number of times takes it back."""
-        sampling = self._sampling
-        self._counts[token] = count = self._counts[token] + times
+        self._counts[token] += times
         if self._seen:
-            byte, bit = token >> 3, 1 << (token & 7)
-            self._seen[byte] = self._seen[byte] & ~bit | (bit if count else self._in_prompt[byte] & bit)
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            if (place := self._places.setdefault(token, len(self._tokens))) == len(self._tokens):
-                self._tokens.append(token)
-                self._added.append(0)
-            penalty = sampling.frequency_penalty * count + sampling.presence_penalty * (count > 0)
-            self._added[place] = self._bias.get(token, 0) - penalty
+            self._update_seen(token)
+        if self._sampling.presence_penalty or self._sampling.frequency_penalty:
+            self._update_added(token)
+
+    def _update_seen(self, token: int) -> None:
+        byte = token >> 3
+        bit = 1 << (token & 7)
+        if self._counts[token] or self._in_prompt[byte] & bit:
+            self._seen[byte] |= bit
+        else:
+            self._seen[byte] &= ~bit
+
+    def _update_added(self, token: int) -> None:
+        if token not in self._places:
+            self._places[token] = len(self._tokens)
+            self._tokens.append(token)
+            self._added.append(0)
+        count = self._counts[token]
+        penalty = self._sampling.frequency_penalty * count
+        if count > 0:
+            penalty += self._sampling.presence_penalty
+        self._added[self._places[token]] = self._bias.get(token, 0) - penalty
 
     def rules(self, drafts: Sequence[int], masks: Sequence[bytes]) -> list[Rule]:
         """One for each mask: the next token's, and then the one after each draft."""
-        rules, drafts = [], drafts[: max(len(masks) - 1, 0)]
-        for row, allowed in enumerate(masks):
-            if row:
-                self.count(drafts[row - 1])
-            repetition = self._sampling.repetition_penalty
-            rules.append(Rule(allowed, self._tokens.tobytes(), self._added.tobytes(), bytes(self._seen), repetition))
-        for token in drafts:
-            self.count(token, -1)
+        if not masks:
+            return []
+        rules = [self._rule(masks[0])]
+        followed = drafts[: len(masks) - 1]
+        for draft, mask in zip(followed, masks[1:], strict=True):
+            self.count(draft)
+            rules.append(self._rule(mask))
+        for draft in followed:
+            self.count(draft, times=-1)
         return rules
+
+    def _rule(self, mask: bytes) -> Rule:
+        return Rule(
+            allowed=mask,
+            tokens=self._tokens.tobytes(),
+            added=self._added.tobytes(),
+            seen=bytes(self._seen),
+            repetition=self._sampling.repetition_penalty,
+        )

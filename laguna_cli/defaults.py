@@ -17,7 +17,7 @@ from laguna_core.errors import UsageError
 _ONE_CALL = {"help", "json", "continue", "session", "file", "output", "overwrite", "limit", "dry-run", "self-test"}
 _ONE_CALL |= {"template", "column", "input-format", "encoding", "quotes"}
 _ONE_CALL |= {"agent", "schema", "choices", "n", "logprobs", "constrained"}
-_ONE_CALL |= {"detach"}
+_ONE_CALL |= {"detach", "print"}
 # These mean something else than in chat and run, so only [bench] and LAGUNA_BENCH_* set them.
 _OWN_MEANING = {("bench", "seed"), ("bench", "temperature"), ("bench", "concurrency")}
 Commands = Mapping[str, click.Command]

@@ -18,6 +18,7 @@ from laguna_core.errors import LagunaError, MachineError
 COMMANDS = {
     "chat": "Talk to the model, or ask it one question.",
     "chats": "List, show, search, export and remove saved chats.",
+    "launch": "Start a coding agent on the local model.",
     "run": "Answer every prompt in a JSONL file or a table.",
     "serve": "Serve the model to coding agents over HTTP.",
     "ps": "Show your running servers.",

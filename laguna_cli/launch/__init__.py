@@ -1,0 +1,1 @@
+"""`laguna launch`: a coding agent, set up to use the local server."""

@@ -9,6 +9,7 @@ from laguna_core.errors import UsageError
 
 MAX_BODY = 32 << 20  # bytes, as at Anthropic
 MAX_VALUES = 1_200_000  # in a body; room for the longest context, given as token ids
+MAX_STRUCTURES = 300_000  # lists, objects and keys, which take ten times as long to parse as a number
 MAX_NESTING = 128  # more than the deepest call that the model can make, inside a message
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 2048
@@ -30,8 +31,10 @@ def at_most(count: int, limit: int, what: str, fix: str) -> None:
 
 def parse_body(body: bytes | bytearray) -> dict[str, Any]:
     """The parser holds the interpreter and makes an object of each value, so the values are counted first."""
-    if _has_more_values(body, MAX_VALUES):
-        raise Failure(413, "too_many_values", f"The body has more than {MAX_VALUES:,} JSON values. Shorten it.")
+    values, structures = _count(body)
+    if structures > MAX_STRUCTURES or values > MAX_VALUES:
+        most = f"{MAX_VALUES:,} JSON values, and {MAX_STRUCTURES:,} lists, objects and keys"
+        raise Failure(413, "too_many_values", f"A body may have at most {most}. Shorten it.")
     too_deep = Failure(413, "too_deeply_nested", f"The body nests more than {MAX_NESTING} deep. Flatten it.")
     try:
         text = body.decode("utf-8-sig")
@@ -47,11 +50,10 @@ def parse_body(body: bytes | bytearray) -> dict[str, Any]:
     return value
 
 
-def _has_more_values(body: bytes | bytearray, most: int) -> bool:
-    """Outside strings, a value follows each comma and each opening bracket. An empty list counts as holding one."""
-    if len(body) <= most:
-        return False
+def _count(body: bytes | bytearray) -> tuple[int, int]:
+    """The values, and the lists, objects and keys, until either is past its limit. An empty list holds one value."""
     values = 0
+    structures = 0
     in_string = False
     escape = b""  # a backslash at the end of the block before
     for start in range(0, len(body), _BLOCK):
@@ -59,11 +61,13 @@ def _has_more_values(body: bytes | bytearray, most: int) -> bool:
         escape = b"\\" if block.endswith(b"\\") else b""
         stretches = block.replace(b'\\"', b"").split(b'"')
         outside = b"".join(stretches[in_string::2])
-        values += outside.count(b",") + outside.count(b"[") + outside.count(b"{")
-        if values > most:
-            return True
         in_string ^= len(stretches) % 2 == 0
-    return False
+        brackets = outside.count(b"[") + outside.count(b"{")
+        values += brackets + outside.count(b",")
+        structures += brackets + outside.count(b":")
+        if values > MAX_VALUES or structures > MAX_STRUCTURES:
+            break
+    return values, structures
 
 
 def _nests_deeper(value: dict[str, Any], most: int) -> bool:

@@ -9,6 +9,7 @@ server's memory grew.
 
 import http.client
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -50,7 +51,9 @@ def batch_run(server, stack):
     command = [sys.executable, "-m", "laguna_cli", "run", rows, *server.model_flags]
     run = stack.enter_context(subprocess.Popen(command, env=server.environment, **QUIET))
     stack.callback(run.kill)
-    assert any(b"Using the server" in line for line in run.stderr)
+    while not re.search(r"^laguna_requests_running \d\d", fetch(server.url, "/metrics").text, re.MULTILINE):
+        assert run.poll() is None, run.stderr.read()
+        time.sleep(0.2)
 
 
 CASES = {
@@ -63,8 +66,9 @@ CASES = {
     "49,000 biases, n 128": lambda: sent(hogs.biases(49_000, n=128)),
     "1,024 biases, n 128": lambda: sent(hogs.biases(1024, n=128)),
     "30 MB of []": lambda: sent(hogs.empty_lists(10_000_000)),
-    "1.8 MB of []": lambda: sent(hogs.empty_lists(599_000)),
+    "0.9 MB of []": lambda: sent(hogs.empty_lists(299_000)),
     "a 250K prompt, n 128": lambda: sent(hogs.long_prompt(250_000, n=128)),
+    "a 250K prompt, n 1": lambda: sent(hogs.long_prompt(250_000)),
     "a 250K prompt, n 16": lambda: sent(hogs.long_prompt(250_000, n=16)),
     "800,000 messages": lambda: sent(hogs.messages(800_000)),
     "20,000 messages": lambda: sent(hogs.messages(20_000)),

@@ -56,7 +56,7 @@ def past_the_limits():
     return {
         "2,048 tools": encoded(strict_tools(limits.MAX_TOOLS + 1)),
         "1,024 ids in logit_bias": encoded(biases(limits.MAX_BIASES + 1, n=128)),
-        "1,200,000 JSON values": encoded(empty_lists(limits.MAX_VALUES // 2)),
+        "300,000 lists": encoded(empty_lists(limits.MAX_STRUCTURES)),
         "20,000 messages": encoded(messages(limits.MAX_MESSAGES + 1)),
     }
 

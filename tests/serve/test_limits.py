@@ -13,7 +13,7 @@ from tests.serve import hogs
 from tests.serve.scripted import rule
 from tests.serve.wire import CHAT, MESSAGES, PLAIN, RESPONSES, begin, body_for, fetch, until
 
-TRICKY = st.text('\\",[{a', max_size=6)
+TRICKY = st.text('\\",[{:a', max_size=6)
 JSON = st.recursive(
     TRICKY,
     lambda inner: st.lists(inner, min_size=1, max_size=3) | st.dictionaries(TRICKY, inner, min_size=1, max_size=3),
@@ -25,14 +25,19 @@ def values_in(value):
     return sum(1 + values_in(each) for each in inside)
 
 
+def structures_in(value):
+    if isinstance(value, dict):
+        return 1 + len(value) + sum(map(structures_in, value.values()))
+    return 1 + sum(map(structures_in, value)) if isinstance(value, list) else 0
+
+
 @settings(derandomize=True, deadline=None, database=None)
 @given(JSON, st.integers(1, 9))
 def test_values_are_counted_exactly_wherever_a_block_ends(value, block):
     body = json.dumps([value]).encode()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(limits, "_BLOCK", block)
-        assert limits._has_more_values(body, values_in([value]) - 1)
-        assert not limits._has_more_values(body, values_in([value]))
+        assert limits._count(body) == (values_in([value]), structures_in([value]))
 
 
 def test_a_request_past_a_limit_is_refused_with_that_limit(serve, monkeypatch):
@@ -43,6 +48,7 @@ def test_a_request_past_a_limit_is_refused_with_that_limit(serve, monkeypatch):
     monkeypatch.setattr("laguna_cli.serve.service.MAX_PROMPT_SCORES", 100_000)
     for words, request in [
         *hogs.past_the_limits().items(),
+        ("1,200,000 JSON values", (PLAIN, {"prompt": [1] * limits.MAX_VALUES})),
         ("20,000 messages", (MESSAGES, {"messages": turns})),
         ("20,000 input items", (RESPONSES, {"input": turns})),
         ("10,000 prompt tokens", hogs.long_prompt(100, n=101)),

@@ -16,6 +16,7 @@ from rich.cells import cell_len, set_cell_size
 from laguna_cli.chat.display import Messages, counted, excerpt
 from laguna_cli.chat.history import as_markdown, show_turns
 from laguna_cli.chat.store import ChatFile, saved_names
+from laguna_cli.chat.tools import definitions
 from laguna_cli.chat.transcript import Transcript
 from laguna_cli.startup import format_size
 from laguna_cli.terminal import printable, stdout_console
@@ -70,7 +71,10 @@ def export(name: str | None, form: str | None, output: Path | None) -> None:
     if form == "json":
         text = chat.to_json()
     elif form == "messages":
-        text = json.dumps({"id": file.name, "messages": chat.messages(chat.turns)}) + "\n"
+        row: dict[str, Any] = {"id": file.name, "messages": chat.messages(chat.turns)}
+        if any(turn.steps for turn in chat.turns):
+            row["tools"] = definitions.declarations(definitions.ALL)
+        text = json.dumps(row) + "\n"
     else:
         text = as_markdown(file.name, chat)
     if output is None or str(output) == "-":
@@ -161,6 +165,12 @@ def _parts(chat: Transcript) -> Iterator[tuple[str, str]]:
     for number, turn in enumerate(chat.turns, 1):
         yield f"[{number}] files", turn.files
         yield f"[{number}] message", turn.message
+        for step in turn.steps:
+            yield f"[{number}] reasoning", step.reasoning or ""
+            yield f"[{number}] reply", step.text
+            for call in step.calls:
+                yield f"[{number}] call", " ".join([call.name, *map(str, call.arguments.values())])
+                yield f"[{number}] result", call.result
         if turn.reply:
             yield f"[{number}] reasoning", turn.reply.reasoning or ""
             yield f"[{number}] reply", turn.reply.text

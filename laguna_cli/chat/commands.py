@@ -10,11 +10,13 @@ from rich.table import Table
 from laguna_cli.chat.display import Display
 from laguna_cli.chat.files import complete_path
 from laguna_cli.chat.session import Session
-from laguna_cli.chat.slash import compact, model, saved, settings, turns
+from laguna_cli.chat.slash import compact, model, saved, settings, tools, turns
 from laguna_cli.chat.store import saved_names
 from laguna_core.errors import UsageError
 
 _KEYS = (
+    ("@PATH, @PATH:10-40", "Attach a file, or those lines, to this message."),
+    ("!COMMAND", "Run it, and attach its output to the next message."),
     ('Alt-Enter, """', "Write several lines."),
     ("Up, Ctrl-R", "Recall or search earlier input."),
     ("Ctrl-X Ctrl-E", "Write the message in $EDITOR."),
@@ -65,8 +67,12 @@ COMMANDS = (
         lambda _: settings.THINK,
     ),
     Command(("/model",), "[MODEL]", "Show the model, or go on with another.", model.model, lambda _: model.NAMES),
-    Command(("/retry",), "", "Answer the last message again.", turns.retry),
-    Command(("/undo",), "", "Remove the last message and its reply.", turns.undo),
+    Command(
+        ("/tools",), "[on|off]", "Let the model work in this folder, or not.", tools.tools, lambda _: ["on", "off"]
+    ),
+    Command(("/diff",), "", "Show the edits that this chat made.", tools.diff),
+    Command(("/retry",), "", "Write the last reply again.", turns.retry),
+    Command(("/undo",), "", "Remove the last turn, and offer to restore its files.", turns.undo),
     Command(("/continue",), "", "Go on with a reply that was cut short.", turns.go_on),
     Command(("/read",), "PATH...", "Add files, folders or globs to the next message.", turns.read, complete_path),
     Command(
@@ -82,7 +88,7 @@ COMMANDS = (
     Command(("/load",), "[NAME]", "List the saved chats, or open one.", saved.load, lambda _: saved_names()),
     Command(("/history",), "[N]", "Show this chat, or its last N turns.", turns.history),
     Command(("/compact",), "[ADVICE]", "Summarise the chat to make room. No turn is lost.", compact.compact),
-    Command(("/stats",), "", "Show the plan and each reply's figures.", turns.stats),
+    Command(("/stats",), "", "Show the plan and each turn's figures.", turns.stats),
     Command(("/context",), "", "Show how full the context is.", turns.context),
     Command(("/exit", "/bye", "/quit"), "", "Leave. So does Ctrl-D.", _exit),
 )

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import io
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
-from laguna_cli.chat.meters import Notices, Room, flow, summary_fields
+from laguna_cli.chat.meters import Notices, Room, flow, short_fields, summary_fields
 from laguna_cli.chat.stream import View
 from laguna_cli.chat.transcript import Turn
 from laguna_cli.chat.views import PlainView, TerminalView
@@ -54,6 +55,9 @@ class Display(Messages):
         self.out = stdout_console()
         self.styled = sys.stdout.isatty() and self.out.is_interactive  # FORCE_COLOR must not reach a piped answer
         self.show_reasoning = show_reasoning
+        # A question and what it is about must be on one screen, even if stderr goes to a file.
+        self.prompt_console = self.out if sys.stdout.isatty() else self.err
+        self.ask: Callable[[str], str] = _nobody_to_ask
         self.use(setup)
 
     def use(self, setup: Setup) -> None:
@@ -66,19 +70,36 @@ class Display(Messages):
             return TerminalView(self.out, room, self.show_reasoning, earlier)
         return PlainView(self.err, room, silent)
 
-    def summarise(self, finished: Finished, hints: bool = False) -> None:
-        """`hints` names the commands that a chat at the prompt can go on with."""
+    @contextmanager
+    def output(self) -> Iterator[Callable[[str], None]]:
+        """Gives a function that shows a command's output, piece by piece."""
+        line_is_open = False
+
+        def show(text: str) -> None:
+            nonlocal line_is_open
+            if text:
+                self.prompt_console.print(printable(text), end="")
+                line_is_open = not text.endswith("\n")
+
+        yield show
+        if line_is_open:
+            self.prompt_console.print()
+
+    def summarise(self, finished: Finished, turn: Stats, at_prompt: bool = False) -> None:
+        """After a turn's last reply. At the prompt the figures are few, and commands to go on with are named."""
         width = self.err.width if self.err.is_terminal else None
-        self.note("\n".join(flow(summary_fields(finished.stats, self.room), width)))
-        for notice in self._notices.after(finished):
+        fields = short_fields(turn, self.room) if at_prompt else summary_fields(turn, self.room)
+        self.note("\n".join(flow(fields, width)))
+        for notice in self._notices.after(finished, turn):
             self.warn(notice)
         if finished.finish_reason == "error":
             self.error(finished.error or "The reply failed.")
         stats = finished.stats
         has_room = stats.prompt_tokens + stats.completion_tokens < self.room.limit
-        if hints and has_room and finished.token_ids and finished.finish_reason in ("length", "loop", "cancelled"):
+        unfinished = finished.finish_reason in ("length", "loop", "cancelled", "tool_calls")
+        if at_prompt and has_room and finished.token_ids and unfinished:
             self.note("/continue goes on from there.")
-        elif hints and not has_room:
+        elif at_prompt and not has_room:
             self.note("/compact summarises the chat to make room.")
 
     def recap(self, turns: list[Turn]) -> None:
@@ -88,12 +109,20 @@ class Display(Messages):
         last = turns[-1]
         self.say(f"{counted(len(turns), 'earlier turn')}. The last:", "dim")
         self.say(f">>> {excerpt(last.message)}", "bold")
-        if last.reply is None:
+        if last.reply is None and last.steps:
+            self.warn(
+                f"It stopped after {counted(len(last.calls), 'call')}, none of which runs again. /continue goes on."
+            )
+        elif last.reply is None:
             self.warn("It has no reply yet; /retry asks for one.")
         elif self.styled:
             view = self.view()
             view.show("", last.reply.text, Stats())
             view.close()
+
+
+def _nobody_to_ask(question: str) -> str:
+    return "no"
 
 
 def counted(number: int, noun: str) -> str:

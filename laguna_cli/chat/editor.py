@@ -1,7 +1,8 @@
-"""Reads one message or command at the prompt. The only module that imports prompt_toolkit."""
+"""Reads a message, a command or the answer to a question. The only module that imports prompt_toolkit."""
 
 import os
 import re
+import select
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,14 +13,17 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
-from prompt_toolkit.key_binding import ConditionalKeyBindings, KeyBindings, KeyPressEvent
+from prompt_toolkit.input.typeahead import get_typeahead, store_typeahead
+from prompt_toolkit.key_binding import ConditionalKeyBindings, KeyBindings, KeyPress, KeyPressEvent
 from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
 
 from laguna_cli.terminal import printable
 
 _QUOTES = '"""'
+_COMMANDS = ("/", "!")
 _LONGEST_SHOWN = 4000  # characters; prompt_toolkit lays out its whole buffer on every key
+_PAUSE_SECONDS = 1  # someone who is typing has stopped after this long
 _LABEL = re.compile(r"\[paste \d+: [\d,]+ characters\]")
 
 Complete = Callable[[str], Iterable[str]]  # from the line so far to the whole lines it may become
@@ -28,7 +32,8 @@ Complete = Callable[[str], Iterable[str]]  # from the line so far to the whole l
 @dataclass(frozen=True)
 class Entry:
     text: str
-    is_command: bool = False
+    is_command: bool = False  # it was typed with a leading / or !
+    typed: str = ""  # the part in which an @ counts: all but the pastes that hold one
 
 
 class _Pastes:
@@ -70,7 +75,7 @@ class _Completer(Completer):
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterable[Completion]:
         typed = document.text_before_cursor
-        word = typed.rfind("/") + 1 if typed.rfind("/") > typed.rfind(" ") > 0 else typed.rfind(" ") + 1
+        word = max(typed.rfind(" "), typed.rfind("@"), typed.rfind("/", 1)) + 1
         for line in self._complete(typed):
             yield Completion(line, -len(typed), display=printable(line[word:]))
 
@@ -79,12 +84,17 @@ def _is_block(text: str) -> bool:
     return len(text) >= 2 * len(_QUOTES) and text.startswith(_QUOTES) and text.endswith(_QUOTES)
 
 
+def _inside(block: str) -> str:
+    return block[len(_QUOTES) : -len(_QUOTES)].removeprefix("\n").removesuffix("\n")
+
+
 class Editor:
     """Only what is typed can be a command or open a block. A paste is literal, whatever it holds."""
 
     def __init__(self, history_file: Path | None, complete: Complete, warn: Callable[[str], None]) -> None:
         self._pastes = _Pastes()
         self._openings: set[str] = set()  # how the pastes at the very start of this entry begin
+        self._pasted: list[str] = []  # the pastes in this entry that hold an @
         self._session: PromptSession[Entry] = PromptSession(
             history=self._history(history_file, warn),
             completer=_Completer(complete),
@@ -100,7 +110,36 @@ class Editor:
     def read(self) -> Entry:
         """Raises EOFError on Ctrl-D, and KeyboardInterrupt on Ctrl-C at an empty prompt."""
         self._openings.clear()
+        self._pasted.clear()
         return self._session.prompt([("bold", ">>> ")])
+
+    def ask(self, question: str) -> str:
+        """A line typed after the question appeared. Raises KeyboardInterrupt on Ctrl-C and Ctrl-D."""
+        keyboard = self._session.input
+        screen = self._session.output
+        asker: PromptSession[str] = PromptSession(input=keyboard, output=screen, eof_exception=KeyboardInterrupt)
+        early = self._keys_so_far()
+        try:
+            return asker.prompt([("bold", question)])
+        finally:
+            store_typeahead(keyboard, early + get_typeahead(keyboard))
+            screen.enable_bracketed_paste()  # the question turned it off, and the turn goes on
+            screen.flush()
+
+    def _keys_so_far(self) -> list[KeyPress]:
+        """They wait unsent for the next prompt. Typing that is under way ends first, or its last keys would answer."""
+        keyboard = self._session.input
+        keys = get_typeahead(keyboard)
+        pause = 0
+        with keyboard.raw_mode():
+            while not keyboard.closed and select.select([keyboard.fileno()], [], [], pause)[0]:
+                keys += keyboard.read_keys()
+                pause = _PAUSE_SECONDS
+        keys += keyboard.flush_keys()
+        if any(press.key == Keys.ControlC for press in keys):
+            raise KeyboardInterrupt
+        typed = [press for press in keys if press.key != Keys.CPRResponse]
+        return [KeyPress(" ") if press.key in (Keys.ControlM, Keys.ControlJ) else press for press in typed]
 
     @property
     def _starts_with_paste(self) -> bool:
@@ -136,20 +175,24 @@ class Editor:
             text = self._pastes.label(text)
         if text and buffer.cursor_position == 0:
             self._openings.add(text[0])
+        if "@" in text:
+            self._pasted.append(text)
         buffer.insert_text(text)
 
     def _on_enter(self, event: KeyPressEvent) -> None:
         text = event.current_buffer.text
+        typed = text
+        for pasted in self._pasted:
+            typed = typed.replace(pasted, " ")
         if self._starts_with_paste:
-            entry = Entry(self._pastes.expand(text))
+            entry = Entry(self._pastes.expand(text), typed=typed)
         elif _is_block(text):
-            inner = text[len(_QUOTES) : -len(_QUOTES)].removeprefix("\n").removesuffix("\n")
-            entry = Entry(self._pastes.expand(inner))
+            entry = Entry(self._pastes.expand(_inside(text)), typed=_inside(typed))
         elif text.startswith(_QUOTES):
             event.current_buffer.insert_text("\n")
             return
         else:
-            entry = Entry(self._pastes.expand(text), is_command=text.startswith("/"))
+            entry = Entry(self._pastes.expand(text), is_command=text.startswith(_COMMANDS), typed=typed)
         self._remember(text)
         event.app.exit(result=entry)
 
@@ -166,7 +209,7 @@ class Editor:
     def _remember(self, text: str) -> None:
         shown = self._pastes.expand(text)
         typed_as_is = not self._starts_with_paste and text[:1] == shown[:1]
-        if shown.startswith(("/", _QUOTES)) and not typed_as_is:
+        if shown.startswith((*_COMMANDS, _QUOTES)) and not typed_as_is:
             text = f"{_QUOTES}\n{text}\n{_QUOTES}"  # still literal when it is recalled
         history = self._session.history
         if text.strip() and history.get_strings()[-1:] != [text]:

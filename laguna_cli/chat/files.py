@@ -20,7 +20,7 @@ from laguna_core.errors import UsageError
 MAX_INPUT_BYTES = 16 * 2**20  # several times what a million tokens take
 _SNIFFED_BYTES = 8192
 _NAMED = 8  # files that a note lists
-_BLOCK = re.compile(r"(.*)\n(`{3,})\n(?s:.*?)\n\2\n\n")  # what `_fenced` writes
+_BLOCK = re.compile(r"(.*)\n(`{3,})\n(?s:.*?)\n\2\n\n")  # what `fenced` writes
 _HIDDEN, _KEYS = "hidden; name one to read it", "may hold keys or passwords; name one to read it"
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _LEAVE_OUT = "Read fewer, or leave some out with a pattern such as !*.lock."
@@ -45,7 +45,7 @@ class Attachment:
 
     @property
     def text(self) -> str:
-        return "".join(_fenced(name, text) for name, text in self.texts.items())
+        return "".join(fenced(name, text) for name, text in self.texts.items())
 
     def summary(self, tokens: int) -> str:
         """Names every file."""
@@ -62,7 +62,7 @@ class Attachment:
     def new_to(self, earlier: Iterable[str], say: Callable[[str], None]) -> "Attachment":
         """Without the files whose latest copy in `earlier`, the texts of other attachments, is the same."""
         latest = blocks("".join(earlier))
-        new = {name: text for name, text in self.texts.items() if latest.get(name) != _fenced(name, text)}
+        new = {name: text for name, text in self.texts.items() if latest.get(name) != fenced(name, text)}
         if unchanged := [name for name in self.texts if name not in new]:
             say(f"Already in this chat and unchanged, so not added again: {_some(unchanged)}.")
         return Attachment(new)
@@ -73,11 +73,16 @@ def blocks(text: str) -> dict[str, str]:
     return {match[1]: match[0] for match in _BLOCK.finditer(text)}
 
 
+def split_lines(text: str) -> list[str]:
+    """With their ends. Only a newline ends one, as in an editor; `str.splitlines` also cuts at a form feed."""
+    return re.findall(r".*\n|.+", text)
+
+
 def _some(names: list[str]) -> str:
     return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else "")
 
 
-def _fenced(name: str, text: str) -> str:
+def fenced(name: str, text: str) -> str:
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`{3,}", text))])
     body = text.removesuffix("\n")
     return f"{name}\n{fence}\n{body}\n{fence}\n\n"
@@ -92,7 +97,7 @@ def read_files(arguments: Sequence[str], warn: Callable[[str], None]) -> Attachm
     texts: dict[str, str] = {}
     room = MAX_INPUT_BYTES
     for path in found:
-        if (name := _name(path)) in texts or left_out.match_file(name):
+        if (name := short_name(path)) in texts or left_out.match_file(name):
             continue
         if path not in named and has_key_name(path.name):
             skipped[_KEYS].append(name)
@@ -128,7 +133,8 @@ def _read(path: Path, limit: int) -> bytes:
         return start + file.read(max(limit - len(start), 0))
 
 
-def _name(path: Path) -> str:
+def short_name(path: Path) -> str:
+    """As the model and the user see it."""
     name = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
     return printable(name).replace("\n", "␊")
 
@@ -137,7 +143,7 @@ def _find(argument: str, ignores: Ignores, skipped: dict[str, list[str]]) -> Ite
     named = os.path.expanduser(argument)
     if os.path.exists(named):
         path = Path(os.path.abspath(named))
-        yield from _walk(path, ignores.starting_at(path), skipped) if path.is_dir() else [path]
+        yield from walk(path, ignores.starting_at(path), skipped) if path.is_dir() else [path]
         return
     matches = [Path(os.path.abspath(match)) for match in sorted(glob.glob(named, recursive=True))]
     if not matches:
@@ -146,28 +152,28 @@ def _find(argument: str, ignores: Ignores, skipped: dict[str, list[str]]) -> Ite
     ignores = ignores.starting_at(Path(*fixed))
     for path in matches:
         if not ignores.hides(path):
-            yield from _walk(path, ignores, skipped)
+            yield from walk(path, ignores, skipped)
 
 
-def _walk(path: Path, ignores: Ignores, skipped: dict[str, list[str]]) -> Iterator[Path]:
+def walk(path: Path, ignores: Ignores, skipped: dict[str, list[str]]) -> Iterator[Path]:
     """Follows no link, which could lead out of the folder or round in a circle."""
     try:
         if path.is_file():
             yield path
         elif not path.is_dir():
-            skipped["not a regular file"].append(_name(path))
+            skipped["not a regular file"].append(short_name(path))
         else:
             for child in sorted(path.iterdir()):
                 if ignores.lists(child):
                     continue
                 if child.name.startswith("."):
-                    skipped[_HIDDEN].append(_name(child) + "/" * child.is_dir())
+                    skipped[_HIDDEN].append(short_name(child) + "/" * child.is_dir())
                 elif child.is_symlink():
-                    skipped["symbolic link"].append(_name(child))
+                    skipped["symbolic link"].append(short_name(child))
                 else:
-                    yield from _walk(child, ignores, skipped)
+                    yield from walk(child, ignores, skipped)
     except OSError as error:
-        skipped[error.strerror or "unreadable"].append(_name(path))
+        skipped[error.strerror or "unreadable"].append(short_name(path))
 
 
 def split_paths(line: str) -> list[str]:

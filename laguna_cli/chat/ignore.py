@@ -54,7 +54,8 @@ class Ignores:
             lines: list[str] = []
             for name in (".git/info/exclude", ".gitignore"):
                 with suppress(OSError):
-                    lines += (folder / name).read_text(encoding="utf-8-sig", errors="replace").splitlines()
+                    if (folder / name).is_file():  # a link to a device would never end
+                        lines += (folder / name).read_text(encoding="utf-8-sig", errors="replace").splitlines()
             at_top = folder in (folder.parent, self._top) or os.path.exists(folder / ".git")
             above = [] if at_top else self._rules_in(folder.parent)
             self._rules[folder] = [(folder, patterns(lines)), *above] if lines else above

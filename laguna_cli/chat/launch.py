@@ -1,20 +1,25 @@
 """Starts a chat: everything that can be refused is checked before the weights are loaded."""
 
+from __future__ import annotations
+
 import dataclasses
 import importlib.util
 import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from laguna_cli.chat import kv_state, oneshot, oversize
 from laguna_cli.chat.choices import settle
 from laguna_cli.chat.display import Display, Messages
 from laguna_cli.chat.files import Attachment, read_files
+from laguna_cli.chat.prompts import fitting, refusing
 from laguna_cli.chat.screen import keys_held
-from laguna_cli.chat.session import Session, fitting, refusing
+from laguna_cli.chat.session import Session
 from laguna_cli.chat.slash.model import lasting_name
 from laguna_cli.chat.stdin import read_message
 from laguna_cli.chat.store import ChatFile, latest_conversation, saved_names
+from laguna_cli.chat.tools.access import NO_TOOLS, Access, check_folder, grant
 from laguna_cli.chat.transcript import Transcript, Turn
 from laguna_cli.defaults import is_default
 from laguna_cli.main import INTERRUPTED
@@ -24,8 +29,12 @@ from laguna_cli.startup import announce, prepare, start
 from laguna_core.errors import EngineError, MachineError, UsageError
 from laguna_core.settings import Settings
 
+if TYPE_CHECKING:
+    from laguna_core.load import Setup
+
 CUT_SHORT = 1
-_STATUS = {"cancelled": INTERRUPTED, "error": EngineError.exit_status}  # by finish reason
+# By finish reason. A turn ends with "tool_calls" when it reaches a limit on calls.
+_STATUS = {"cancelled": INTERRUPTED, "error": EngineError.exit_status, "tool_calls": CUT_SHORT}
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,7 @@ class ChatFlags:
     stop_loops: bool | None = None
     stdin: bool = True
     server: bool = True
+    tools: bool | None = None
 
 
 def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: SamplingChoices) -> int:
@@ -65,16 +75,52 @@ def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: Sa
     setup = remote.setup if remote else prepare(settings)
     announce(setup)
     display = Display(setup, flags.show_reasoning, messages.quiet)
+    access = _choose_tools(setup, flags, choices, transcript if file.exists() else None, interactive, display)
+    if interactive and access is not None:
+        transcript.folder = str(access.root)
+    elif interactive and flags.tools is False and not is_default("tools"):
+        transcript.folder = None
     # At the prompt, /compact or /undo can mend a history that is too long.
     earlier = dataclasses.replace(transcript, turns=[], summaries=[]) if interactive else transcript
-    fitting(setup, earlier, [*earlier.turns, Turn(message, None, files.text)], ways_out)
+    fitting(setup, earlier, [*earlier.turns, Turn(message, None, files.text)], access, ways_out)
     if files.texts:
         display.note(f"{files.summary(len(setup.codec.encode(files.text)))}.")
     with keys_held(display.err, pastes=True) if interactive else nullcontext():
         session = Session(remote or start(setup), transcript, overrides, file if flags.save else None, display.warn)
+        session.access = access
         kv_state.restore(session, display, file)
     session.attached = [files.text] if files.texts else []
     return _hold(session, display, flags, None if interactive else message)
+
+
+def _choose_tools(
+    setup: Setup,
+    flags: ChatFlags,
+    choices: SamplingChoices,
+    saved: Transcript | None,
+    interactive: bool,
+    display: Display,
+) -> Access | None:
+    """Says what the model can see. Tools that were asked for and cannot be had are an error; others are left off."""
+    typed = flags.tools is not None and not is_default("tools")
+    reopened = saved is not None and interactive  # it keeps its own choice, whatever the configured default
+    wanted = flags.tools if typed or not reopened else None
+    if wanted is False or (wanted is None and not interactive):
+        if interactive:
+            display.note(f"{NO_TOOLS}. /tools on lets it work in this folder.")
+        return None
+    constrained = choices.schema is not None or bool(choices.choices)
+    try:
+        if not typed:
+            check_folder(saved.folder if saved else None, is_new=not reopened)
+        access = grant(setup, can_change=interactive, constrained=constrained, warn=display.warn)
+    except UsageError as reason:
+        if typed:
+            raise
+        display.note(f"{NO_TOOLS}. {reason}")
+        return None
+    display.note(access.describe())
+    return access
 
 
 def _hold(session: Session, display: Display, flags: ChatFlags, message: str | None) -> int:

@@ -1,11 +1,23 @@
 """Words a reply's counters: the live meters, the summary line, and the notices that may follow it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 
 from laguna_core.events import Finished, Stats
 
 _SEPARATOR = " · "
 _BAR_CELLS = 16
+_SUMMED = (
+    "prefilled_tokens",
+    "completion_tokens",
+    "prefill_seconds",
+    "decode_seconds",
+    "passes",
+    "drafted",
+    "accepted",
+    "expert_lookups",
+    "expert_misses",
+)
 
 
 @dataclass(frozen=True)
@@ -15,6 +27,31 @@ class Room:
     limit: int
     on_gpu: bool
     unpaged: int  # --kv-pool
+
+
+@dataclass(frozen=True)
+class TurnStats(Stats):
+    """The sums over a turn's replies. It starts as the first did, and its context is the last one's."""
+
+    replies: int = 1  # the first token of each comes from its prefill
+
+    @classmethod
+    def of(cls, replies: Sequence[Stats]) -> "TurnStats":
+        first = replies[0]
+        values = asdict(replies[-1])
+        values |= {name: sum(getattr(reply, name) for reply in replies) for name in _SUMMED}
+        values["cached_tokens"] = first.cached_tokens
+        values["ttft_seconds"] = first.ttft_seconds
+        values["prompt_tokens"] = first.prompt_tokens + sum(reply.prefilled_tokens for reply in replies[1:])
+        return cls(**values, replies=sum(reply.completion_tokens > 0 for reply in replies))
+
+    @property
+    def decode_tok_s(self) -> float:
+        return (self.completion_tokens - self.replies) / self.decode_seconds if self.decode_seconds else 0.0
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return (self.completion_tokens - self.replies) / self.passes if self.passes else 0.0
 
 
 def live_fields(stats: Stats, room: Room) -> list[str]:
@@ -28,6 +65,20 @@ def live_fields(stats: Stats, room: Room) -> list[str]:
     if rate := stats.prefill_tok_s:
         fields += [_rate(rate), f"{max(total - done, 0) / rate:,.0f} s left"]
     return [*fields, _kv(stats, room)]
+
+
+def short_fields(stats: Stats, room: Room) -> list[str]:
+    """One line at the prompt, where /stats has the rest."""
+    fields = [_tokens(stats)]
+    if stats.decode_tok_s > 0:
+        fields.append(_rate(stats.decode_tok_s))
+    if stats.passes:
+        fields.append(f"{stats.tokens_per_pass:.1f} tok/pass")
+    fields.append(f"prefill {stats.prefilled_tokens:,}")
+    fields.append(f"context {stats.context_tokens:,}/{room.limit:,}")
+    if stats.paged:
+        fields.append("paged")
+    return fields
 
 
 def summary_fields(stats: Stats, room: Room) -> list[str]:
@@ -53,8 +104,12 @@ def _rate(tokens_per_second: float) -> str:
     return f"{tokens_per_second:,.{1 if tokens_per_second < 100 else 0}f} tok/s"
 
 
+def _tokens(stats: Stats) -> str:
+    return f"{stats.completion_tokens:,} token{'s' * (stats.completion_tokens != 1)}"
+
+
 def _decode(stats: Stats) -> list[str]:
-    fields = [f"{stats.completion_tokens:,} token{'s' * (stats.completion_tokens != 1)}"]
+    fields = [_tokens(stats)]
     if stats.decode_tok_s > 0:
         fields.append(f"decode {_rate(stats.decode_tok_s)}")
     if stats.drafted:
@@ -98,14 +153,16 @@ class Notices:
         self._watch_drafter, self._watch_paging = drafter == "dflash" and draft_tokens != 0, True
         self._passes = self._drafted = self._accepted = 0
 
-    def after(self, finished: Finished) -> list[str]:
-        notices = (self._ending(finished), self._paging(finished.stats), self._drafter(finished.stats))
+    def after(self, finished: Finished, turn: Stats | None = None) -> list[str]:
+        """`turn` has the sums, if `finished` was the last of several replies."""
+        stats = turn or finished.stats
+        notices = (self._ending(finished), self._paging(stats), self._drafter(stats))
         return [notice for notice in notices if notice]
 
     def _ending(self, finished: Finished) -> str | None:
         stats, reason = finished.stats, finished.finish_reason
-        if reason == "error":
-            return None  # `Finished.error` says it
+        if reason in ("error", "tool_calls"):
+            return None  # `Finished.error` says it, or the limit that ended the turn
         if reason == "cancelled":
             return "Cancelled."
         if reason == "loop":

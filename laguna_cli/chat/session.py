@@ -4,56 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from laguna_cli.chat.choices import Overrides, store
 from laguna_cli.chat.files import Attachment
+from laguna_cli.chat.meters import TurnStats
+from laguna_cli.chat.prompts import fitting, refusing, render
 from laguna_cli.chat.store import ChatFile
 from laguna_cli.chat.stream import Stream, View
-from laguna_cli.chat.transcript import Reply, Transcript, Turn
+from laguna_cli.chat.tools.access import Access
+from laguna_cli.chat.tools.definitions import step_of
+from laguna_cli.chat.transcript import Reply, Step, Transcript, Turn
 from laguna_cli.engines import ChatEngine
-from laguna_core.errors import ContextError, LagunaError, UsageError
+from laguna_core.errors import LagunaError, UsageError
 from laguna_core.events import Finished, Restored, Stats
 from laguna_core.settings import Sampling
 from laguna_core.text.reply import continuation
 
 if TYPE_CHECKING:
     from laguna_core.engine import Request
-    from laguna_core.load import Setup
     from laguna_core.text.codec import Prompt
 
 _WAYS_OUT = "/compact summarises the chat, /undo removes a turn, /clear starts anew, and --max-context sets the limit."
-
-
-def render(
-    setup: Setup, transcript: Transcript, turns: list[Turn], after: tuple[int, ...] = (), limit: int | None = None
-) -> Prompt:
-    """The prompt that asks for a reply to the last of `turns`."""
-    return setup.codec.prompt(
-        transcript.messages(transcript.visible(turns)), think=transcript.choices.think, after=after, limit=limit
-    )
-
-
-@contextmanager
-def refusing(ways_out: str) -> Iterator[None]:
-    """Gives a prompt that is too long the advice that suits a chat."""
-    try:
-        yield
-    except ContextError as error:
-        raise error.with_fix(f"Nothing was sent or dropped. {ways_out}") from None
-
-
-def fitting(
-    setup: Setup, transcript: Transcript, turns: list[Turn], ways_out: str, after: tuple[int, ...] = ()
-) -> Prompt:
-    """`render`, or ContextError. Counting stops once the limit is passed."""
-    with refusing(ways_out):
-        prompt = render(setup, transcript, turns, after, setup.plan.max_context)
-        setup.check_prompt(prompt.token_ids)
-    return prompt
 
 
 class Session:
@@ -70,7 +44,9 @@ class Session:
         self.transcript, self._overrides = transcript, overrides
         self.file = file  # None when chats are not saved
         self.saved = file is not None and file.exists()
-        self.history: list[Stats] = []  # one entry for each reply since start-up
+        self.history: list[Stats] = []  # one entry for each turn since start-up, and for each reply of a running one
+        self.access: Access | None = None  # None when the model has no tools
+        self.pending: Step | None = None  # the latest reply, if its calls are to be carried out
         self.attached: list[str] = []  # the text of each /read that waits for the next message
         self._warn = warn
         self.take_engine(engine)
@@ -95,11 +71,11 @@ class Session:
         return self._engine.fault
 
     def prompt_for(self, turns: list[Turn]) -> Prompt:
-        return render(self.setup, self._overrides.apply(self.transcript), turns, self._ids)
+        return render(self.setup, self._overrides.apply(self.transcript), turns, self.access, self._ids)
 
-    def fitting(self, transcript: Transcript, turns: list[Turn]) -> Prompt:
+    def fitting(self, turns: list[Turn], ways_out: str = _WAYS_OUT) -> Prompt:
         """Raises ContextError for a prompt that is too long."""
-        return fitting(self.setup, self._overrides.apply(transcript), turns, _WAYS_OUT, self._ids)
+        return fitting(self.setup, self._overrides.apply(self.transcript), turns, self.access, ways_out, self._ids)
 
     def tokens_used(self) -> int:
         return len(self.prompt_for(self.turns_with("")).token_ids)
@@ -112,22 +88,23 @@ class Session:
         """Those of `files` that the model would not see anyway."""
         return files.new_to([*self.transcript.files(), *self.attached], say)
 
-    def attach(self, files: Attachment) -> int:
+    def attach(self, files: Attachment, ways_out: str) -> int:
         """Keep files for the next message, if they fit. Gives their token count."""
-        fitting(self.setup, self.transcript, self.turns_with("", files.text), files.ways_out(), self._ids)
+        self.fitting(self.turns_with("", files.text), ways_out)
         self.attached.append(files.text)
         return len(self.setup.codec.encode(files.text))
 
-    def ask(self, message: str, view: View) -> Finished:
-        turns = self.turns_with(message)
-        prompt = self.fitting(self.transcript, turns)
-        self.transcript.turns, self.attached = turns, []
+    def ask(self, message: str, view: View, files: str = "") -> Finished:
+        turns = self.turns_with(message, files)
+        prompt = self.fitting(turns)
+        self.transcript.turns = turns
+        self.attached = []
         self.save()
         return self._answer(prompt, view)
 
-    def retry(self, view: View) -> Finished:
-        """Answer the last message again. Its old reply stays until the model writes a new one without failing."""
-        return self._answer(self.fitting(self.transcript, self._unanswered()), view)
+    def answer(self, view: View) -> Finished:
+        """Reply to the last message and the results of its calls. An old reply stays until a new one does not fail."""
+        return self._answer(self.fitting(self._unanswered()), view)
 
     def go_on(self, reply: Reply, view: View) -> Finished:
         """Continue the last turn's unfinished `reply` from its last token."""
@@ -137,14 +114,16 @@ class Session:
             self.setup.check_prompt(prompt.token_ids)
         return self._answer(prompt, view, reply)
 
-    def ask_aside(self, transcript: Transcript, turns: list[Turn], sampling: Sampling, view: View) -> Finished:
+    def ask_aside(self, prompt: Prompt, sampling: Sampling, view: View) -> Finished:
         """A reply that is no part of the chat."""
-        prompt = self.fitting(transcript, turns)
         with Stream(self._engine, view) as stream:
             return stream.run(self._request(prompt, sampling))
 
     def undo(self) -> Turn:
         """The turn's files wait for the next message again."""
+        for change in self.transcript.changes:
+            if change.turn == len(self.transcript.turns):
+                change.turn = None
         turn = self.transcript.turns.pop()
         self.attached = [turn.files] if turn.files else []
         self.save()
@@ -156,6 +135,17 @@ class Session:
             self._overrides.forget(name)
         if self.transcript.turns or self.saved:
             self.save()
+
+    def use_tools(self, access: Access | None) -> None:
+        """For good: the chat reopens as it is left."""
+        self.access = access
+        self.transcript.folder = str(access.root) if access else None
+        if self.transcript.turns or self.saved:
+            self.save()
+
+    def join_history(self, first: int) -> None:
+        """The replies from number `first` on were one turn."""
+        self.history[first:] = [TurnStats.of(self.history[first:])]
 
     def switch(self, transcript: Transcript, file: ChatFile | None) -> None:
         """Carry on with another chat. The KV context stays: the engine reuses whatever prefix still matches."""
@@ -209,6 +199,7 @@ class Session:
         return [*earlier, dataclasses.replace(last, reply=None)]
 
     def _answer(self, prompt: Prompt, view: View, begun: Reply | None = None) -> Finished:
+        self.pending = None
         stream = Stream(self._engine, view)
         with stream:
             try:
@@ -221,14 +212,24 @@ class Session:
             if finished.token_ids or self._ids[: len(prompt.token_ids)] != prompt.token_ids:
                 self._ids = prompt.token_ids + finished.token_ids
             self.history.append(finished.stats)
+            step = step_of(finished, self.access.tools) if self.access else None
             if finished.token_ids:
-                self._record(Reply(finished.text, finished.reasoning, finished.finish_reason), begun)
+                self._record(Reply(finished.text, finished.reasoning, finished.finish_reason), begun, step)
+        if step is not None and finished.finish_reason in ("stop", "tool_calls"):
+            if stream.cancelled:
+                return dataclasses.replace(finished, finish_reason="cancelled")
+            self.pending = step
         return finished
 
-    def _record(self, reply: Reply, begun: Reply | None) -> None:
-        old = self.transcript.turns[-1].reply
+    def _record(self, reply: Reply, begun: Reply | None, step: Step | None = None) -> None:
+        """With a `step`, the reply called tools and the turn is still unanswered."""
+        turn = self.transcript.turns[-1]
+        old = turn.reply
         if reply.finish_reason == "error" and begun is None and old is not None and old.finish_reason != "error":
             self._warn("The retry failed, so the earlier reply is kept.")
             return
-        self.transcript.turns[-1] = dataclasses.replace(self.transcript.turns[-1], reply=reply)
+        if step is None:
+            self.transcript.turns[-1] = dataclasses.replace(turn, reply=reply)
+        else:
+            self.transcript.turns[-1] = dataclasses.replace(turn, reply=None, steps=(*turn.steps, step))
         self.save()

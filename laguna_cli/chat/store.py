@@ -56,6 +56,7 @@ class ChatFile:
             raise UsageError(f"{name!r:.70} cannot name a chat. Use up to 60 letters, digits, spaces, dots and dashes.")
         self.name = name or _fresh_name()
         self._known: bytes | None = None
+        self._begun: bytes | None = None  # Ctrl-C may come between the write and the note of it
 
     @property
     def path(self) -> Path:
@@ -88,9 +89,10 @@ class ChatFile:
         """Raises OSError. If another process has written the file meanwhile, this chat takes a new name."""
         data_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         self.path.parent.mkdir(mode=0o700, exist_ok=True)
-        if self.exists() and self.path.read_bytes() != self._known:
+        if self.exists() and self.path.read_bytes() not in (self._known, self._begun):
             self.name = _fresh_name()
         data = transcript.to_json().encode()
+        self._begun = data
         with replacing(self.path, private=True) as file:
             file.write(data)
         self._known = data

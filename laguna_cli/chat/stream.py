@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import signal
 import sys
 import threading
 from collections import deque
-from types import FrameType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
+from laguna_cli.chat.signals import HeldSignals
 from laguna_cli.engines import ChatEngine
 from laguna_core.events import Event, Finished, Generated, Stats
 
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
 FRAME_SECONDS = 0.04
 # A waiting thread gets the GIL after this long. Python's default, 5 ms, is more than a whole decode cycle.
 _SWITCH_SECONDS = 0.0001
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class View(Protocol):
@@ -42,8 +40,7 @@ class Stream:
         self._pieces: list[Generated] = []
         self._unshown: deque[Event] = deque()
         self._over = threading.Event()
-        self._cancel = False
-        self._fatal_signal: int | None = None
+        self._signals = HeldSignals()
         self._view_error: BaseException | None = None
 
     @property
@@ -54,12 +51,13 @@ class Stream:
     def reasoning(self) -> str:
         return "".join(piece.reasoning for piece in self._pieces)
 
+    @property
+    def cancelled(self) -> bool:
+        """Also when the reply ended before the engine heard of it."""
+        return self._signals.received or self._view_error is not None
+
     def __enter__(self) -> Stream:
-        self._handlers: dict[int, Any] = {
-            number: signal.signal(number, self._on_signal)
-            for number in _SIGNALS
-            if signal.getsignal(number) is not signal.SIG_IGN  # nohup
-        }
+        self._signals.__enter__()
         self._painter: threading.Thread | None = None
         self._switch_seconds = sys.getswitchinterval()
         sys.setswitchinterval(_SWITCH_SECONDS)
@@ -67,10 +65,7 @@ class Stream:
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         sys.setswitchinterval(self._switch_seconds)
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
-        if self._fatal_signal is not None:
-            signal.raise_signal(self._fatal_signal)
+        self._signals.__exit__()
         if self._painter is not None:
             self._painter.join()  # as long as a pager at the other end of stdout takes
         if self._view_error is not None and kind is None:
@@ -87,24 +82,17 @@ class Stream:
             self._painter.join(timeout=1)  # the screen is settled before anyone else writes, unless it is blocked
 
     def _step_to_end(self, request: int) -> Finished:
-        cancelled = False
+        engine_told = False
         while True:
-            if self._cancel and not cancelled:
+            if self.cancelled and not engine_told:
                 self._engine.cancel(request)
-                cancelled = True
+                engine_told = True
             for event in self._engine.step():
                 self._unshown.append(event)
                 if isinstance(event, Generated):
                     self._pieces.append(event)
                 elif isinstance(event, Finished):
                     return event
-
-    def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        self._cancel = True
-        if number != signal.SIGINT:
-            self._fatal_signal = number
-        if number == signal.SIGTERM:
-            signal.signal(number, signal.SIG_DFL)  # a second one ends even a step that hangs
 
     def _paint(self, stats: Stats) -> None:
         try:
@@ -119,4 +107,4 @@ class Stream:
             finally:
                 self._view.close()
         except BaseException as error:  # raised on the main thread once the reply is saved
-            self._view_error, self._cancel = error, True
+            self._view_error = error

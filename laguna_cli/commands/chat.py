@@ -29,6 +29,12 @@ from laguna_core.settings import Settings
 @click.option(
     "--session", metavar="NAME", shell_complete=complete_name, help="Reopen the chat of this name, or start it."
 )
+@click.option(
+    "--tools/--no-tools",
+    default=None,
+    help="Let the model read this folder and, after asking, edit it and run commands. On by default at the prompt. "
+    "With a PROMPT or a pipe it is off by default, and can only read.",
+)
 @click.option("--save/--no-save", default=True, help="Keep the chat and the input history on disk. On by default.")
 @click.option(
     "--save-kv/--no-save-kv",

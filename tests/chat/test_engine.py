@@ -64,7 +64,7 @@ def test_a_think_budget_leaves_room_to_answer(user, looping):
 
 def test_a_continued_reply_is_the_one_that_was_never_cut(user, model):
     pytest.importorskip("prompt_toolkit")
-    terminal = user.terminal("chat", *model, "--seed", "1", "--think-budget", "15", "--max-tokens", "30")
+    terminal = user.terminal("chat", *model, "--no-tools", "--seed", "1", "--think-budget", "15", "--max-tokens", "30")
     terminal.enter("hi")
     whole = user.turns()
     for line in ("/set max_tokens 10", "/retry", "/continue", "/continue"):

@@ -33,6 +33,7 @@ def write_model(folder, device):
 
 def figures(terminal):
     """Tokens prefilled and cached for the latest reply."""
+    terminal.enter("/stats")
     found = re.findall(r"prefill ([\d,]+)[^·\n]*(?:· ([\d,]+) cached)?", terminal.text)[-1]
     return [int(number.replace(",", "") or 0) for number in found]
 
@@ -67,7 +68,7 @@ def test_a_history_is_prefilled_once(user, device, tokens, pool, bits):
         assert prefilled < 200 and cached > tokens - 200, terminal.text
 
     flags = ("chat", *write_model(user.folder, device), "--kv-pool", pool, "--kv-bits", bits, "--seed", "3")
-    flags += ("--no-think", "--max-tokens", "24")
+    flags += ("--no-think", "--no-tools", "--max-tokens", "24")
     (user.folder / "long.txt").write_text("".join(random.Random(0).choices("abcdefgh \n", k=tokens)))
     lap("checkpoint written")
     terminal = user.terminal(*flags, "--session", "whole", "--file", "long.txt", columns=250)

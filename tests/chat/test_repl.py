@@ -1,4 +1,4 @@
-"""Whole chats in a pseudo-terminal, against the scripted engine."""
+"""Whole chats in a pseudo-terminal, against the scripted engine and without tools."""
 
 import base64
 import re
@@ -14,13 +14,19 @@ pytest.importorskip("prompt_toolkit")
 CTRL_C, CTRL_D, UP = "\x03", "\x04", "\x1b[A"
 
 
+@pytest.fixture(autouse=True)
+def no_tools(user):
+    user.env["LAGUNA_TOOLS"] = "false"
+
+
 def test_a_second_turn_prefills_only_its_own_tokens(user):
     terminal = user.script(Say("Hello **there**, 漢字🙂!", "Be kind."), Say("Bye.")).terminal("chat", columns=140)
     terminal.enter("hi")
     terminal.enter("more")
+    terminal.enter("/stats")
     terminal.send(CTRL_D)
     assert terminal.exit_status() == 0
-    assert ">>> hi\nBe kind.\n\nHello there, 漢字🙂!\n38 tokens · decode" in terminal.text
+    assert ">>> hi\nBe kind.\n\nHello there, 漢字🙂!\n38 tokens · 285 tok/s · 2.8 tok/pass" in terminal.text
     assert "prefill 21 at 42.0 tok/s · 57 cached" in terminal.text  # "\n<user>more</user>\n" and two tags
     assert user.turns() == [("hi", "Hello **there**, 漢字🙂!"), ("more", "Bye.")]
     assert terminal.text.endswith(f"--session {next(user.chats.iterdir()).stem}")
@@ -37,7 +43,8 @@ def test_a_tall_reply_is_printed_exactly_once(user, columns):
     terminal.send(CTRL_C)
     terminal.next_prompt()
     assert [line for line in terminal.lines if " = [" in line] == code
-    assert re.findall(r"w\d+", terminal.text) == words and terminal.text.count("accepted") == 1
+    assert re.findall(r"w\d+", terminal.text) == words
+    assert terminal.text.count("tok/pass") == 1
 
 
 def test_a_resize_in_mid_reply_rewraps_the_live_rows(user):
@@ -78,7 +85,9 @@ def test_ctrl_c_cancels_prefill_and_decode_and_keeps_the_chat(user):
 
 
 @pytest.mark.parametrize(
-    "text", ["/exit", '"""\nquoted\n"""', "a\n\n\tb 漢🙂\n", '/bye """\n' + "0123456789 " * 95_000], ids=range(4)
+    "text",
+    ["/exit", "!echo run", '"""\nquoted\n"""', "a\n\n\tb 漢🙂\n", '/bye """\n' + "0123456789 " * 95_000],
+    ids=range(5),
 )
 def test_a_paste_is_one_literal_message_also_when_recalled(user, text):
     terminal = user.script(Say("One."), Say("Two.")).terminal("chat")

@@ -49,7 +49,7 @@ def test_two_writers_keep_both_chats():
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"format": "other"}, "not a laguna chat"),
         ({"turns": [{"message": 3, "reply": None}]}, "Expected `str`.*turns.0..message"),
         ({"turns": [{}]}, "missing required field `message`"),

@@ -71,6 +71,8 @@ def test_a_retry_starts_from_a_saved_rewind_point_and_gives_the_saved_reply(chat
     pytest.importorskip("prompt_toolkit")
     terminal = user.terminal("chat", "--continue", *FLAGS, "--kv-pool", "512", columns=200)
     terminal.enter("/retry")
+    terminal.enter("/stats")
+    assert "This chat has no tools" in terminal.text
     assert "576 cached" in terminal.text and user.turns() == [(TURN["message"], TURN["reply"]["text"])]
 
 

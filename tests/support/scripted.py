@@ -30,6 +30,13 @@ class Say:
     then: str = "stop"
     accepted: int = 2  # of the 3 drafts in every pass
     paged: bool = False
+    calls: str = ""  # after the text, as `call` writes them
+
+
+def call(name, **arguments):
+    """A tool call as a Laguna model writes it."""
+    pairs = "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in arguments.items())
+    return f"<tool_call>{name}{pairs}</tool_call>"
 
 
 @dataclass(frozen=True)
@@ -109,10 +116,11 @@ class ScriptedEngine:
             yield from self._hold()
             yield [Finished(0, (), "", None, (), "cancelled", stats)]
         stats = replace(stats, prefilled_tokens=new, paged=say.paged, resident_tokens=512, host_tokens=len(ids))
-        parser = ReplyParser(codec, ids, request.sampling, begun=request.prompt.reply_tokens)
+        parser = ReplyParser(codec, ids, request.sampling, request.prompt.tools, begun=request.prompt.reply_tokens)
         silent = say.then in _ERRORS and not say.text
         tokens = [*codec.encode(say.reasoning), codec.think_end] if parser.in_reasoning and not silent else []
-        tokens += codec.encode(say.text) + [24] * (say.then == "stop")
+        tokens += codec.encode(say.text) + codec.raw(say.calls)[len(codec.raw("")) :]
+        tokens += [24] * (say.then == "stop")
         tokens, done = tokens[: request.sampling.max_tokens], 0
         while done < len(tokens) and not self._cancelled:
             block = tuple(tokens[done : done + 3])
@@ -130,7 +138,9 @@ class ScriptedEngine:
         request.context[:] = [*ids, *tokens[:done]]
         reason = "cancelled" if self._cancelled else "stop" if parser.stopped else "length"
         last = Generated(0, (), *parser.flush(), stats)
-        finished = Finished(0, tuple(tokens[:done]), parser.text, parser.reasoning, (), reason, stats)
+        if reason == "stop" and parser.tool_calls:
+            reason = "tool_calls"
+        finished = Finished(0, tuple(tokens[:done]), parser.text, parser.reasoning, parser.tool_calls, reason, stats)
         if say.then in _ERRORS:
             finished = replace(finished, finish_reason="error", error=_ERRORS[say.then])
         yield [last, finished]

@@ -22,6 +22,7 @@ class User:
 
     def __init__(self, folder):
         self.folder, self.command, self._terminals = folder, LAGUNA, []
+        self.cwd = folder
         self.chats = folder / "data" / "laguna" / "chats"
         paths = [ROOT, ROOT / "core", ROOT / "kernels", *filter(None, [os.environ.get("PYTHONPATH")])]
         self.env = {name: value for name, value in os.environ.items() if name not in _TERMINAL_SETTINGS}
@@ -38,7 +39,7 @@ class User:
 
     def run(self, *arguments, stdin=b""):
         command = [*self.command, *arguments]
-        done = subprocess.run(command, input=stdin, capture_output=True, env=self.env, cwd=self.folder, timeout=300)
+        done = subprocess.run(command, input=stdin, capture_output=True, env=self.env, cwd=self.cwd, timeout=300)
         done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
         assert "Traceback" not in done.stderr, done.stderr
         return done
@@ -46,14 +47,14 @@ class User:
     @contextmanager
     def start(self, *arguments, stdin=subprocess.DEVNULL):
         pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        with subprocess.Popen([*self.command, *arguments], env=self.env, cwd=self.folder, **pipes) as process:
+        with subprocess.Popen([*self.command, *arguments], env=self.env, cwd=self.cwd, **pipes) as process:
             try:
                 yield process
             finally:
                 process.kill()  # or a test that fails would wait for it for ever
 
     def terminal(self, *arguments, rows=24, columns=80):
-        self._terminals.append(Terminal([*self.command, *arguments], self.env, self.folder, rows, columns))
+        self._terminals.append(Terminal([*self.command, *arguments], self.env, self.cwd, rows, columns))
         return self._terminals[-1]
 
     def requests(self):
@@ -82,7 +83,9 @@ class Terminal:
         self.screen = pyte.HistoryScreen(columns, rows, history=10_000)
         self.screen.write_process_input = self.child.send  # answers "where is the cursor?"
         self._stream = pyte.Stream(self.screen)
-        self.raw, self._prompts = "", 0
+        self.raw = ""
+        self._prompts = 0
+        self._questions = 0
 
     @property
     def lines(self):
@@ -116,6 +119,17 @@ class Terminal:
         self.next_prompt()
         self._prompts = self._count_prompts()
         self.send(keys + "\r")
+
+    def question(self):
+        """Waits for an unanswered question, and gives the text since the last prompt."""
+        self.until(lambda: self.text.endswith("[y/N]") and self.text.count("[y/N]") > self._questions)
+        self._questions = self.text.count("[y/N]")
+        return self.text.rpartition(">>> ")[2]
+
+    def answer(self, keys):
+        shown = self.question()
+        self.send(keys + "\r")
+        return shown
 
     def next_prompt(self):
         self.until(lambda: self._count_prompts() > self._prompts and self.text.rpartition("\n")[2] == ">>>")

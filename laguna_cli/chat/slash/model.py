@@ -4,7 +4,9 @@ import dataclasses
 import gc
 
 from laguna_cli.chat.display import Display
-from laguna_cli.chat.session import Session, render
+from laguna_cli.chat.prompts import render
+from laguna_cli.chat.session import Session
+from laguna_cli.chat.slash import tools
 from laguna_cli.chat.transcript import Transcript, Turn
 from laguna_cli.startup import announce, prepare, start
 from laguna_core.checkpoint.download import locate
@@ -40,6 +42,7 @@ def model(session: Session, display: Display, argument: str) -> None:
     chat.model = name
     session.choose(think=chat.choices.think if session.setup.codec.can_think else None)
     display.say(f"The chat goes on with {session.setup.name}.", "dim")
+    tools.resume(session, display)
     if (used := session.tokens_used()) >= display.room.limit:
         display.warn(f"Its {used:,} tokens pass this model's {display.room.limit:,}. /compact or /clear makes room.")
 

@@ -6,6 +6,7 @@ import re
 from laguna_cli.chat import kv_state
 from laguna_cli.chat.display import Display
 from laguna_cli.chat.session import Session
+from laguna_cli.chat.slash import tools
 from laguna_cli.chat.store import ChatFile, saved_names
 from laguna_core.errors import UsageError
 
@@ -14,9 +15,8 @@ _LONG_CHAT = 16384  # tokens from which a prefill is worth avoiding
 
 def clear(session: Session, display: Display, argument: str) -> None:
     kept = f" The old one is saved as {session.file.name}." if session.file and session.saved else ""
-    session.switch(
-        dataclasses.replace(session.transcript, turns=[], summaries=[]), ChatFile() if session.file else None
-    )
+    empty = dataclasses.replace(session.transcript, turns=[], summaries=[], changes=[])
+    session.switch(empty, ChatFile() if session.file else None)
     session.attached.clear()
     display.say(f"New chat.{kept}", "dim")
 
@@ -65,5 +65,6 @@ def load(session: Session, display: Display, argument: str) -> None:
     if saved.model != model:
         display.warn(f"That chat was held with {saved.model}; it continues with {model}. /model changes that.")
     session.switch(dataclasses.replace(saved, model=model, one_shot=False), file if session.file else None)
+    tools.resume(session, display)
     kv_state.restore(session, display, file)
     display.recap(saved.turns)

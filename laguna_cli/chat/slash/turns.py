@@ -7,13 +7,15 @@ from laguna_cli.chat.history import show_turns
 from laguna_cli.chat.markdown import code_blocks
 from laguna_cli.chat.meters import flow, paging_notice, summary_fields
 from laguna_cli.chat.session import Session
+from laguna_cli.chat.slash.tools import offer_to_restore
+from laguna_cli.chat.turn import finish_at_prompt
 from laguna_core.errors import UsageError
 
 
 def retry(session: Session, display: Display, argument: str) -> None:
     if not session.transcript.turns:
         raise UsageError("There is nothing to retry yet. Send a message first.")
-    display.summarise(session.retry(display.view()), hints=True)
+    finish_at_prompt(session.answer(display.view()), session, display)
 
 
 def go_on(session: Session, display: Display, argument: str) -> None:
@@ -25,7 +27,7 @@ def go_on(session: Session, display: Display, argument: str) -> None:
     elif reply.finish_reason in ("stop", "tool_calls"):
         raise UsageError("The last reply is complete. Send a message, or /retry for another reply.")
     else:
-        display.summarise(session.go_on(reply, display.view(earlier=reply.text)), hints=True)
+        finish_at_prompt(session.go_on(reply, display.view(earlier=reply.text)), session, display)
 
 
 def read(session: Session, display: Display, argument: str) -> None:
@@ -33,7 +35,7 @@ def read(session: Session, display: Display, argument: str) -> None:
         raise UsageError("/read takes files, folders or globs, such as /read README.md src tests/**/*.py.")
     with display.status("Reading"):
         files = session.new_files(read_files(split_paths(argument), display.warn), display.say)
-        tokens = session.attach(files) if files.texts else 0
+        tokens = session.attach(files, files.ways_out()) if files.texts else 0
     if files.texts:
         display.say(f"{files.summary(tokens)}, to go with your next message.", "dim")
 
@@ -53,7 +55,7 @@ def copy_answer(session: Session, display: Display, argument: str) -> None:
 def undo(session: Session, display: Display, argument: str) -> None:
     if session.attached:
         session.attached.pop()
-        display.say("Removed the files that were read last.", "dim")
+        display.say("Removed what was attached last.", "dim")
         return
     if not session.transcript.turns:
         raise UsageError("There is nothing to undo: this chat has no turns.")
@@ -62,6 +64,7 @@ def undo(session: Session, display: Display, argument: str) -> None:
         session.save()
         display.say("Removed the summary. The model sees those turns again.", "dim")
         return
+    offer_to_restore(session, display)
     display.say(f"Removed the last turn: {excerpt(session.undo().message, 60)}", "dim")
     if session.attached:
         display.say("Its files go with your next message; /undo again removes them.", "dim")

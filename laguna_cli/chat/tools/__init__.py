@@ -1,0 +1,1 @@
+"""What the model can do in the folder where a chat started."""

@@ -59,9 +59,14 @@ class Attachment:
         sizes = ", ".join(f"{name} ({len(self.texts[name]):,} characters)" for name in largest)
         return f"Largest: {sizes}. {_LEAVE_OUT}"
 
-    def new_to(self, earlier: Iterable[str], say: Callable[[str], None]) -> "Attachment":
-        """Without the files whose latest copy in `earlier`, the texts of other attachments, is the same."""
+    def new_to(self, earlier: Iterable[str], say: Callable[[str], None], touched: Iterable[str] = ()) -> "Attachment":
+        """Without the files whose latest copy in `earlier`, the texts of other attachments, is the same.
+
+        The model may have a newer copy of the `touched` paths, which its tools read or wrote.
+        """
         latest = blocks("".join(earlier))
+        for path in touched:
+            latest.pop(short_name(Path(path)), None)
         new = {name: text for name, text in self.texts.items() if latest.get(name) != fenced(name, text)}
         if unchanged := [name for name in self.texts if name not in new]:
             say(f"Already in this chat and unchanged, so not added again: {_some(unchanged)}.")
@@ -133,10 +138,16 @@ def _read(path: Path, limit: int) -> bytes:
         return start + file.read(max(limit - len(start), 0))
 
 
+def relative(path: Path) -> str:
+    """From the current folder, if it is below that."""
+    with suppress(OSError, ValueError):
+        return str(path.relative_to(Path.cwd()))
+    return str(path)
+
+
 def short_name(path: Path) -> str:
     """As the model and the user see it."""
-    name = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-    return printable(name).replace("\n", "␊")
+    return printable(relative(path)).replace("\n", "␊")
 
 
 def _find(argument: str, ignores: Ignores, skipped: dict[str, list[str]]) -> Iterator[Path]:

@@ -65,7 +65,7 @@ def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: Sa
     overrides = settle(transcript, file.exists(), choices, flags.stop_loops, is_default)
     settings = _settle_model(transcript, settings)
     files = read_files(flags.files, messages.warn) if flags.files else Attachment()
-    files = files.new_to(transcript.files(), messages.note)
+    files = files.new_to(transcript.files(), messages.note, transcript.touched())
     message = "" if interactive else read_message(prompt, flags.stdin, messages)
     ways_out = _ways_out(transcript, files, interactive)
     with refusing(ways_out):
@@ -88,6 +88,7 @@ def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: Sa
     with keys_held(display.err, pastes=True) if interactive else nullcontext():
         session = Session(remote or start(setup), transcript, overrides, file if flags.save else None, display.warn)
         session.access = access
+        session.use_server = flags.server
         kv_state.restore(session, display, file)
     session.attached = [files.text] if files.texts else []
     return _hold(session, display, flags, None if interactive else message)

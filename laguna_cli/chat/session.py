@@ -47,7 +47,8 @@ class Session:
         self.history: list[Stats] = []  # one entry for each turn since start-up, and for each reply of a running one
         self.access: Access | None = None  # None when the model has no tools
         self.pending: Step | None = None  # the latest reply, if its calls are to be carried out
-        self.attached: list[str] = []  # the text of each /read that waits for the next message
+        self.attached: list[str] = []  # the text of each /read or !command that waits for the next message
+        self.use_server = False  # whether /model may turn to a running server
         self._warn = warn
         self.take_engine(engine)
 
@@ -86,7 +87,7 @@ class Session:
 
     def new_files(self, files: Attachment, say: Callable[[str], None]) -> Attachment:
         """Those of `files` that the model would not see anyway."""
-        return files.new_to([*self.transcript.files(), *self.attached], say)
+        return files.new_to([*self.transcript.files(), *self.attached], say, self.transcript.touched())
 
     def attach(self, files: Attachment, ways_out: str) -> int:
         """Keep files for the next message, if they fit. Gives their token count."""

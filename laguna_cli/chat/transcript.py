@@ -138,6 +138,10 @@ class Transcript:
         """The attachments that the model still sees."""
         return [turn.files for turn in self.turns[self.summarised :]]
 
+    def touched(self) -> set[str]:
+        """The paths that the calls of those turns read or wrote."""
+        return {call.seen.path for turn in self.turns[self.summarised :] for call in turn.calls if call.seen}
+
     def to_json(self) -> str:
         fields = msgspec.to_builtins(self)  # bytes become base64
         return json.dumps({"format": FORMAT, "version": VERSION, **fields}, indent=1) + "\n"

@@ -209,3 +209,9 @@ def test_diff_joins_the_edits_and_keeps_those_of_an_undone_turn(chat, calc, caps
     chat.enter("/clear")
     chat.enter("/diff")
     assert "has edited no file" in capsys.readouterr().err
+
+
+def test_a_file_that_was_put_back_by_hand_is_attached_again(chat, calc):
+    chat.calls(FIX, message="fix @src/calc.py", answers=["y"])
+    calc.write_text(BUGGY)
+    assert chat.calls(FIX, message="again: @src/calc.py", answers=["y"]) == ["The file was changed."]

@@ -98,6 +98,12 @@ def test_a_bug_is_found_fixed_tested_and_undone_and_the_refusals_hold(user, proj
         terminal.next_prompt()
         assert contents(project) == before
 
+        if served:  # a model that fails to load gives way to the server again, and not to a second copy
+            broken = shutil.copytree(model[1], user.folder / "broken")
+            (broken / "chat_template.jinja").unlink()
+            terminal.enter(f"/model {broken}")
+            assert terminal.text.count("Using the server") == 2
+
         terminal.submit("Misbehave.")
         terminal.answer("n")
         terminal.answer("not now")

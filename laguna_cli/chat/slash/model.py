@@ -8,6 +8,7 @@ from laguna_cli.chat.prompts import render
 from laguna_cli.chat.session import Session
 from laguna_cli.chat.slash import tools
 from laguna_cli.chat.transcript import Transcript, Turn
+from laguna_cli.remote.find import find_server
 from laguna_cli.startup import announce, prepare, start
 from laguna_core.checkpoint.download import locate
 from laguna_core.checkpoint.pins import PINS
@@ -55,10 +56,11 @@ def _load(session: Session, display: Display, settings: Settings) -> str | None:
             from laguna_core.platform.device import release_cache
 
             release_cache()  # the plan is made from the card's free memory
-        setup = prepare(settings)
+        remote = find_server(settings, "chat", use=session.use_server)
+        setup = remote.setup if remote else prepare(settings)
         render(setup, Transcript(settings.model), [Turn("")])  # refuses a model with no chat template
         announce(setup)
-        session.take_engine(start(setup))
+        session.take_engine(remote or start(setup))
     except LagunaError as error:
         return str(error)
     except KeyboardInterrupt:

@@ -9,7 +9,7 @@ from pathlib import Path
 from rich.text import Text
 
 from laguna_cli.chat.display import Display
-from laguna_cli.chat.files import split_lines
+from laguna_cli.chat.files import relative, split_lines
 from laguna_cli.chat.tools.editing import decode
 
 # Python calls these printable, but a terminal shows nothing or a blank: fillers, joiners and variation selectors.
@@ -39,11 +39,9 @@ def command_lines(command: str) -> list[Text]:
 
 def diff_lines(path: str, before: bytes | None, after: bytes | None) -> list[Text]:
     """A unified diff of the very bytes that are replaced and written. None is no file."""
-    file = Path(path)
-    name = str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
     state = " (new file)" if before is None else " (deleted)" if after is None else ""
     rows = (Text(visible(row), _STYLES.get(row[0], "")) for row in _diff(before or b"", after or b""))
-    return [Text(visible(name) + state, "bold"), *rows]
+    return [Text(visible(relative(Path(path))) + state, "bold"), *rows]
 
 
 def _diff(before: bytes, after: bytes) -> Iterator[str]:

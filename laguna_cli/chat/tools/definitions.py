@@ -14,7 +14,7 @@ _UNREADABLE = "Error: That call could not be read, so it was not run. Write it a
 _Number = Annotated[int, msgspec.Meta(ge=1, le=10**9)]
 
 
-class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Tool(msgspec.Struct, forbid_unknown_fields=True):
     pass
 
 

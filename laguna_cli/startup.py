@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from laguna_cli.options import quiet
 from laguna_cli.terminal import printable, stderr_console
-from laguna_core.events import OnProgress, Progress, no_progress
+from laguna_core.events import OnProgress, Progress
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -57,7 +57,7 @@ def progress_display() -> Iterator[OnProgress]:
     from rich.table import Column
 
     if quiet():
-        yield no_progress
+        yield _show_note
         return
     console = stderr_console()
     if not console.is_interactive:
@@ -90,6 +90,11 @@ def format_time(seconds: float) -> str:
     return f"{seconds:g} s"
 
 
+def _show_note(step: Progress) -> None:
+    if step.stage == "note":
+        stderr_console().print(printable(step.label), style="yellow")
+
+
 class _Display:
     """Follows one job at a time. Each download is a job; so is each other stage, whatever its labels."""
 
@@ -99,6 +104,9 @@ class _Display:
         self._tenths = 0
 
     def show(self, step: Progress) -> None:
+        if step.stage == "note":
+            _show_note(step)
+            return
         downloading = step.stage == "download"
         title = printable(f"{_VERBS[step.stage]} {step.label}")
         job = (step.stage, step.label if downloading else "")

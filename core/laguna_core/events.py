@@ -11,7 +11,7 @@ FinishReason = Literal["stop", "length", "tool_calls", "loop", "cancelled", "err
 class Progress:
     """One step of start-up. A download counts bytes, and reports `done=0` before it fetches any."""
 
-    stage: Literal["download", "load", "compile"]
+    stage: Literal["download", "load", "compile", "note"]  # a note's label is something that the user must be told
     label: str
     done: int
     total: int | None

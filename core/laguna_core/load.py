@@ -19,6 +19,8 @@ from laguna_core.errors import LagunaError, MachineError, ModelError
 from laguna_core.events import OnProgress, Progress, no_progress
 from laguna_core.kv.storage import Storage
 from laguna_core.model.experts.cache import ExpertCache
+from laguna_core.model.experts.trial import share_if_equal
+from laguna_core.model.forward import Stack
 from laguna_core.model.share import Share
 from laguna_core.model.weights import Builder
 from laguna_core.parallel.leader import lead
@@ -102,6 +104,7 @@ def build_runner(
         graphs = Graphs(device.type) if setup.has_graphs else None
         runner = _runner(setup, ops, *sources, group, graphs, on_progress, kind)
         _warm_up(runner, setup, precompile, on_progress)
+        _share_with_cpu(runner.target.stack, on_progress)
     except torch.OutOfMemoryError as error:
         raise MachineError(
             "The GPU ran out of memory while loading; another program may have taken some since the plan was made. "
@@ -118,6 +121,15 @@ def _warm_up(runner: Runner, setup: Setup, precompile: Callable[[Work, Work], No
     except Exception as error:  # Triton, ptxas and the C compiler each fail in their own way
         cause = str(error).strip().rpartition("\n")[2]
         raise MachineError(f"The GPU kernels could not be built: {cause}\nRun `laguna doctor` for the fix.") from error
+
+
+def _share_with_cpu(stack: Stack, on_progress: OnProgress) -> None:
+    if stack.experts is None:
+        return
+    share_if_equal(stack.experts, {layer.moe.number: layer.mlp for layer in stack.layers if layer.moe})
+    if stack.experts.problem is not None:
+        note = f"The CPU will compute no experts, so replies are slower: {stack.experts.problem}."
+        on_progress(Progress("note", note, 0, None))
 
 
 def _triton(device: torch.device) -> tuple[Ops, Callable[[Work, Work], None]]:
@@ -178,8 +190,10 @@ def _runner(
         its_own = Builder(ops, narrow.level, narrow.drafter(drafter_shape), on_layer, group, plan.prefill_bits)
         dflash = DFlash.build(its_own, drafter, drafter_shape)
     devices.release_cache()
-    experts = model.stack.experts = ExpertCache(ops, plan.experts, hot_set) if plan.experts else None
-    if experts is not None:
+    experts = None
+    if plan.experts is not None:
+        experts = ExpertCache(ops, plan.experts, hot_set, shape.hidden, plan.step_rows, plan.cpu_threads)
+        model.stack.experts = experts
         builder.fill(experts, target, shape)
         devices.release_cache()
     arena = (

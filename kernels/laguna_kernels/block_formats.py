@@ -9,7 +9,7 @@ from abc import abstractmethod
 from functools import reduce
 from typing import TYPE_CHECKING, ClassVar
 
-from laguna_kernels.formats import Integer, WeightFormat
+from laguna_kernels.formats import SHORT_GRID, Grid, Integer, WeightFormat, exact_grid
 
 if TYPE_CHECKING:
     import torch
@@ -90,6 +90,10 @@ class Blocks(WeightFormat):
         self._spread(blocks, std)
         return blocks.flatten(-2), None
 
+    def codes(self, data: Tensor) -> Tensor:
+        """uint8 [..., outputs, inputs]."""
+        return self._codes(self._blocks(data)).flatten(-2)
+
     def _blocks(self, data: Tensor) -> Tensor:
         return data.unflatten(-1, (-1, self.block_bytes[self.bits]))
 
@@ -123,6 +127,9 @@ class OffsetK(Blocks):
     def __str__(self) -> str:
         return f"Q{self.bits}_K"
 
+    def grid(self, short: bool) -> Grid:
+        return exact_grid(SHORT_GRID, self.group, 128 + (1 << self.bits), short)  # the kernels multiply 128 + code
+
     def _codes(self, blocks: Tensor) -> Tensor:
         low = _fields(blocks[..., -128:], 4, 32)
         return low if self.bits == 4 else low | _fields(blocks[..., 16:48], 1, 32) << 4
@@ -134,10 +141,18 @@ class OffsetK(Blocks):
         first, rest = blocks[..., 4:12], _fields(blocks[..., 12:16], 4, 4)
         return torch.cat([part.unflatten(-1, (2, 4)) for part in (first & 63, rest | (first >> 6) << 4)], -1)
 
-    def _values(self, blocks: Tensor, codes: Tensor) -> Tensor:
+    def group_scales(self, data: Tensor) -> tuple[Tensor, Tensor]:
+        """float32 [..., outputs, groups]: each group's scale, and its minimum."""
+        scale, minimum = self._scaled_groups(self._blocks(data)).unbind(-2)
+        return scale.flatten(-2), minimum.flatten(-2)
+
+    def _scaled_groups(self, blocks: Tensor) -> Tensor:
         import torch
 
-        scale, minimum = (_as(blocks[..., :4], torch.float16).float()[..., None] * self._groups(blocks)).unbind(-2)
+        return _as(blocks[..., :4], torch.float16).float()[..., None] * self._groups(blocks)
+
+    def _values(self, blocks: Tensor, codes: Tensor) -> Tensor:
+        scale, minimum = self._scaled_groups(blocks).unbind(-2)
         return codes * scale[..., None] - minimum[..., None]
 
     def _scales(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -160,8 +175,19 @@ class SignedK(Blocks):
     def __str__(self) -> str:
         return "Q6_K"
 
+    def grid(self, short: bool) -> Grid:
+        return exact_grid(SHORT_GRID, self.group, 32, short)
+
     def _codes(self, blocks: Tensor) -> Tensor:
         return _fields(blocks[..., :128], 4, 64) | _fields(blocks[..., 128:192], 2, 32) << 4
+
+    def group_scales(self, data: Tensor) -> tuple[Tensor, Tensor]:
+        """float32: each group's own scale [..., outputs, groups], and each block's [..., outputs, blocks]."""
+        import torch
+
+        blocks = self._blocks(data)
+        own = blocks[..., 192:208].view(torch.int8)
+        return own.float().flatten(-2), _as(blocks[..., 208:], torch.float16).float().flatten(-2)
 
     def _values(self, blocks: Tensor, codes: Tensor) -> Tensor:
         import torch

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 if TYPE_CHECKING:
     import torch
@@ -19,6 +19,35 @@ if TYPE_CHECKING:
     Stored = dict[str, tuple[tuple[int, ...], str]]
 
 GROUPS = (32, 64, 128)
+EXACT_BITS = 24  # a float32 holds every integer of this many bits, and the tensor cores lose none of them
+MOST_GRID_BITS = 14  # so that the CPU can hold an input in 16
+SHORT_GRID = 32  # inputs
+LEAST_EXPONENT = 40  # a grid takes its largest value's biased exponent to lie between these two
+MOST_EXPONENT = 220
+
+
+class Grid(NamedTuple):
+    """Each run of `size` inputs is rounded to multiples of 2 ** -bits of the power of two above its largest.
+
+    They are then small integers times one step. Their products with a weight's codes add up exactly, in any order, so
+    the GPU and the CPU get the same sum.
+    """
+
+    size: int
+    bits: int
+    sum_bits: int = 0  # if set, the step is doubled until the run's magnitudes add up to less than 2 ** this
+
+
+def exact_grid(size: int, depth: int, largest_code: int, short: bool) -> Grid:
+    """The finest grid on which sums of `depth` products stay exact.
+
+    A `short` one must be quick to find, so it allows for every input being as large as the largest.
+    """
+    sum_bits = EXACT_BITS - (largest_code - 1).bit_length()
+    bits = sum_bits - (depth - 1).bit_length()
+    if bits >= MOST_GRID_BITS:
+        return Grid(size, MOST_GRID_BITS)
+    return Grid(size, bits) if short else Grid(size, MOST_GRID_BITS, sum_bits)
 
 
 def group_for(inputs: int) -> int:
@@ -54,6 +83,10 @@ class WeightFormat(ABC):
     def input_group(self, inputs: int) -> int:
         """How many inputs share a scale when they are multiplied as 8-bit integers, or 0 when they cannot be."""
         return 0
+
+    def grid(self, short: bool) -> Grid | None:
+        """The grid that makes this format's sums exact, if there is one. A `short` one has SHORT_GRID inputs."""
+        return None
 
     @abstractmethod
     def size(self, values: int, element: int) -> int:
@@ -112,6 +145,10 @@ class Integer(WeightFormat):
 
     def input_group(self, inputs: int) -> int:
         return self.group if self._words(inputs) >= 32 else 0  # the depth of the integer matrix instruction
+
+    def grid(self, short: bool) -> Grid:
+        size = SHORT_GRID if short else self.group
+        return exact_grid(size, size, 1 << (self.bits - 1), short)
 
     def _words(self, inputs: int) -> int:
         return min(group_for(inputs) * self.bits // 16, self.group)

@@ -1,12 +1,14 @@
 """The tensors that the ops share, and how each is laid out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from math import prod
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from laguna_kernels.formats import WeightFormat
+from laguna_kernels.formats import Grid, WeightFormat
 
 PAGE = 64  # positions in a page
 QUERY_HISTORY = 32  # latest positions whose queries are kept to score pages
@@ -24,6 +26,23 @@ MESSAGE = FIELDS + 2 * BLOCK  # control, tokens and samples
 CHUNK = DRAFTING  # in a prefill, this column holds the number of the row's chunk
 MAX_CHUNKS = 32  # in one prefill pass
 PREFILL_SIZES = (1, 129, 513, 2048, 6144)  # from each of these row counts on, a prefill pass has tiles of its own
+
+# The hand-off between the GPU and the CPU's workers. See `Mailbox`.
+ASKED, LAYER, ROWS = range(3)  # words of its header that the GPU writes
+ANSWERED = 32  # the word that the CPU writes, on another cache line
+CHANNELS = 64  # pieces that can be staged at once
+PIECE_BYTES = 64 << 10
+PIECE_SHIFT = 12  # a piece is named by its offset, shifted by so many bits, plus its size
+FAILURE_WORDS = 256  # at least one for every thread of a program, since each runs out of patience by itself
+ON_CPU = 1 << 62  # in place of an offset: the CPU computes this expert
+
+# How a layer's misses are split, and which experts stay on the device.
+COST_MEMORY = 0.98  # of the link's and the CPU's measured costs, per layer that uses them
+EXTRA_ROW = 0.3  # what each further row adds to the CPU's time for an expert, as a share of it
+HAND_OFF = 10.0  # microseconds that asking the CPU costs
+STAGING = 1.0  # the CPU's time to stage an expert, as a share of its time to compute one
+FUTURE_HITS = 2.0  # misses that an expert is expected to save, for each point by which its score beats its victim's
+SCORE_DECAY = 0.5 ** (1 / 16)  # in each pass
 
 
 @dataclass(frozen=True)
@@ -91,6 +110,12 @@ class Weight:
     outputs: int
     inputs: int
     input_group: int = 0  # if set, a prefill rounds its inputs to 8 bits, with a scale for every so many
+    grid: Grid | None = None  # if set, a cycle's inputs lie on it, and the CPU can give the same bits
+
+    @property
+    def depth(self) -> int:
+        """The inputs that a cycle sums before it applies their scale."""
+        return min(self.format.group, self.grid.size) if self.grid else self.format.group
 
     def first(self, outputs: int) -> "Weight":
         """The same weight, cut to its leading outputs."""
@@ -102,6 +127,31 @@ class Mlp:
     gate_up: Weight  # from `pack_gated`
     down: Weight
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        """In the order in which they lie in a cached expert."""
+        parts = (self.gate_up.data, self.gate_up.scales, self.down.data, self.down.scales)
+        return [part for part in parts if part is not None]
+
+    def as_bytes(self) -> Tensor:
+        """uint8 [experts, bytes]."""
+        return torch.cat([tensor.flatten(1).view(torch.uint8) for tensor in self.tensors], 1)
+
+    @property
+    def exact(self) -> bool:
+        return self.down.grid is not None
+
+    def with_grids(self) -> "Mlp":
+        """The same experts with exact sums, if both formats allow that.
+
+        The hidden values' grid is short, because one program of the first product must hold a whole run of it.
+        """
+        inputs = self.gate_up.format.grid(short=False)
+        hidden = self.down.format.grid(short=True)
+        if inputs is None or hidden is None:
+            return self
+        return Mlp(replace(self.gate_up, grid=inputs), replace(self.down, grid=hidden))
+
 
 @dataclass(frozen=True)
 class Routing:
@@ -110,12 +160,86 @@ class Routing:
     partial: bool = False  # real rows have -1 too, for experts that another rank holds; those add nothing
 
 
+class Mailbox(NamedTuple):
+    """Pinned host memory, through which kernels ask the CPU's workers for two things.
+
+    To have experts computed, a kernel writes the rows and pairs and raises ASKED. The workers write the outputs and
+    set ANSWERED to the same number. To read memory that is not pinned, a kernel names a piece in a channel. A worker
+    copies it to that channel's staging buffer, and clears the name.
+    """
+
+    header: Tensor  # int32
+    failures: Tensor  # int32 [FAILURE_WORDS]: set by a kernel that gave up waiting
+    cost: Tensor  # float32 [1]: the workers' recent microseconds for one unit of one row; 0 if they must not compute
+    homes: Tensor  # int64 [pairs]: the offset of the pair's expert, or 0 if the GPU computes it
+    shares: Tensor  # float32 [pairs]
+    inputs: Tensor  # int16 [rows, hidden], the bits of bfloat16 like the next
+    outputs: Tensor  # int16 [pairs, hidden]
+    pieces: Tensor  # int64 [CHANNELS]
+    staging: Tensor  # int32 [CHANNELS, PIECE_BYTES / 4]
+
+    @classmethod
+    def of(cls, allocate: Callable[[int], Tensor], rows: int, choices: int, hidden: int) -> "Mailbox":
+        """For passes of up to so many rows. `allocate` gives so many bytes of host memory."""
+        parts = (
+            (torch.int32, (2 * ANSWERED,)),
+            (torch.int32, (FAILURE_WORDS,)),
+            (torch.float32, (1,)),
+            (torch.int64, (rows * choices,)),
+            (torch.float32, (rows * choices,)),
+            (torch.int16, (rows, hidden)),
+            (torch.int16, (rows * choices, hidden)),
+            (torch.int64, (CHANNELS,)),
+            (torch.int32, (CHANNELS, PIECE_BYTES // 4)),
+        )
+        sizes = [-(-prod(shape) * dtype.itemsize // 256) * 256 for dtype, shape in parts]
+        buffers = allocate(sum(sizes)).zero_().split(sizes)
+        pairs = zip(buffers, parts, strict=True)
+        return cls(*(buffer.view(dtype)[: prod(shape)].view(shape) for buffer, (dtype, shape) in pairs))
+
+
+class Traffic(NamedTuple):
+    """What the layers of the expert cache share on the device."""
+
+    absent: Tensor  # int32 [1]: the experts of each layer that are not on the device
+    asked: Tensor  # int32 [1]: the number of the latest request
+    patience: Tensor  # int32 [1]: looks at the mailbox before a kernel gives up; 0 once one has
+    cpu_cost: Tensor  # float32 [1]: a copy of `Mailbox.cost`
+    link_cost: Tensor  # float32 [1]: the link's recent microseconds for one unit
+    spill: Tensor  # int64 [1]: the offset of room for one layer's absent experts, or 0 if there is none
+    counts: Tensor  # int64: look-ups, misses, missed units, and the nanoseconds that the split expected them to take
+    moves: Tensor  # int64 [experts, 3]: the source and target of each copy of one layer, and whether it is pinned
+    signals: Tensor  # int32 [CHANNELS]: tells each copying program the number of those copies, plus one
+
+    @classmethod
+    def of(cls, device: torch.device, experts: int, patience: int) -> "Traffic":
+        def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+        return cls(
+            absent=zeros(torch.int32, 1),
+            asked=zeros(torch.int32, 1),
+            patience=zeros(torch.int32, 1) + patience,
+            cpu_cost=zeros(torch.float32, 1),
+            link_cost=zeros(torch.float32, 1),
+            spill=zeros(torch.int64, 1),
+            counts=zeros(torch.int64, 4),
+            moves=zeros(torch.int64, experts, 3),
+            signals=zeros(torch.int32, CHANNELS),
+        )
+
+
 @dataclass(frozen=True)
 class ExpertMemory:
     """Where cached experts can be. Kernels reach any of it by an offset from the first row."""
 
     first_row: Tensor  # uint8: one expert of every layer. Row r lies r rows before it
     buffers: list[Tensor]  # uint8: the arena, and each host row
+    mailbox: Mailbox
+    traffic: Traffic
+
+    def offset_of(self, buffer: Tensor) -> int:
+        return (buffer.data_ptr() - self.first_row.data_ptr()) // OFFSET_UNIT
 
     def at(self, like: Tensor, offset: int) -> Tensor:
         """The tensor that lies `offset` units after a contiguous one."""
@@ -131,14 +255,15 @@ class ExpertTable:
     Offsets and sizes count OFFSET_UNIT bytes.
     """
 
+    layer: int  # among those that have experts
     offsets: Tensor  # int64 [experts]: into a row on the device, or to its home
+    sources: Tensor  # int64 [experts]: the offset at which this pass reads it, or ON_CPU
     places: Tensor  # int32 [experts]: its row, or -1
     homes: Tensor  # int64 [experts]: the offset of its host copy; 0 if it has none, and so cannot leave
-    stamps: Tensor  # int32 [experts]: the clock at its last use
-    uses: Tensor  # int32 [experts]
-    state: Tensor  # int32: the clock, which counts fetches, and a word for the kernel
+    pinned: Tensor  # int32 [experts]: whether the GPU can read that copy
+    scores: Tensor  # float32 [experts]: the passes that used it, each counting less as it ages
+    uses: Tensor  # int32 [experts]: the rows that chose it
     span: Tensor  # int64: where the layer starts in a row, and its size
-    counts: Tensor  # int64: look-ups, misses and missed units, of all layers that have absent experts
     memory: ExpertMemory
 
 

@@ -11,6 +11,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from laguna_kernels.formats import Grid
 from laguna_kernels.layout import (
     Cache,
     CycleBuffers,
@@ -27,12 +28,17 @@ from laguna_kernels.layout import (
 )
 from laguna_kernels.matrix import Matrix
 
-KERNELS_VERSION = 2  # results record it; it goes up when the Triton kernels come to round differently
+KERNELS_VERSION = 3  # results record it; it goes up when the Triton kernels come to round differently
 
 
 class Ops(Protocol):
     device: torch.device
     dtype: torch.dtype
+
+    @property
+    def uses_workers(self) -> bool:
+        """Whether it shares a cycle's experts with the CPU's workers. Its routed experts should then have grids."""
+        ...
 
     def pack(self, matrix: Matrix) -> Weight:
         """Lays out a matrix, or a stack of them, on the device. Quantised weights stay packed."""
@@ -47,9 +53,15 @@ class Ops(Protocol):
         ...
 
     def add_norm(
-        self, residual: Tensor, parts: Tensor | None, weight: Tensor, eps: float, out: Tensor | None = None
+        self,
+        residual: Tensor,
+        parts: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        out: Tensor | None = None,
+        grid: Grid | None = None,
     ) -> Tensor:
-        """Adds `parts` to the residual in place, and returns its RMSNorm."""
+        """Adds `parts` to the residual in place, and returns its RMSNorm, rounded to the `grid` if there is one."""
         ...
 
     def linear(self, x: Tensor, weight: Weight, prefill: bool, precise: bool = False) -> Tensor:
@@ -71,16 +83,29 @@ class Ops(Protocol):
     def experts(
         self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, prefill: bool, table: ExpertTable | None = None
     ) -> Tensor:
-        """The weighted routed experts plus the shared one, as parts. Outside prefill it notes their use in `table`."""
+        """The weighted routed experts plus the shared one, as parts. Outside prefill it notes their use in `table`.
+
+        In a cycle, `x` must lie on the routed experts' grid. Those that `fetch_experts` gave to the CPU are waited for.
+        """
         ...
 
-    def fetch_experts(self, routing: Routing, table: ExpertTable) -> None:
-        """Gives each absent expert that is needed, lowest first, the row of the least recently used one that is not
-        needed and can leave. When there is none, it stays at home."""
+    def fetch_experts(self, x: Tensor, routing: Routing, table: ExpertTable, prefill: bool, exact: bool) -> None:
+        """Sets `table.sources` for one pass, splitting the absent experts that it needs between the link and the CPU.
+
+        The link takes the one with the highest score for as long as that shortens the wait, counting the misses that
+        it will save. It gets the row of the unneeded expert with the lowest score. When none can leave, it goes to
+        `Traffic.spill`, or else is read in place. The CPU takes only `exact` experts, and none in a prefill, which
+        also changes no row and no score.
+        """
         ...
 
-    def move_experts(self, memory: ExpertMemory, spans: Tensor, sources: Tensor, targets: Tensor) -> None:
-        """Copies each expert whose two offsets [layers, experts] differ. `spans` is each layer's `ExpertTable.span`."""
+    def move_experts(
+        self, memory: ExpertMemory, spans: Tensor, sources: Tensor, targets: Tensor, pinned: Tensor
+    ) -> None:
+        """Copies each expert whose two offsets [layers, experts] differ. `spans` is each layer's `ExpertTable.span`.
+
+        A source that is not `pinned`, or on the device, goes through the mailbox.
+        """
         ...
 
     def angles(self, frequencies: Tensor, factor: float, rows: Rows) -> Tensor:

@@ -1,16 +1,24 @@
 """Where the experts are changes no bit."""
 
+import errno
+import os
 import random
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 
 from laguna_core.bench.trace import reply_logits
+from laguna_core.checkpoint.pins import PINS
 from laguna_core.errors import MachineError
 from laguna_core.load import load, prepare
-from laguna_core.model.experts import cache
+from laguna_core.model.experts import cache, cpu_rate
+from laguna_core.plan.levels import LEVELS
+from laguna_core.platform.pinned import PinAllowance, PinRefused
 from laguna_core.settings import Settings
+from laguna_kernels.block_formats import NVFP4
+from tests.support.builds import pin_of
 from tests.support.engines import engine_for, random_tokens, request, right_up_to, run_all, with_expert_cache
 from tests.support.tiny import tiny_laguna
 
@@ -29,19 +37,22 @@ def small_chunks_stream(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
 
-def cached_engine(model, least, on_host=COUNT):
+def cached_engine(model, least, on_host=COUNT, **kinds):
     setup = prepare(Settings(str(model), "none", device="cpu", **FLAGS))
-    engine = load(with_expert_cache(replace(setup, plan=replace(setup.plan, chunk=192)), least, on_host))
+    engine = load(with_expert_cache(replace(setup, plan=replace(setup.plan, chunk=192)), least, on_host, **kinds))
     engine.tune(overlap=True, draft_tokens=3)
     return engine
 
 
-@pytest.mark.parametrize(("least", "on_host"), [(4, COUNT), (9, 11), (13, 7)])
-def test_logits_keep_their_bits_as_the_context_grows_and_shrinks(model, least, on_host):
-    engine, whole = cached_engine(model, least, on_host), engine_for(model, draft_tokens=3, **FLAGS)
+@pytest.mark.parametrize(
+    ("least", "on_host", "kinds"), [(4, COUNT, {}), (9, 11, {}), (13, 7, {}), (11, COUNT, {"pageable": 6, "mapped": 9})]
+)
+def test_logits_keep_their_bits_as_the_context_grows_and_shrinks(model, least, on_host, kinds):
+    engine = cached_engine(model, least, on_host, **kinds)
+    whole = engine_for(model, draft_tokens=3, **FLAGS)
     whole.scheduler.chunks, experts, capacities = engine.scheduler.chunks, engine.runner.experts, set()
-    resize = experts.resize
-    experts.resize = lambda capacity: (capacities.add(capacity), resize(capacity))
+    resize = experts._resize
+    experts._resize = lambda capacity: (capacities.add(capacity), resize(capacity))
     for length in (10, 600, 60):
         prompt = random_tokens(length)
         each = request(prompt, 12, whole.open_context())
@@ -81,19 +92,52 @@ def test_any_order_of_sizes_keeps_every_row_full_and_every_expert_whole(model):
         return torch.stack([experts.memory.at(first_row[:size], offset) for offset in experts.offsets[0].tolist()])
 
     before = contents()
+    experts._copy_to_host(COUNT)
     for _ in range(40):
-        experts.stamps.copy_(torch.tensor([chance.choices(range(9), k=COUNT) for _ in experts.stamps]))
+        experts.scores.copy_(torch.tensor([chance.choices(range(9), k=COUNT) for _ in experts.scores]))
         present, capacity = experts.places >= 0, chance.randint(1, experts.plan.capacity(0))
-        experts.resize(capacity)
+        experts._resize(capacity)
         experts.arena[: len(experts.arena) - capacity * len(first_row)] = 255
         kept = experts.places >= 0
         assert all(sorted(row[row >= 0].tolist()) == list(range(capacity)) for row in experts.places)
         assert torch.equal(contents(), before)
-        for stamps, stays, left, homes in zip(experts.stamps, kept, present & ~kept, experts.homes, strict=True):
-            assert not left.any() or not (stays & (homes != 0) & (stamps < stamps[left].max())).any()
+        for scores, stays, left, homes in zip(experts.scores, kept, present & ~kept, experts.homes, strict=True):
+            assert not left.any() or not (stays & (homes != 0) & (scores < scores[left].max())).any()
 
 
-def test_a_host_that_will_not_pin_is_an_error_with_the_fix(model, monkeypatch):
-    monkeypatch.setattr(cache, "registered_bytes", lambda size, device: cache.host_bytes(1 << 60, device))
-    with pytest.raises(MachineError, match="--ram"):
-        cached_engine(model, 4).generate(request(random_tokens(600)))
+def test_a_refused_pin_costs_no_token(model, monkeypatch):
+    def refuse(*_):
+        raise PinRefused("no")
+
+    each = request(random_tokens(600), 8)
+    expected = engine_for(model, **FLAGS).generate(each)
+    monkeypatch.setattr(PinAllowance, "pin", refuse)
+    engine = cached_engine(model, 11)
+    assert engine.generate(each).token_ids == expected.token_ids
+    assert engine.runner.experts.host.unpinned == engine.runner.experts.host.taken > 0
+
+
+def test_a_full_disk_is_an_error_with_the_fix(model, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "posix_fallocate", full)
+    with pytest.raises(MachineError, match=r"No space left on device.*XDG_CACHE_HOME"):
+        cached_engine(model, 11, mapped=COUNT).generate(request(random_tokens(600)))
+
+
+def test_mapped_rows_leave_no_file(model, tmp_path):
+    engine = cached_engine(model, 11, mapped=COUNT)
+    engine.generate(request(random_tokens(600), 2))
+    assert any(each.path.startswith(str(tmp_path)) for each in psutil.Process().memory_maps())
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and path.suffix != ".safetensors"] == []
+
+
+def test_the_cpu_rate_is_measured_only_for_formats_with_exact_sums(monkeypatch):
+    monkeypatch.setattr(cpu_rate, "POOL_BYTES", cpu_rate.REQUEST_BYTES)
+    monkeypatch.setattr(cpu_rate, "SECONDS", 0.01)
+    level = LEVELS["balanced"]
+    assert cpu_rate.cpu_rate(PINS["xs"].shape, level, 1) > 0
+    assert cpu_rate.link_only_formats(pin_of("Q4_K_M").shape, level) == set()
+    assert cpu_rate.link_only_formats(pin_of("NVFP4").shape, level) == {NVFP4}
+    assert cpu_rate.cpu_rate(pin_of("NVFP4").shape, level, 1) == 0

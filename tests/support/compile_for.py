@@ -117,9 +117,9 @@ def record(ops, name):
     layout = layout_of(plan, shape, drafter)
     if name.endswith("cached"):
         count, sizes = shape.layers[1].experts.count, (256,) * (len(layers) - 1)
-        cache = ExpertCache(ops, ExpertPlan(count, 8, sizes, 256, count * sum(sizes)), None)
+        cache = ExpertCache(ops, ExpertPlan(count, 8, sizes, 256, count * sum(sizes)), None, shape.hidden, 64, 0)
         ops.prefill, target.stack.experts = False, cache
-        cache.resize(count)
+        ops.move_experts(cache.memory, cache.tables[0].span[None], cache.offsets, cache.offsets, cache.pinned)
         moes = [layer.moe for layer in target.stack.layers if layer.moe]
         cache.weights = {moe.number: moe.routed for moe in moes}
         for moe in moes:
@@ -146,7 +146,7 @@ def record_blocks(ops):
         for rows, ops.prefill in ((16, False), (512, True)):
             x, routing = ops.empty(rows, 2048), _routing(ops, rows)
             ops.mlp(x, shared, ops.prefill)
-            ops.experts(x, routing, routed, shared, ops.prefill)
+            ops.experts(x, routing, routed.with_grids(), shared, ops.prefill)
     mixed = (("Q4_K", 1024), ("Q6_K", 1024), ("Q4_K", 8256))  # a Q4_K_M file's keys, values, and queries with gates
     weights, ops.prefill = [ops.pack(_empty(GGML[name], (), outputs, 2048)) for name, outputs in mixed], False
     ops.project(ops.empty(16, 2048), weights, False)

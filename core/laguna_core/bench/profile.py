@@ -16,7 +16,7 @@ from laguna_core.platform.device import best_seconds
 from laguna_kernels.layout import COUNT, PAGE, SHIFT, SLOT, START, Cache, Chunk, Mlp, Queries, Rows, Weight, WindowCache
 from laguna_kernels.ops import Ops
 
-OPS = tuple(name for name in vars(Ops) if not name.startswith(("_", "pack")))
+OPS = tuple(name for name in vars(Ops) if not name.startswith(("_", "pack", "uses_workers")))
 HOST_GAP = 20  # microseconds; a longer pause between kernels is the host's, and the profiler inflates it
 
 

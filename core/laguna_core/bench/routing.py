@@ -57,9 +57,7 @@ def forget_recent_experts(engine: Engine) -> None:
     cache = engine.runner.experts
     if cache is not None and cache.absent:
         biases = torch.stack([layer.moe.bias for layer in engine.runner.target.stack.layers if layer.moe])
-        cache.stamps.copy_(biases.argsort(1).argsort(1) - biases.shape[1])
-        for capacity in (max(cache.fixed, 1), cache.capacity):
-            cache.resize(capacity)
+        cache.favour(biases)
         engine.runner.wait()
 
 

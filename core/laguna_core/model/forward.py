@@ -10,6 +10,7 @@ from laguna_core.checkpoint.shapes import Experts, ModelShape, Rope
 from laguna_core.model.experts.cache import ExpertCache
 from laguna_core.model.rope import attention_factor, frequencies
 from laguna_core.platform.group import Group
+from laguna_kernels.formats import Grid
 from laguna_kernels.layout import Cache, Heads, Mlp, Routing, Rows, Weight
 from laguna_kernels.ops import Ops
 
@@ -76,13 +77,22 @@ class Stack:
                 on_queries(index, queries.values)
             x = ops.attend(queries, cache, rows)
             del queries  # a chunk's activations are large, and the experts need the room
-            x = ops.add_norm(
-                residual, self._across_ranks(ops.linear(x, layer.output, rows.prefill)), layer.mlp_norm, eps
-            )
-            x = ops.add_norm(residual, self._across_ranks(self._feed_forward(layer, x, rows)), next_norm, eps)
+            x = self._across_ranks(ops.linear(x, layer.output, rows.prefill))
+            x = ops.add_norm(residual, x, layer.mlp_norm, eps, grid=self._grid(layer, rows))
+            x = self._across_ranks(self._feed_forward(layer, x, rows))
+            x = ops.add_norm(residual, x, next_norm, eps)
             if on_output is not None:
                 on_output(index, residual)
         return x
+
+    def _grid(self, layer: Layer, rows: Rows) -> Grid | None:
+        """What a cycle's experts need their inputs to lie on, whether or not any is absent."""
+        if layer.moe is None or rows.prefill:
+            return None
+        if layer.moe.routed is not None:
+            return layer.moe.routed.gate_up.grid
+        assert self.experts is not None
+        return self.experts.weights[layer.moe.number].gate_up.grid
 
     def _feed_forward(self, layer: Layer, x: Tensor, rows: Rows) -> Tensor:
         ops, moe = self.ops, layer.moe

@@ -73,7 +73,7 @@ class Builder:
             for first, packed in self._experts(experts, slices, step):
                 cache.load(number, first, packed)
             self._on_layer()
-        cache.resize(cache.capacity)
+        cache.start()
 
     def stack(self, source: TensorSource, shape: ModelShape, prefix: str, routed: bool = True) -> Stack:
         """The target's names start with "model."; the drafter's have no prefix, and its q, k and v are fused."""
@@ -146,7 +146,8 @@ class Builder:
             for start in range(0, len(read[0].data), step):
                 some = (part.map(itemgetter(slice(start, start + step))) for part in read)
                 gate, up, down = (self._narrow(part, self._level.expert(part.format, part.inputs)) for part in some)
-                yield first + start, Mlp(*map(self._rounding, (self._ops.pack_gated(gate, up), self._ops.pack(down))))
+                packed = Mlp(self._rounding(self._ops.pack_gated(gate, up)), self._rounding(self._ops.pack(down)))
+                yield first + start, packed.with_grids() if self._ops.uses_workers else packed
 
     def _dense_matrix(self, matrix: Matrix) -> Matrix:
         return self._narrow(matrix, self._level.dense(matrix.inputs, matrix.format))

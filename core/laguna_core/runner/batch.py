@@ -105,9 +105,15 @@ class Misses:
     lookups: int = 0
     misses: int = 0
     units: int = 0  # of OFFSET_UNIT bytes, read from the host
+    nanoseconds: int = 0  # that they were expected to take, by the link's and the CPU's measured rates
 
     def since(self, earlier: "Misses") -> "Misses":
-        return Misses(self.lookups - earlier.lookups, self.misses - earlier.misses, self.units - earlier.units)
+        return Misses(
+            lookups=self.lookups - earlier.lookups,
+            misses=self.misses - earlier.misses,
+            units=self.units - earlier.units,
+            nanoseconds=self.nanoseconds - earlier.nanoseconds,
+        )
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,7 @@ class Runner:
         tokens = () if launched.next_tokens is None else tuple(launched.next_tokens.tolist())
         scores = tuple(launched.scores())
         before, self._ended = self._ended, time.perf_counter()
-        earlier, self.counts = self.counts, Misses(*self.experts.counts.tolist()) if self.experts else self.counts
+        earlier, self.counts = self.counts, Misses(*self.experts.read_counts()) if self.experts else self.counts
         misses = self.counts.since(earlier)
         seconds = self._ended - max(launched.began, before)
         return Result(verified, tokens, seconds, launched.typical, misses, scores)

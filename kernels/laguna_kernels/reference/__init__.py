@@ -11,6 +11,8 @@ from laguna_kernels.reference.sampling import SamplingOps
 
 
 class ReferenceOps(DenseOps, AttentionOps, SamplingOps, PagingOps, ChainOps, ExpertCacheOps):
+    uses_workers = False  # torch reads an expert wherever it is
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype

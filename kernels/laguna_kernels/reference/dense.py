@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from laguna_kernels.formats import PLAIN
-from laguna_kernels.layout import COUNT, ExpertTable, Mlp, Routing, Rows, Weight
+from laguna_kernels.formats import PLAIN, Grid
+from laguna_kernels.layout import COUNT, ON_CPU, ExpertTable, Mlp, Routing, Rows, Weight
 from laguna_kernels.matrix import Matrix, concatenate
+from laguna_kernels.reference.exact import on_grid
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -44,11 +45,19 @@ class DenseOps:
         return table[tokens.to(table.device)].to(self.device, torch.float32)
 
     def add_norm(
-        self, residual: Tensor, parts: Tensor | None, weight: Tensor, eps: float, out: Tensor | None = None
+        self,
+        residual: Tensor,
+        parts: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        out: Tensor | None = None,
+        grid: Grid | None = None,
     ) -> Tensor:
         if parts is not None:
             residual += total(parts)
         normed = rms_norm(residual, weight, eps).to(self.dtype)
+        if grid is not None:
+            normed = on_grid(normed, grid).to(self.dtype)
         return normed if out is None else out.copy_(normed)
 
     def linear(self, x: Tensor, weight: Weight, prefill: bool, precise: bool = False) -> Tensor:
@@ -80,13 +89,15 @@ class DenseOps:
                 weights = (routed, expert) if table is None else (self._cached(routed, table, expert), 0)
                 out[row] += self._swiglu(x[row], prefill, *weights) * routing.weights[choice, row, None]
                 if table is not None and not prefill:
-                    table.stamps[expert] = table.state[0]
                     table.uses[expert] += len(row)
         return out[None]
 
     def _cached(self, routed: Mlp, table: ExpertTable, expert: int) -> Mlp:
+        source = int(table.sources[expert])
+        offset = int(table.homes[expert]) if source == ON_CPU else source
+
         def moved(tensor: Tensor) -> Tensor:
-            return table.memory.at(tensor, int(table.offsets[expert])).to(self.device)
+            return table.memory.at(tensor, offset).to(self.device)
 
         weights = routed.gate_up, routed.down
         return Mlp(

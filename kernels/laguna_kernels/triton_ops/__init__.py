@@ -1,5 +1,6 @@
 """The ops as Triton kernels: the GPU path. None of them waits for the GPU."""
 
+import torch
 from torch import Tensor
 
 from laguna_kernels.layout import Cache, Queries, Rows
@@ -17,6 +18,10 @@ from laguna_kernels.triton_ops.step_attention import attend_step
 
 
 class TritonOps(LinearOps, ExpertOps, NormOps, RopeOps, SamplingOps, PagingOps, ScoringOps, ChainOps, ExpertCacheOps):
+    @property
+    def uses_workers(self) -> bool:
+        return self.dtype == torch.bfloat16
+
     def attend(self, queries: Queries, cache: Cache, rows: Rows) -> Tensor:
         if not rows.prefill:
             return attend_step(self, queries, cache, rows)

@@ -35,7 +35,7 @@ def codes_ptx(kernel: int, extra: int, field: int) -> str:
 
 @triton.jit
 def _codes(low: tl.tensor, high: tl.tensor, FIELD: tl.constexpr, FORM: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
-    """One run of codes, less their middle. In PTX, those of `OffsetK` are 128 more instead."""
+    """One run of codes, less their middle. Those of `OffsetK` are 128 more instead."""
     EXTRA: tl.constexpr = FORM.bits - 4
     if NATIVE:
         values = tl.inline_asm_elementwise(
@@ -43,7 +43,8 @@ def _codes(low: tl.tensor, high: tl.tensor, FIELD: tl.constexpr, FORM: tl.conste
         )
     else:
         codes = (low >> (FIELD % 4 * 4)) & 15
-        values = (codes | ((high >> (EXTRA * FIELD)) & ((1 << EXTRA) - 1)) << 4) - (8 << EXTRA)
+        codes |= ((high >> (EXTRA * FIELD)) & ((1 << EXTRA) - 1)) << 4
+        values = codes + 128 if FORM.kernel == OFFSET_K else codes - (8 << EXTRA)
     return values
 
 
@@ -84,7 +85,7 @@ def _add_unit(
         if FORM.kernel == OFFSET_K:
             minimum = _scale(first, second, field * RUN // FORM.group + 4) * _half(whole >> 16)
             scale *= block
-            base = (scale * (-128 if TILE.native else 1 << (FORM.bits - 1)) - minimum)[:, None]  # where `codes` is 0
+            base = (scale * -128 - minimum)[:, None]  # where `codes` is 0
         if TILE.prefill:
             if FORM.kernel == OFFSET_K:
                 weights = codes.to(tl.float32) * scale[:, None] + base

@@ -4,6 +4,7 @@ A *pair* is one choice of one row, numbered choice * rows + row. The shared expe
 runs in the same launches. Each pair has its own output row, so the sum over experts has a fixed order.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -14,8 +15,9 @@ from torch import Tensor
 from laguna_kernels.layout import OFFSET_UNIT, ExpertTable, Mlp, Routing, Rows, Weight, power_of_two
 from laguna_kernels.triton_ops import tiles
 from laguna_kernels.triton_ops.launch import COUNT, FIELDS, Launcher, await_inputs, cdiv
+from laguna_kernels.triton_ops.mailbox import ON_CPU, collect
 from laguna_kernels.triton_ops.norm import load_parts
-from laguna_kernels.triton_ops.product import Tiling, finish, form, product, scales_of
+from laguna_kernels.triton_ops.product import Form, Tiling, finish, form, product, scales_of
 from laguna_kernels.triton_ops.rounded import Rounded, round_inputs, rounded_product
 
 UNGROUPED_ROWS = 16
@@ -29,12 +31,14 @@ class ExpertWeights(NamedTuple):
 
 
 class Cached(NamedTuple):
-    """Of an `ExpertTable`."""
+    """What a cycle's second product needs of the expert cache: see `ExpertTable`, `Mailbox` and `Traffic`."""
 
-    offsets: tl.tensor
-    stamps: tl.tensor
     uses: tl.tensor
-    clock: tl.tensor
+    header: tl.tensor
+    outputs: tl.tensor
+    failures: tl.tensor
+    asked: tl.tensor
+    patience: tl.tensor
 
 
 class Sizes(NamedTuple):
@@ -50,6 +54,7 @@ class Pairs(NamedTuple):
     scan: int  # rows, or pairs, searched at once
     x_stride: int
     out_stride: int
+    grid_bits: int  # of the hidden values, or 0
 
 
 @triton.jit(do_not_specialize=["rows", "width"])
@@ -132,10 +137,20 @@ def _multiply(
     return total
 
 
+@triton.jit
+def _take_from_cpu(cached: Cached, out: tl.tensor, pairs: tl.tensor, HIDDEN: tl.constexpr) -> None:
+    """A job's programs take one of its pairs each, so that few of them watch the mailbox."""
+    for index in range(tl.program_id(0), pairs.shape[0], tl.num_programs(0)):
+        pair = tl.max(tl.where(tl.arange(0, pairs.shape[0]) == index, pairs, -1))
+        if pair >= 0:
+            collect(cached.header, cached.outputs, cached.failures, cached.asked, cached.patience, out, pair, HIDDEN)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _experts(
     x: tl.tensor, rounded: Rounded, shared_rounded: Rounded, out: tl.tensor,
-    experts: tl.tensor, shares: tl.tensor, groups: tl.tensor, weights: ExpertWeights, cached: Cached, rows: int,
+    experts: tl.tensor, shares: tl.tensor, groups: tl.tensor, weights: ExpertWeights,
+    sources: tl.tensor, cached: Cached, rows: int,
     SIZES: tl.constexpr, FORM: tl.constexpr, SHARED: tl.constexpr, SHARED_FORM: tl.constexpr,
     ALIKE: tl.constexpr, PAIRS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -151,13 +166,21 @@ def _experts(
     real = pair >= 0
     starts = (pair % rows if TILE.gated else pair) * PAIRS.x_stride
     x += starts
-    place = tl.cast(expert, tl.int64) if cached is None else tl.load(cached.offsets + tl.maximum(expert, 0))
+    place = tl.cast(expert, tl.int64) if sources is None else tl.load(sources + tl.maximum(expert, 0))
     data, scales = weights.data + place * SIZES.data_stride, weights.scales + place * SIZES.scale_stride
     if not TILE.gated:
         share = tl.load(shares + pair, real & (pair < PAIRS.choices * rows), 1.0)
         await_inputs(OVERLAP)
     if (expert < 0) | (tile * TILE.outputs >= tl.where(shared, SHARED.outputs, SIZES.outputs)):
         return
+    if cached is not None:  # noqa: SIM102 (resolved at compile time)
+        if (tile == 0) & ~shared:
+            tl.atomic_add(cached.uses + expert, tl.sum(real.to(tl.int32)), sem="relaxed")
+    if sources is not None and not TILE.prefill:  # noqa: SIM102
+        if (place == ON_CPU) & ~shared:
+            if cached is not None:
+                _take_from_cpu(cached, out, pair, PAIRS.out_stride)
+            return
     units = tl.where(shared, SHARED.units, SIZES.units)
     if ALIKE:  # two copies of one loop would each get their own shared memory
         data, scales = tl.where(shared, weights.shared_data, data), tl.where(shared, weights.shared_scales, scales)
@@ -169,11 +192,19 @@ def _experts(
         total = _multiply(x, rounded, starts, real, data, scales, tile, SIZES.units, FORM, TILE)
     if not TILE.gated:
         total *= share[None, :]
-    finish(total, out + pair * PAIRS.out_stride, real, tile, PAIRS.out_stride, TILE.gated)
-    if cached is not None and not (TILE.gated or TILE.prefill):  # noqa: SIM102 (resolved at compile time)
-        if (tile == 0) & (job >= 0):
-            tl.store(cached.stamps + expert, tl.load(cached.clock))
-            tl.atomic_add(cached.uses + expert, tl.sum(real.to(tl.int32)), sem="relaxed")
+    finish(total, out + pair * PAIRS.out_stride, real, tile, PAIRS.out_stride, TILE.gated, PAIRS.grid_bits)
+
+
+def _cached(table: ExpertTable) -> Cached:
+    mailbox, traffic = table.memory.mailbox, table.memory.traffic
+    return Cached(table.uses, mailbox.header, mailbox.outputs, mailbox.failures, traffic.asked, traffic.patience)
+
+
+def _forms(routed: Weight, shared: Weight, prefill: bool) -> tuple[Form, Form]:
+    """A prefill has no grid. A shared expert of the routed ones' format sums as they do, so that one loop serves."""
+    grid = None if prefill else routed.grid
+    shared_grid = grid if shared.format == routed.format else None
+    return form(replace(routed, grid=grid)), form(replace(shared, grid=shared_grid))
 
 
 def _sizes(weight: Weight, cached: bool = False) -> Sizes:
@@ -197,7 +228,8 @@ class ExpertOps(Launcher):
     def experts(
         self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, prefill: bool, table: ExpertTable | None = None
     ) -> Tensor:
-        cached = Cached(table.offsets, table.stamps, table.uses, table.state) if table else None
+        sources = table.sources if table else None
+        grid_bits = routed.down.grid.bits if routed.down.grid and not prefill else 0
         choices, rows = routing.experts.shape
         rounds = any(weight.input_group for mlp in (routed, shared) for weight in (mlp.gate_up, mlp.down))
         size = tiles.expert_tile(self.card, rows, prefill, True, rounds).rows
@@ -222,15 +254,16 @@ class ExpertOps(Launcher):
         ):
             tile = tiles.expert_tile(self.card, rows, prefill, gated, rounds)
             weights = ExpertWeights(weight.data, scales_of(weight), shared_weight.data, scales_of(shared_weight))
-            routed_form, shared_form = form(weight), form(shared_weight)
+            routed_form, shared_form = _forms(weight, shared_weight, prefill)
+            cached = _cached(table) if table and not (gated or prefill) else None
             alike = routed_form == shared_form and weights.scales.dtype == weights.shared_scales.dtype
             both = [each.input_group * prefill for each in (weight, shared_weight)]
             rounded = {group: round_inputs(self, source, group) for group in set(both) if group}
             self.launch(
                 _experts, (cdiv(max(weight.outputs, shared_weight.outputs), tile.outputs), cdiv(rows, size) + jobs),
-                source, *map(rounded.get, both), target, routing.experts, routing.weights, groups, weights, cached,
-                rows, _sizes(weight, bool(table)), routed_form, _sizes(shared_weight), shared_form, alike,
-                Pairs(choices, power_of_two(choices), scan, source.shape[-1], target.shape[-1]),
+                source, *map(rounded.get, both), target, routing.experts, routing.weights, groups, weights, sources,
+                cached, rows, _sizes(weight, bool(table)), routed_form, _sizes(shared_weight), shared_form, alike,
+                Pairs(choices, power_of_two(choices), scan, source.shape[-1], target.shape[-1], grid_bits),
                 Tiling(tile.outputs, size, tile.stages, gated, prefill, self.card.native),
                 num_warps=tile.warps, maxnreg=tile.registers, overlap=not prefill,
             )  # fmt: skip

@@ -12,9 +12,11 @@ from torch import Tensor
 from laguna_kernels import block_formats, formats
 from laguna_kernels.layout import Weight
 from laguna_kernels.triton_ops.blocks import block_product
+from laguna_kernels.triton_ops.exact import exact_swiglu, on_grid
 from laguna_kernels.triton_ops.nvfp4 import nvfp4_product
 
 PLAIN, INTEGER, NVFP4 = map(tl.constexpr, (formats.Plain.kernel, formats.Integer.kernel, block_formats.Nvfp4.kernel))
+SHORT_GRID = tl.constexpr(formats.SHORT_GRID)
 
 
 class Form(NamedTuple):
@@ -24,6 +26,7 @@ class Form(NamedTuple):
     bits: int
     group: int
     words: int
+    depth: int  # see `Weight.depth`
 
 
 class Tiling(NamedTuple):
@@ -36,7 +39,7 @@ class Tiling(NamedTuple):
 
 
 def form(weight: Weight) -> Form:
-    return Form(weight.format.kernel, weight.format.bits, weight.format.group, weight.data.shape[-1])
+    return Form(weight.format.kernel, weight.format.bits, weight.format.group, weight.data.shape[-1], weight.depth)
 
 
 def scales_of(weight: Weight) -> Tensor:
@@ -101,8 +104,10 @@ def _product(
     GROUP: tl.constexpr = FORM.group
     WORDS: tl.constexpr = FORM.words
     FIELDS: tl.constexpr = 16 // FORM.bits
+    # One matrix product takes a run of words. A unit has two runs where one would be deeper than a sum may be.
+    RUN: tl.constexpr = FORM.depth if 0 < FORM.depth and FORM.depth < WORDS else WORDS  # noqa: SIM300
     dtype: tl.constexpr = x_rows.dtype.element_ty
-    output, word = tile * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, WORDS)
+    output, word = tile * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, RUN)
     strip, within, real = output // 32, output % 32, real[None, :]
     data += ((strip * units + first) * (32 * WORDS) + within * WORDS)[:, None] + word[None, :]
     x = x_rows[None, :] + (first * (FIELDS * WORDS) + word)[:, None]
@@ -112,19 +117,21 @@ def _product(
         if FORM.kernel == PLAIN:
             total = tl.dot(words, tl.load(x, real, 0.0), total, input_precision="ieee")
         elif FORM.kernel == INTEGER:
+            second_run = tl.load(data + RUN) if RUN < WORDS else words
             term = tl.zeros_like(total)
-            for field in tl.static_range(FIELDS):
-                if field * WORDS % GROUP == 0 or field == 0:
-                    group = (unit * FIELDS + field) * WORDS // GROUP
+            for start in tl.static_range(0, FIELDS * WORDS, RUN):
+                if start % GROUP == 0:
+                    group = (unit * (FIELDS * WORDS) + start) // GROUP
                     offsets = (strip * (units * FIELDS * WORDS // GROUP) + group) * 32 + within
                     scale = load_scale(scales, offsets)[:, None]
-                values = unpack(words, field, FORM.bits, TILE.native).to(dtype)
-                inputs = tl.load(x + field * WORDS, real, 0.0)
+                run = words if start % WORDS == 0 else second_run
+                values = unpack(run, start // WORDS, FORM.bits, TILE.native).to(dtype)
+                inputs = tl.load(x + start, real, 0.0)
                 if TILE.prefill:  # a second accumulator would not fit, so scale the weights
                     total = tl.dot(values * scale.to(dtype), inputs, total, input_precision="ieee")
                 else:
                     term = tl.dot(values, inputs, term, input_precision="ieee")
-                    if (field + 1) * WORDS % GROUP == 0 or field == FIELDS - 1:
+                    if (start + RUN) % FORM.depth == 0:
                         total = tl.fma(term, scale, total)
                         term = tl.zeros_like(total)
         data += 32 * WORDS
@@ -134,13 +141,19 @@ def _product(
 
 @triton.jit
 def finish(
-    total: tl.tensor, out_rows: tl.tensor, real: tl.tensor, tile: tl.tensor, outputs: tl.tensor, GATED: tl.constexpr
-) -> None:
-    """Stores a tile, through SwiGLU if its rows are interleaved gate and up rows."""
+    total: tl.tensor, out_rows: tl.tensor, real: tl.tensor, tile: tl.tensor, outputs: tl.tensor, GATED: tl.constexpr,
+    GRID_BITS: tl.constexpr = 0,
+) -> None:  # fmt: skip
+    """Stores a tile, through SwiGLU if its rows are interleaved gate and up rows, and then on a short grid."""
     if GATED:
-        pairs = tl.reshape(total, (total.shape[0] // 16, 2, 8, total.shape[1]))
-        gate, up = tl.split(tl.permute(pairs, (0, 2, 3, 1)))
-        result = tl.reshape(gate * tl.sigmoid(gate) * up, (total.shape[0] // 2, total.shape[1]))
+        HIDDEN: tl.constexpr = total.shape[0] // 2
+        ROWS: tl.constexpr = total.shape[1]
+        gate, up = tl.split(tl.permute(tl.reshape(total, (HIDDEN // 8, 2, 8, ROWS)), (0, 2, 3, 1)))
+        if GRID_BITS > 0:
+            hidden = on_grid(tl.reshape(exact_swiglu(gate, up), (HIDDEN // SHORT_GRID, SHORT_GRID, ROWS)), GRID_BITS)
+        else:
+            hidden = gate * tl.sigmoid(gate) * up
+        result = tl.reshape(hidden, (HIDDEN, ROWS))
     else:
         result = total
     output = (tile * result.shape[0] + tl.arange(0, result.shape[0]))[:, None]

@@ -21,6 +21,7 @@ class Card:
     capability: int  # 86 for sm_86; 0 for Triton's interpreter, and for Intel's cards
     multiprocessors: int = 0
     intel: bool = False
+    copy_programs: int = 25  # they keep the link full; an expert of XS is 99 or 195 of their steps
 
     @property
     def interpreted(self) -> bool:
@@ -112,9 +113,11 @@ def expert_tile(card: Card, rows: int, prefill: bool, gated: bool, rounds: bool)
         if card.native and size < 2:
             return Tile(64, 8 << size, 2, 3)
         return Tile(128, 128, 4, 2) if card.large and size == 4 and not rounds else _prefill_tile(card)
-    # Narrow tiles spread a few rows' experts over the card, but the gated loop of one or two is too long for a warp.
-    if card.large and rows <= 8 and not (gated and rows <= 2):
+    # Narrow tiles spread a few rows' experts over the card, but a gated tile must hold a whole run of a short grid.
+    if card.large and rows <= 8 and not gated:
         return Tile(32, 8, 1, 3)
+    if card.large and 2 < rows <= 8:
+        return Tile(64, 8, 2, 3)
     outputs, warps = 128 if card.interpreted else 64, 4 if card.intel else 2
     return Tile(outputs, _row_tile(card, 8), warps, 4 if gated else 3, registers=_registers(card))
 

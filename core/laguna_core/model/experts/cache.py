@@ -5,72 +5,82 @@ use decide how many rows there are. Every row is always full. A host row has the
 the row of its number was loaded with. The hottest are loaded into the first rows, which are the last to get a host
 copy; an expert without one never leaves.
 
-A pass reads an expert wherever its offset points, host memory included, so nothing here can change a sum.
+The GPU and the CPU give an expert the same bits, so nothing here can change a sum.
 """
 
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from laguna_core.errors import ModelError
+from laguna_core.errors import MachineError, ModelError
+from laguna_core.model.experts.host_rows import HostRows
 from laguna_core.model.experts.hot_set import HotSet
 from laguna_core.model.experts.stream import Stream
 from laguna_core.plan.experts import ExpertPlan
-from laguna_core.platform.pinned import host_bytes, registered_bytes
-from laguna_kernels.layout import OFFSET_UNIT, ExpertMemory, ExpertTable, Mlp, Routing, Weight
+from laguna_core.platform.pinned import host_bytes
+from laguna_kernels.cpu.build import BuildError
+from laguna_kernels.cpu.workers import Workers
+from laguna_kernels.layout import OFFSET_UNIT, ExpertMemory, ExpertTable, Mailbox, Mlp, Routing, Traffic, Weight
 from laguna_kernels.ops import Ops
 
-STREAM_FROM = 512  # rows of a chunk; a shorter one reads just the experts that it is routed to, straight from the host
-PINNED_AHEAD = 4  # rows
+STREAM_FROM = 512  # rows of a chunk; a shorter one reads just the experts that it is routed to
+ROWS_AHEAD = 4  # host rows that are made before they are needed
 LEAST_GROWTH = 2  # rows, so that sequences which come and go do not move the same experts back and forth
+STAGING_THREADS = 4  # when the CPU computes nothing
+PATIENCE = 5_000_000  # looks at the mailbox, which take a microsecond or two each
+FIRST_LINK_COST = OFFSET_UNIT / 16e3  # microseconds a unit, until each side has measured its own
+FIRST_CPU_COST = OFFSET_UNIT / 32e3
+PRIOR = 0.01  # the score of the most used expert before a pass has needed it
 
 
 class ExpertCache:
-    def __init__(self, ops: Ops, plan: ExpertPlan, identity: str | None) -> None:
-        """The hot set is remembered under `identity`."""
-        self.hot_set = HotSet(identity, len(plan.sizes), plan.count)
-        uses = self.hot_set.earlier
+    def __init__(self, ops: Ops, plan: ExpertPlan, identity: str | None, hidden: int, rows: int, threads: int) -> None:
+        """The hot set is remembered under `identity`. A cycle has at most so many `rows` of `hidden` values."""
         self.ops = ops
         self.plan = plan
+        self.hot_set = HotSet(identity, len(plan.sizes), plan.count)
         self.capacity = plan.capacity(0)
         self.arena = torch.empty(plan.arena_bytes, dtype=torch.uint8, device=ops.device)
-        self.memory = ExpertMemory(self._row(0), [self.arena])
         self.weights: dict[int, Mlp] = {}  # by layer, those of the first row
+        self.workers: Workers | None = None
+        self.problem: str | None = None  # why the CPU computes nothing, although it was given threads
+        self.host = HostRows(plan, ops.device)
+        self._threads = threads
+        self._sharing = False
         self._pages = 0
+        self._spill = 0
+        self._lending = False  # rows, to a prompt
         self._starts = [0, *accumulate(plan.sizes)]
-        self._order = uses.argsort(dim=1, descending=True, stable=True)
+        self._order = self.hot_set.earlier.argsort(dim=1, descending=True, stable=True)
         self._ranks = self._order.argsort(dim=1)
         self._host_rows: dict[int, Tensor] = {}
-        self._pinning: deque[Future[Tensor]] = deque()
-        self._pinner = ThreadPoolExecutor(4, "laguna-pin")
         self._stream: Stream | None = None
+        self._earlier_uses = self.hot_set.earlier.to(ops.device)
 
-        def on_device(values: Tensor) -> Tensor:
-            return values.to(ops.device)
+        pinned_bytes = partial(host_bytes, device=ops.device)
+        mailbox = Mailbox.of(pinned_bytes, rows, plan.per_token, hidden)
+        traffic = Traffic.of(ops.device, plan.count, PATIENCE)
+        traffic.link_cost.fill_(FIRST_LINK_COST)
+        self.memory = ExpertMemory(self._row(0), [self.arena], mailbox, traffic)
+        self._counts = pinned_bytes(traffic.counts.nbytes).view(torch.int64).zero_()
+        self._failures = mailbox.failures.numpy()
 
-        self.places = on_device(torch.where(self._ranks < self.capacity, self._ranks, -1).int())
-        self.stamps = on_device(-1 - self._ranks.int())
+        # Each is [layers, experts]. See `ExpertTable`.
+        self.places = torch.where(self._ranks < self.capacity, self._ranks, -1).int().to(ops.device)
         self.homes = torch.zeros_like(self.places, dtype=torch.int64)
         self.offsets = torch.zeros_like(self.homes)
+        self.sources = torch.zeros_like(self.homes)
+        self.pinned = torch.ones_like(self.places)
         self.uses = torch.zeros_like(self.places)
-        self._state = on_device(torch.zeros(len(uses), 4, dtype=torch.int32))
-        self._spans = on_device(torch.tensor([*zip(self._starts, plan.sizes, strict=False)]) // OFFSET_UNIT)
-        self._counts = on_device(torch.zeros(3, dtype=torch.int64))
-        self.counts = host_bytes(self._counts.nbytes, ops.device).view(torch.int64).zero_()  # see `ExpertTable`
-        self._tables = [
-            ExpertTable(
-                self.offsets[layer], self.places[layer], self.homes[layer], self.stamps[layer], self.uses[layer],
-                self._state[layer], self._spans[layer], self._counts, self.memory,
-            )
-            for layer in range(len(uses))
-        ]  # fmt: skip
-        self._pin(plan.count - self.capacity)
+        self.scores = self._prior_scores()
+        self._spans = (torch.tensor([*zip(self._starts, plan.sizes, strict=False)]) // OFFSET_UNIT).to(ops.device)
+        self.tables = [self._table(layer) for layer in range(len(plan.sizes))]
+        self.host.prepare(plan.host_rows_for(3 * self.absent))
 
     @property
     def absent(self) -> int:
@@ -79,113 +89,224 @@ class ExpertCache:
     @property
     def fixed(self) -> int:
         """Those that have no host copy, and so cannot leave."""
-        return self.plan.count - len(self._host_rows)
+        return self.plan.count - self.host.taken
+
+    @property
+    def computes(self) -> bool:
+        """Whether the CPU takes a share of the misses, in the layers whose sums are exact."""
+        return self._threads > 0 and self.problem is None and any(each.exact for each in self.weights.values())
 
     def load(self, layer: int, first: int, packed: Mlp) -> None:
         """Puts some of a layer's experts in their rows."""
-        while len(self._host_rows) < self.absent:
+        while self.host.taken < self.absent:
             self._take_host_row()
-        tensors = [each for weight in (packed.gate_up, packed.down) for each in (weight.data, weight.scales)]
-        parts = [each.flatten(1).view(torch.uint8) for each in tensors if each is not None]
-        start, experts = self._starts[layer], torch.cat(parts, 1)
+        experts = packed.as_bytes()
+        start = self._starts[layer]
         if experts.shape[1] > self.plan.sizes[layer]:
             raise ModelError("Experts whose scales are not bfloat16 cannot leave the GPU. Use a card that holds them.")
         for expert, rank in zip(experts, self._ranks[layer, first:].tolist(), strict=False):
             row = self._row(rank) if rank < self.capacity else self._host_rows[rank]
             row[start : start + len(expert)].copy_(expert, non_blocking=True)
-        pieces = iter(self._row(0)[start : start + experts.shape[1]].split([part.shape[1] for part in parts]))
+        self.weights[layer] = placed(packed, self._row(0)[start:])
 
-        def placed(weight: Weight) -> Weight:
-            data, scales = (
-                None if each is None else next(pieces).view(each.dtype).view(1, *each.shape[1:])
-                for each in (weight.data, weight.scales)
-            )
-            assert data is not None
-            return replace(weight, data=data, scales=scales)
+    def start(self) -> None:
+        """Follows the last `load`. The link takes every miss until `share` gives the CPU its part."""
+        if self.ops.uses_workers:
+            layers = [self.weights[layer] for layer in range(len(self.weights))]
+            origin = self.memory.first_row.data_ptr()
+            try:
+                self.workers = Workers(self.memory.mailbox, layers, origin, self._threads or STAGING_THREADS)
+            except (BuildError, OSError) as error:
+                self.problem = f"its workers could not be started: {error}"
+        self._copy_to_host(3 * self.absent)
+        self._resize(self.capacity)
+        self._fit_pages()
 
-        self.weights[layer] = Mlp(placed(packed.gate_up), placed(packed.down))
+    def share(self) -> None:
+        """Gives the CPU its part of the misses from now on, if it can compute them."""
+        self._sharing = self.computes
+        self.memory.mailbox.cost.fill_(FIRST_CPU_COST if self._sharing else 0)
+        self.publish_counts()
+        self._fit_pages()
 
     def make_room(self, pages: int) -> None:
         """Leaves the arena's first pages to the KV cache, and takes the rest."""
-        self._pages, capacity = pages, self.plan.capacity(pages)
-        if capacity < self.capacity or capacity >= min(self.capacity + LEAST_GROWTH, self.plan.capacity(0)):
-            self.resize(capacity)
+        if pages < self._pages:  # the prompt that had rows may have been cancelled
+            self._lending = False
+        self._pages = pages
+        self._copy_to_host(self.plan.count - self.plan.capacity(pages))
+        self._fit_pages()
 
-    def resize(self, capacity: int) -> None:
+    def favour(self, ranking: Tensor) -> None:
+        """Forgets recent use, and puts on the device the experts that are highest in `ranking` [layers, experts]."""
+        capacity = self.capacity
+        self.scores.copy_(_scores_by(ranking))
+        self._resize(max(self.fixed, 1))
+        self._resize(capacity)
+
+    def pin_ahead(self) -> None:
+        """Starts on the host rows that the next pages would need, behind whatever runs meanwhile."""
+        self.host.prepare(self.plan.host_rows_for(self.absent + 1) + ROWS_AHEAD)
+
+    @contextmanager
+    def prefilling(self, rows: int, last: bool) -> Iterator[bool]:
+        """A long chunk needs nearly every expert, so the absent ones stream through a few borrowed rows. A short one
+        reads pinned experts in place, but must borrow rows too if any is not pinned.
+
+        Gives whether the chunk borrows any, and so cannot be a graph.
+        """
+        whole = self.plan.capacity(self._pages)
+        streams = whole < self.plan.count and rows >= STREAM_FROM
+        spills = whole < self.plan.count and self.host.unpinned > 0
+        borrowed = self.plan.streaming_rows(whole, whole - self.fixed) if streams else 0
+        if spills:
+            borrowed = max(borrowed, self._spill_rows(whole))
+        self._lending = streams or spills
+        if self._lending and self.capacity != whole - borrowed:
+            self._resize(whole - borrowed)
+        if streams:
+            first = self._row_offset(whole - 1)
+            size = borrowed * self.plan.row_bytes
+            self._stream = Stream(self.ops, self.tables, self._spans, self.plan.sizes, self.absent, first, size)
+        self._expect_requests()
+        try:
+            yield self._lending
+        finally:
+            self._stream = None
+        if last:
+            self._lending = False
+            self._fit_pages()
+
+    def multiply(self, layer: int, x: Tensor, routing: Routing, shared: Mlp, prefill: bool) -> Tensor:
+        """`Ops.experts`, for one of the layers that have experts."""
+        table = self.tables[layer]
+        routed = self.weights[layer]
+        if self._stream is not None:
+            with self._stream.layer(layer) as streamed:
+                return self.ops.experts(x, routing, routed, shared, prefill, streamed)
+        if prefill and not (self.host.unpinned and self.absent):
+            table = replace(table, sources=table.offsets)
+        else:
+            self.ops.fetch_experts(x, routing, table, prefill, routed.exact)
+        return self.ops.experts(x, routing, routed, shared, prefill, table)
+
+    def publish_counts(self) -> None:
+        """Ends a cycle: its counts go to the host, and the CPU's latest speed comes to the device."""
+        self._counts.copy_(self.memory.traffic.counts, non_blocking=True)
+        self.memory.traffic.cpu_cost.copy_(self.memory.mailbox.cost, non_blocking=True)
+
+    def read_counts(self) -> list[int]:
+        """`Traffic.counts`, as last published. Call it after each pass and before its tokens are used."""
+        if self._failures.any():
+            raise MachineError(
+                "The CPU did not deliver an expert within several seconds, so the GPU gave up on it. The process was "
+                "paused, or the machine is short of RAM. Start it again, with a lower --ram if the machine is swapping."
+            )
+        return self._counts.tolist()
+
+    def rates(self) -> tuple[float, float]:
+        """Bytes a second of the link and of the CPU, as each has lately worked. It waits for the device."""
+        costs = (float(self.memory.traffic.link_cost), float(self.memory.mailbox.cost))
+        link, cpu = (1e6 * OFFSET_UNIT / cost if cost else 0.0 for cost in costs)
+        return link, cpu
+
+    def _expect_requests(self) -> None:
+        if self.workers is not None and self.absent:
+            self.workers.wake()
+            # The workers learn their speed only by working, so once they are ruled out they get another try.
+            self.memory.mailbox.cost.clamp_(max=FIRST_LINK_COST)
+
+    def _fit_pages(self) -> None:
+        """Takes all the rows that the pages leave, unless a prompt has some or a cycle needs them to spill into."""
+        capacity = self.plan.capacity(self._pages)
+        cpu_takes_any = self._sharing and all(each.exact for each in self.weights.values())
+        if self.host.unpinned and not cpu_takes_any:
+            capacity -= self._spill_rows(capacity)
+        worth_growing = capacity >= min(self.capacity + LEAST_GROWTH, self.plan.capacity(0)) and not self._lending
+        if capacity < self.capacity or (capacity > self.capacity and worth_growing):
+            self._resize(capacity)
+        self._place_spill()
+
+    def _spill_rows(self, whole: int) -> int:
+        """The rows that hold any one layer's absent experts, among which they are themselves."""
+        largest = max(self.plan.sizes)
+        rows = -(-largest * (self.plan.count - whole) // max(self.plan.row_bytes - largest, 1))
+        if rows > whole - self.fixed:
+            raise MachineError("The GPU has no room to take in experts that are not pinned. Raise --pinned or --vram.")
+        return rows
+
+    def _place_spill(self) -> None:
+        rows = -(-self.absent * max(self.plan.sizes) // self.plan.row_bytes)
+        has_room = rows > 0 and self.capacity + rows <= self.plan.capacity(self._pages)
+        spill = self._row_offset(self.capacity + rows - 1) if has_room else 0
+        if spill != self._spill:
+            self._spill = spill
+            self.memory.traffic.spill.fill_(spill)
+
+    def _resize(self, capacity: int) -> None:
         """The coldest experts leave, or the hottest return. It does not wait for the device."""
-        self._copy_to_host(self.plan.count - capacity)
-        present, rows = self.places >= 0, torch.arange(self.plan.count, device=self.ops.device)
-        keys = self.stamps + (present.long() << 33) + ((self.homes == 0).long() << 34)
+        if not self.absent:  # no pass has kept the scores
+            self.scores.copy_(self._prior_scores())
+        present = self.places >= 0
+        keys = self.scores.view(torch.int32) + (present.long() << 33) + ((self.homes == 0).long() << 34)
         kept = keys.argsort(dim=1, descending=True, stable=True).argsort(dim=1) < capacity
         staying = kept & present & (self.places < capacity)
         taken = torch.zeros_like(self.places).scatter_add_(1, self.places.long().clamp_(min=0), staying.int())
-        vacant = (taken + (rows >= capacity)).argsort(dim=1, stable=True)
+        beyond = torch.arange(self.plan.count, device=self.ops.device) >= capacity
+        vacant = (taken + beyond).argsort(dim=1, stable=True)
         arriving = kept & ~staying
         places = torch.where(arriving, vacant.gather(1, (arriving.cumsum(1) - 1).clamp_(min=0)), self.places)
         before = self._offsets()
         self.places.copy_(torch.where(kept, places, -1))
         self.offsets.copy_(self._offsets())
-        self.ops.move_experts(self.memory, self._spans, before, torch.where(arriving, self.offsets, before))
+        self.sources.copy_(self.offsets)
         self.capacity = capacity
+        self.memory.traffic.absent.fill_(self.absent)
+        self._expect_requests()
+        targets = torch.where(arriving, self.offsets, before)
+        self.ops.move_experts(self.memory, self._spans, before, targets, self.pinned | present)
+        self._place_spill()
 
-    def pin_ahead(self) -> None:
-        """Starts on the host rows that the next pages would need, behind whatever runs meanwhile."""
-        self._pin(min(self.plan.host_rows_for(self.absent + 1) + PINNED_AHEAD, self.plan.on_host))
-
-    @contextmanager
-    def prefilling(self, rows: int, last: bool) -> Iterator[bool]:
-        """A long chunk needs nearly every expert, so the absent ones stream through a few borrowed rows.
-
-        Gives whether they do.
-        """
-        whole = self.plan.capacity(self._pages)
-        if rows >= STREAM_FROM and whole < self.plan.count:
-            self._copy_to_host(self.plan.count - whole)
-            borrowed = self.plan.streaming_rows(whole, whole - self.fixed)
-            if self.capacity != whole - borrowed:
-                self.resize(whole - borrowed)
-            first, size = self._row_offset(whole - 1), borrowed * self.plan.row_bytes
-            self._stream = Stream(self.ops, self._tables, self._spans, self.plan.sizes, self.absent, first, size)
-        try:
-            yield self._stream is not None
-        finally:
-            self._stream = None
-        if last and self.capacity < whole - LEAST_GROWTH:
-            self.resize(whole)
-
-    def multiply(self, layer: int, x: Tensor, routing: Routing, shared: Mlp, prefill: bool) -> Tensor:
-        """`Ops.experts`, for one of the layers that have experts. A cycle first fetches those that it lacks."""
-        table, routed = self._tables[layer], self.weights[layer]
-        if self._stream is not None:
-            with self._stream.layer(layer) as streamed:
-                return self.ops.experts(x, routing, routed, shared, prefill, streamed)
-        if not prefill:
-            self.ops.fetch_experts(routing, table)
-        return self.ops.experts(x, routing, routed, shared, prefill, table)
-
-    def publish_counts(self) -> None:
-        self.counts.copy_(self._counts, non_blocking=True)
+    def _prior_scores(self) -> Tensor:
+        return _scores_by(self._earlier_uses + self.uses)
 
     def _copy_to_host(self, absent: int) -> None:
         """Waits for the host rows that so many absent experts need, and also takes any others that are ready."""
-        if absent:
-            self._pin(min(self.plan.host_rows_for(3 * absent) + PINNED_AHEAD, self.plan.on_host))
+        if not absent:
+            return
+        self.host.prepare(self.plan.host_rows_for(3 * absent) + ROWS_AHEAD)
         needed = min(self.plan.host_rows_for(absent), self.plan.on_host)
-        while len(self._host_rows) < needed or (absent and self._pinning and _succeeded(self._pinning[0])):
+        while self.host.taken < needed or self.host.next_is_ready:
             rank = self._take_host_row()
             self._host_rows[rank].copy_(self._row(rank), non_blocking=True)
-
-    def _pin(self, rows: int) -> None:
-        for _ in range(rows - len(self._host_rows) - len(self._pinning)):
-            self._pinning.append(self._pinner.submit(registered_bytes, self.plan.row_bytes, self.ops.device))
+        if self.host.unpinned and self.ops.uses_workers and self.workers is None:
+            raise MachineError(
+                f"Experts that are not pinned need the CPU, and {self.problem}. Run `laguna doctor`, or raise --pinned."
+            )
 
     def _take_host_row(self) -> int:
-        rank = self.fixed - 1
-        row = self._host_rows[rank] = self._pinning.popleft().result()
-        self.memory.buffers.append(row)
+        row = self.host.take()
+        rank = self.fixed
+        self._host_rows[rank] = row.data
+        self.memory.buffers.append(row.data)
         experts = self._order[:, rank, None].to(self.ops.device, non_blocking=True)
-        self.homes.scatter_(1, experts, (row.data_ptr() - self.memory.first_row.data_ptr()) // OFFSET_UNIT)
+        self.homes.scatter_(1, experts, self.memory.offset_of(row.data))
+        self.pinned.scatter_(1, experts, int(row.pinned))
         return rank
+
+    def _table(self, layer: int) -> ExpertTable:
+        return ExpertTable(
+            layer=layer,
+            offsets=self.offsets[layer],
+            sources=self.sources[layer],
+            places=self.places[layer],
+            homes=self.homes[layer],
+            pinned=self.pinned[layer],
+            scores=self.scores[layer],
+            uses=self.uses[layer],
+            span=self._spans[layer],
+            memory=self.memory,
+        )
 
     def _offsets(self) -> Tensor:
         return torch.where(self.places >= 0, self.places.long() * self._row_offset(1), self.homes)
@@ -198,5 +319,23 @@ class ExpertCache:
         return self.arena[end - self.plan.row_bytes : end]
 
 
-def _succeeded(future: Future[Tensor]) -> bool:
-    return future.done() and future.exception() is None
+def placed(experts: Mlp, memory: Tensor) -> Mlp:
+    """One expert of the same kind, whose tensors lie one after another from the start of `memory`."""
+    sizes = [tensor[0].nbytes for tensor in experts.tensors]
+    pieces = iter(memory[: sum(sizes)].split(sizes))
+
+    def view(like: Tensor) -> Tensor:
+        return next(pieces).view(like.dtype).view(1, *like.shape[1:])
+
+    def weight(like: Weight) -> Weight:
+        data = view(like.data)
+        return replace(like, data=data, scales=None if like.scales is None else view(like.scales))
+
+    return Mlp(weight(experts.gate_up), weight(experts.down))
+
+
+def _scores_by(ranking: Tensor) -> Tensor:
+    """Scores in that order, and all below that of an expert which has just been used."""
+    count = ranking.shape[1]
+    ranks = ranking.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+    return (count - ranks).float() * (PRIOR / count)

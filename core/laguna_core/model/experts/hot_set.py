@@ -1,10 +1,8 @@
 """Remembers between runs how often each expert was used, so that the next one starts with the hot ones."""
 
 import hashlib
-import os
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
@@ -12,6 +10,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from laguna_core.atomic import replacing
+from laguna_core.platform.host import cache_folder
 
 KEY = "uses.v1"  # the format's version
 SAVE_EVERY = 30.0  # seconds
@@ -21,7 +20,7 @@ class HotSet:
     """It only ever saves time, so a file that cannot be read or written is passed over."""
 
     def __init__(self, identity: str | None, layers: int, experts: int) -> None:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "laguna" / "experts"
+        folder = cache_folder() / "experts"
         self._path = identity and folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.safetensors"
         self._saved_at = -SAVE_EVERY
         self.earlier = torch.zeros(layers, experts)

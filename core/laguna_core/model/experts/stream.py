@@ -39,7 +39,7 @@ class Stream:
     @contextmanager
     def layer(self, index: int) -> Iterator[ExpertTable]:
         self._arrivals[index]()
-        yield replace(self._tables[index], offsets=self._offsets[index])
+        yield replace(self._tables[index], sources=self._offsets[index])
         self._advance(done=index)
 
     def _advance(self, done: int) -> None:
@@ -49,6 +49,7 @@ class Stream:
             if layer - (1 if overlaps else 2) > done:
                 return
             one = slice(layer, layer + 1)
-            memory = self._tables[layer].memory
-            move = partial(self._ops.move_experts, memory, self._spans[one], self._sources[one], self._offsets[one])
+            table = self._tables[layer]
+            copies = self._spans[one], self._sources[one], self._offsets[one], table.pinned[None]
+            move = partial(self._ops.move_experts, table.memory, *copies)
             self._arrivals.append(self._side.run(move))

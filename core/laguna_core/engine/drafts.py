@@ -66,7 +66,7 @@ class Drafts:
 
     def record_cost(self, cycle: Decode, result: Result) -> None:
         drafts, by_dflash = max(b.count for b in cycle.blocks) - 1, any(b.drafts for b in cycle.blocks)
-        missed = result.experts.misses / max(result.experts.lookups, 1)
+        missed = result.experts.nanoseconds / 1e9
         for widths, applies in ((self._widths, by_dflash), (self._host_widths, not by_dflash)):
             if applies or not drafts:
                 widths.record_cost(len(cycle.blocks), drafts, result.seconds if result.typical else None, missed)

@@ -1,46 +1,68 @@
-"""Chooses how many tokens to draft, from measured acceptance and measured cost."""
+"""Chooses how many tokens to draft, from measured acceptance and measured cost.
 
-from bisect import bisect
+A cycle's cost has two parts. One is the pass itself, which is steady and grows slowly with its rows. The other is its
+missed experts, which come and go with the topic and grow almost in step with the rows.
+
+Drafting also keeps an account, in plain steps: accepted drafts pay in, and each cycle's extra cost is taken out. No
+width is chosen that the account could not pay for, so no text makes a reply much slower than plain decode.
+"""
+
 from collections.abc import Sequence
 
 from laguna_kernels.layout import BLOCK
 
 CHOICES = (0, 1, 3, 7, 15, 31)  # with the anchor, the widths that have graphs
 CONFIDENCE_CUTOFF = 0.2  # a DFlash block is cut where the product of its confidences falls under this
+PUBLISHED_SURVIVAL = 0.75  # the chance that a draft is accepted, given that those before it were
 MEMORY = 0.96  # of the acceptance averages, per block
-MISS_RATES = (0.01, 0.05, 0.2)
-FIXED_ROWS = 7  # with no misses, a pass costs this many rows and one more for each draft
-EXPLORE_EVERY = 64  # cycles
-EXPLORING = (30, 31)  # two in a row, since a chained cycle is chosen one early
+PASS_MEMORY = 0.7  # of a pass's time, per cycle
+MISS_MEMORY = 0.9  # of the time that misses take, per cycle
+FIXED_ROWS = 7  # until it is measured, a pass costs this many rows and one more for each draft
+MISS_GROWTH = 0.85  # misses grow as the rows to this power, since few rows share a cold expert
+EXPLORE_EVERY = 32  # cycles, in turn one width up and one down
+EXPLORING = 2  # cycles in a row, since a chained cycle is chosen one early
+FIRST_CREDIT = 4.0
+MOST_CREDIT = 64.0
+ALLOWANCE = 0.01  # paid in for every cycle, so that drafting can be tried again
 
 
 class WidthControl:
     def __init__(self) -> None:
-        # The chance that a block long enough to hold draft i has it accepted. It starts at the published rates.
-        self._survival = [0.75 ** (depth + 1) for depth in range(BLOCK - 1)]
-        self._seconds: dict[tuple[int, int, int], float] = {}
-        self._missed = 0.0  # the recent share of experts that had to be fetched
-        self._tried = [0] * (BLOCK - 1)
-        self._cycles = self._blocks = 0
+        # The chance that a block long enough to hold draft i has it accepted.
+        self._survival = [PUBLISHED_SURVIVAL ** (depth + 1) for depth in range(BLOCK - 1)]
+        self._tried = [0] * (BLOCK - 1)  # the last block that was so deep
+        self._pass_seconds: dict[tuple[int, int], float] = {}  # without misses, by size of batch and width
+        self._miss_seconds = 0.0  # of a cycle with one row
+        self._credit = FIRST_CREDIT
+        self._sequences = 1
+        self._cycles = 0
+        self._blocks = 0
 
     def choose(self, offers: Sequence[int]) -> int:
         """The draft count with the most tokens per second. Each sequence can offer so many drafts."""
-        batch, longest = len(offers).bit_length(), max(offers)
-        if not longest:
-            return 0
-        choices = [drafts for index, drafts in enumerate(CHOICES) if index == 0 or CHOICES[index - 1] < longest]
-        gains = [1.0]
-        for chance in self._survival:
-            gains.append(gains[-1] + chance)
-        best = max(choices, key=lambda n: sum(gains[min(n, offer)] for offer in offers) / self._cost(batch, n))
-        if self._cycles % (EXPLORE_EVERY // 2) in EXPLORING:
-            # Try the neighbours in turn, or their estimates would never change.
-            step = 1 if self._cycles % EXPLORE_EVERY < EXPLORE_EVERY // 2 else -1
-            best = choices[min(max(choices.index(best) + step, 0), len(choices) - 1)]
+        plain = self._cost(len(offers), 0)
+        costs = {}  # in plain steps
+        for drafts in CHOICES:
+            cost = self._cost(len(offers), drafts) / plain
+            if drafts and cost - 1 > self._credit:
+                break
+            costs[drafts] = cost
+            if drafts >= max(offers):
+                break
+
+        def speed(drafts: int) -> float:
+            return sum(1 + sum(self._survival[: min(drafts, offer)]) for offer in offers) / costs[drafts]
+
+        best = max(costs, key=speed)
+        turn, cycle = divmod(self._cycles, EXPLORE_EVERY)
+        if cycle >= EXPLORE_EVERY - EXPLORING:  # or the neighbours' estimates would never change
+            index = CHOICES.index(best) + (-1 if turn % 2 else 1)
+            return CHOICES[min(max(index, 0), len(costs) - 1)]
         return best
 
     def record_block(self, offered: int, accepted: int) -> None:
         self._blocks += 1
+        self._credit += accepted / self._sequences
         for depth in range(offered):
             # A depth that is seldom tried must learn more from each try.
             memory = MEMORY ** min(self._blocks - self._tried[depth], 8)
@@ -52,24 +74,36 @@ class WidthControl:
                 self._survival[depth] = self._survival[known - 1] * self._survival[depth - known]
             self._survival[depth] = min(self._survival[depth], self._survival[depth - 1])
 
-    def record_cost(self, sequences: int, drafts: int, seconds: float | None, missed: float = 0.0) -> None:
-        """`seconds` is None for a cycle that ran beside other work. Costs are kept apart by the miss rate."""
-        self._missed = 0.9 * self._missed + 0.1 * missed
-        key = (
-            bisect(MISS_RATES, self._missed),
-            sequences.bit_length(),
-            next(choice for choice in CHOICES if choice >= drafts),
-        )
+    def record_cost(self, sequences: int, drafts: int, seconds: float | None, miss_seconds: float = 0.0) -> None:
+        """`seconds` is None for a cycle that ran beside other work. Its misses took `miss_seconds` of it."""
         self._cycles += 1
-        if seconds is None:
-            return
-        known = self._seconds.get(key, seconds)
-        self._seconds[key] = 0.7 * known + 0.3 * min(seconds, 2 * known)  # one stall must not rule a width out
+        self._sequences = sequences
+        of_one_row = miss_seconds / _miss_scale(sequences, drafts)
+        memory = min(MISS_MEMORY, 1 - 1 / self._cycles)
+        self._miss_seconds = memory * self._miss_seconds + (1 - memory) * of_one_row
+        if seconds is not None:
+            key = (sequences.bit_length(), _width_of(drafts))
+            own = max(seconds - miss_seconds, seconds / 10)
+            known = self._pass_seconds.get(key, own)
+            own = min(own, 2 * known)  # one stall must not rule a width out
+            self._pass_seconds[key] = PASS_MEMORY * known + (1 - PASS_MEMORY) * own
+        extra = self._cost(sequences, drafts) / self._cost(sequences, 0) - 1
+        self._credit = min(self._credit + ALLOWANCE - extra, MOST_CREDIT)
 
-    def _cost(self, batch: int, drafts: int) -> float:
-        """Measured, or else scaled from the nearest width that was. Misses make it grow faster with the rows."""
-        regime, fixed = bisect(MISS_RATES, self._missed), 2 + (FIXED_ROWS - 2) / (1 + 30 * self._missed)
-        for near in sorted(CHOICES, key=lambda choice: abs(choice - drafts)):
-            if (regime, batch, near) in self._seconds:
-                return self._seconds[regime, batch, near] * (fixed + drafts) / (fixed + near)
-        return fixed + drafts
+    def _cost(self, sequences: int, drafts: int) -> float:
+        """In seconds. A pass that was never timed is scaled from the nearest width that was."""
+        batch = sequences.bit_length()
+        width = _width_of(drafts)
+        misses = self._miss_seconds * _miss_scale(sequences, drafts)
+        for near in sorted(CHOICES, key=lambda choice: abs(choice - width)):
+            if (batch, near) in self._pass_seconds:
+                return self._pass_seconds[batch, near] * (FIXED_ROWS + width) / (FIXED_ROWS + near) + misses
+        return 1e-3 * (FIXED_ROWS + width) / FIXED_ROWS + misses
+
+
+def _width_of(drafts: int) -> int:
+    return next(choice for choice in CHOICES if choice >= drafts)
+
+
+def _miss_scale(sequences: int, drafts: int) -> float:
+    return float((sequences * (1 + drafts)) ** MISS_GROWTH)

@@ -1,9 +1,5 @@
-"""XS's shape in the formats of its other builds, for random weights.
+"""XS's shape in the formats of its other builds, for random weights."""
 
-`python -m tests.support.builds Q4_K_M bench --synthetic` runs a command with that in place of `xs`.
-"""
-
-import sys
 from dataclasses import replace
 
 from laguna_core.checkpoint.pins import PINS
@@ -30,12 +26,3 @@ def pin_of(build):
         )
     layers = (_layer(each, narrow, wide if at in WIDER else narrow, True) for at, each in enumerate(pin.shape.layers))
     return replace(pin, shape=replace(pin.shape, layers=tuple(layers), head_format=wide, keeps_precision=True))
-
-
-if __name__ == "__main__":
-    from laguna_cli.main import main
-
-    if sys.argv[1] not in BUILDS:
-        sys.exit(f"Name one of {', '.join(BUILDS)} first.")
-    PINS["xs"] = pin_of(sys.argv.pop(1))
-    main()

@@ -1,0 +1,58 @@
+"""Runs a command as on a gaming PC, on a Hopper card. Every figure from here is an emulation.
+
+    python -m tests.support.emulate --link-programs 2 bench --synthetic --vram 8GiB
+
+It changes only this process, and no setting of the card. The card's memory stays far faster than an RTX card's.
+"""
+
+import os
+import sys
+from dataclasses import replace
+
+import click
+
+from tests.support.builds import BUILDS, pin_of
+
+_kept = []
+
+
+def limit_multiprocessors(count):
+    """A green context holds graph replays to so many. A prefill with no graph still gets the whole card."""
+    import torch
+
+    torch.zeros(1, device="cuda")
+    context = torch.cuda.green_contexts.GreenContext.create(num_sms=count, device_id=0)
+    context.set_context()
+    _kept.append(context)
+
+
+@click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False}, help=__doc__)
+@click.option("--link-programs", type=click.IntRange(1, 25), help="Fetch with so few programs: 2 gives about 15 GB/s.")
+@click.option("--consumer", is_flag=True, help="Use sm_86's tiles and matrix instructions, and start no kernel early.")
+@click.option("--multiprocessors", type=click.IntRange(8), help="The same, on so many: 80 for an RTX 3090.")
+@click.option("--build", type=click.Choice(BUILDS), help="Give --synthetic XS in this format.")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def emulate(link_programs, consumer, multiprocessors, build, arguments):
+    from laguna_cli.main import main
+    from laguna_core.checkpoint.pins import PINS
+    from laguna_core.platform import device
+
+    changes = {}
+    if link_programs:
+        changes["copy_programs"] = link_programs
+    if consumer or multiprocessors:
+        os.environ["DISABLE_MMA_V3"] = "1"  # Triton's own switch
+        changes["capability"] = 86
+    if multiprocessors:
+        limit_multiprocessors(multiprocessors)
+        changes["multiprocessors"] = multiprocessors
+    if build:
+        PINS["xs"] = pin_of(build)
+    real_card = device.kernel_card
+    device.kernel_card = lambda each: replace(real_card(each), **changes)
+    sys.argv[1:] = arguments
+    main()
+
+
+if __name__ == "__main__":
+    emulate()

@@ -5,7 +5,7 @@ import pytest
 from laguna_cli.api.failures import Failure
 from laguna_cli.api.stored import StoredResponses
 from laguna_cli.options import SamplingChoices
-from laguna_cli.remote.client import find_server
+from laguna_cli.remote.find import find_server
 from laguna_cli.serve.service import Service
 from laguna_core.engine import Request
 from laguna_core.errors import UsageError

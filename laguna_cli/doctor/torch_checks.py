@@ -12,7 +12,6 @@ from laguna_cli.startup import format_size
 from laguna_core.checkpoint.download import fetch_metadata, is_cached, locate
 from laguna_core.errors import MachineError
 from laguna_core.platform.compiler import triton_cache, triton_problem
-from laguna_core.platform.host import WSL_RAM_ADVICE, cache_folder, is_wsl
 from laguna_core.platform.vendor import NVIDIA, Vendor, vendor_of
 from laguna_core.settings import Settings
 
@@ -233,27 +232,15 @@ class TorchChecks:
         return Check("bandwidth", "ok", f"measured: memory {memory / 1e9:,.0f} GB/s; {link}")
 
     def check_experts(self) -> Check:
-        """Says where the experts that are off the card lie, and what computes them."""
+        from laguna_cli.doctor import experts
+        from laguna_core.plan.prepare import shapes_of
+
         plan = self._plan
         if plan is None or not plan.fits or plan.experts is None:
-            return Check("experts", "skip", "none has to leave a GPU")
-        experts = plan.experts
-        places = {
-            "pinned": experts.pinned,
-            "in ordinary RAM": experts.pageable,
-            f"in a temporary file of up to {format_size(plan.disk_bytes)} under {cache_folder()}": experts.mapped,
-        }
-        shares = [f"{rows / experts.count:.0%} {place}" for place, rows in places.items() if rows]
-        lines = [f"copies on the host: {', '.join(shares) or 'none'}", self._what_computes_experts(plan)]
-        if not experts.mapped:
-            return Check("experts", "ok", "\n".join(lines))
-        fix = "It works, and experts that must be read from disk are slow. More free RAM would hold them."
-        return Check("experts", "warn", "\n".join(lines), f"{fix} {WSL_RAM_ADVICE}" if is_wsl() else fix)
-
-    def _what_computes_experts(self, plan: "Plan") -> str:
-        if not plan.cpu_threads:
-            return "with no CPU threads, each one that is needed crosses PCIe"
-        return f"{plan.cpu_threads} CPU threads compute those that are needed, beside PCIe"
+            return Check(experts.NAME, "skip", "none has to leave a GPU")
+        shape, _ = shapes_of(self._model, self._settings)
+        check, self._cpu_rate = experts.check_experts(plan, plan.experts, shape)
+        return check
 
     def check_speed(self) -> Check:
         from laguna_core.plan.estimate import Rates, estimate_speed

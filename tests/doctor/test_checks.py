@@ -104,7 +104,7 @@ def test_the_verdict_does_not_pass_off_the_stand_in_as_laguna(flags, line):
 
 
 def test_a_plan_for_wsl2s_default_states_its_pinned_memory_and_its_disk():
-    checks = TorchChecks(Settings(vram=12 * 2**30, ram=16 * 2**30, pinned=6 * 2**30), False)
+    checks = TorchChecks(Settings(vram=12 * 2**30, ram=16 * 2**30, pinned=6 * 2**30, cpu_threads=0), False)
     assert checks.check_plan().status == "ok"
     assert 5.9 * 2**30 < checks.planned["pinned_bytes"] <= 6 * 2**30
     assert checks.check_pinning().detail.startswith("the plan pins up to 6.0 GiB")

@@ -9,6 +9,7 @@ from laguna_core.checkpoint.pins import PINS
 from laguna_core.checkpoint.tensors import EMBEDDING, model_tensors
 from laguna_core.plan.estimate import Rates, estimate_speed
 from laguna_core.plan.memory import plan_memory
+from laguna_core.platform.compiler import compiler_problem
 from laguna_core.platform.device import GIB, MIB
 from laguna_core.platform.machine import Machine
 from laguna_core.settings import Settings
@@ -68,3 +69,28 @@ def test_a_nearly_full_card_is_measured_as_far_as_it_can_be(monkeypatch, free, s
     measured, estimated = checks.check_bandwidth(), checks.check_speed()
     assert [measured.status, estimated.status] == statuses and "PCIe 25.0 GB/s" in measured.detail
     assert ("not measured" in estimated.detail) == (checks.speed["estimate"] is not None) == (statuses[1] == "ok")
+
+
+def experts_check(**flags):
+    """On a card of 8 GiB whose rates are given."""
+    checks = TorchChecks(Settings(vram=8 * GIB, ram=32 * GIB, **flags), True)
+    checks.check_plan()
+    checks.speed = {"memory_bytes_s": 300e9, "to_card_bytes_s": 15e9}
+    check = checks.check_experts()
+    checks.check_speed()
+    return check, checks.speed
+
+
+@pytest.mark.skipif(compiler_problem() is not None, reason="needs a C compiler")
+def test_the_estimate_counts_this_cpus_measured_rate():
+    check, with_cpu = experts_check(cpu_threads=1)
+    _, link_alone = experts_check(cpu_threads=0)
+    assert f"computes {with_cpu['cpu_experts_bytes_s'] / 1e9:.1f} GB/s of them, with 1 thread" in check.detail
+    assert link_alone["cpu_experts_bytes_s"] == 0
+    assert with_cpu["estimate"]["plain_tok_s"] > link_alone["estimate"]["plain_tok_s"]
+
+
+def test_a_format_that_the_cpu_cannot_compute_is_named():
+    check, speed = experts_check(model="xs-nvfp4", cpu_threads=2)
+    assert "the CPU cannot compute NVFP4 experts" in check.detail
+    assert speed["cpu_experts_bytes_s"] == 0

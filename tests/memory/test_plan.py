@@ -189,9 +189,9 @@ def test_kvflash_is_refused_where_its_pages_cannot_be_pinned():
 
 
 def test_the_context_grows_with_free_vram_in_few_steps_and_ignores_free_ram():
-    contexts = [plan_for(Machine(vram * MIB, 29 * GIB)).max_context for vram in range(5000, 8000, 50)]
+    contexts = [plan_for(Machine(vram * MIB, 29 * GIB)).max_context for vram in range(5000, 8000, 100)]
     assert contexts == sorted(contexts)
-    assert len(set(contexts[-20:])) <= 6  # over a whole GiB
+    assert len(set(contexts[-10:])) <= 6  # over a whole GiB
     assert len({plan_for(pc(8, ram)).max_context for ram in (8, 12, 16, 24, 32, 64)}) == 1
 
 

@@ -121,20 +121,27 @@ def _refuse(names: tuple[str, ...], reason: str) -> None:
     "--constrained", is_flag=True,
     help="Time a cycle under a JSON Schema, with penalties and with log-probabilities instead, beside a free one.",
 )  # fmt: skip
+@click.option(
+    "--misses", is_flag=True,
+    help="Time whole replies instead, on a card that lacks some experts, with the rates of the link and the CPU.",
+)  # fmt: skip
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @model_options
 def command(
     settings: Settings, synthetic: bool, contexts: tuple[int, ...] | None, batches: tuple[int, ...] | None,
     tokens: int | None, temperature: float, profile: bool, as_json: bool, routing: str, rows: bool,
     recall: bool, groups: tuple[str, ...], suites: tuple[str, ...], percents: tuple[float, ...] | None, seed: int,
-    agent: bool, turns: int | None, added: int | None, constrained: bool,
+    agent: bool, turns: int | None, added: int | None, constrained: bool, misses: bool,
 ) -> None:  # fmt: skip
     """Measure prefill, decode and speculation through the engine that chat uses, or recall under paging."""
     if constrained:
         others = ("--recall", "--agent", "--concurrency", "--profile", "--routing", "--rows", "--draft-tokens")
         _refuse(others, "does not go with --constrained. Drop one of them.")
-    if settings.tp > 1 and (recall or profile):
-        raise UsageError(f"--{'recall' if recall else 'profile'} looks inside one process. Drop it, or drop --tp.")
+    if misses:
+        others = ("--recall", "--agent", "--concurrency", "--profile", "--rows", "--constrained")
+        _refuse(others, "does not go with --misses. Drop one of them.")
+    if settings.tp > 1:
+        _refuse(("--recall", "--profile", "--misses"), "looks inside one process. Drop it, or drop --tp.")
     if not synthetic or settings.tp > 1:
         _refuse(("--routing",), "needs --synthetic and one GPU.")
     if agent:
@@ -154,11 +161,13 @@ def command(
         return
     _refuse(RECALL_ONLY, "is for the recall benchmark. Drop it, or add --recall.")
     from laguna_cli.bench.constrained import run_constrained
+    from laguna_cli.bench.misses import run_misses
     from laguna_cli.bench.speed import Work, run_speed
 
     routings = ("uniform", "skewed") if routing == "both" else (routing,)
     work = Work(synthetic, contexts, batches, tokens, Sampling(temperature, top_k=20), profile, routings, rows)
-    (run_constrained if constrained else run_speed)(settings, work, as_json)
+    run = run_misses if misses else run_constrained if constrained else run_speed
+    run(settings, work, as_json)
 
 
 def _time_agent(

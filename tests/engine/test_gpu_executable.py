@@ -80,6 +80,21 @@ def test_a_long_exact_context_stays_within_the_card(user, xs, card):  # noqa: F8
     assert (card - 3) * GIB < vram <= (card - 1) * GIB
 
 
+@pytest.mark.parametrize(("card", "ram", "pinned"), [(8, 16, 6), (12, 32, 1)])
+def test_a_small_pc_gives_a_large_cards_tokens_within_its_limits(user, xs, card, ram, pinned):  # noqa: F811
+    sampling = {"max_tokens": 40, "ignore_eos": True, "logprobs": 1, "seed": 0}
+    rows = [{"prompt_token_ids": random_tokens(length, vocab=XS.shape.vocab), **sampling} for length in (40, 5000)]
+    common = (*xs, "--weights", "balanced", "--kv-bits", "8")
+    expected, _ = watched_run(user, rows, *common, "--max-context", "8K")
+    (user.folder / "out.jsonl").unlink()
+    limits = ("--vram", f"{card}GiB", "--ram", f"{ram}GiB", "--pinned", f"{pinned}GiB")
+    results, samples = watched_run(user, rows, *common, *limits)
+    assert [result["logprobs"] for result in results] == [result["logprobs"] for result in expected]
+    assert all(len(result["logprobs"]) == 40 for result in results)
+    assert all(result["stats"]["expert_miss_rate"] > 0 for result in results)
+    assert max(sample[0] for sample in samples) <= (card - 1) * GIB
+
+
 def test_a_mixed_batch_on_a_24_gb_card_does_not_grow(user, xs):  # noqa: F811
     chance, rows = random.Random(0), []
     for number in range(2000):

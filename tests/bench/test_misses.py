@@ -1,0 +1,30 @@
+"""`laguna bench --misses`, on a tiny checkpoint whose experts do not all stay on the device."""
+
+import json
+
+from laguna_core.load import prepare
+from tests.bench.test_command import bench
+from tests.support.engines import with_expert_cache
+from tests.support.tiny import tiny_laguna
+
+
+def test_it_reports_the_misses_of_each_kind_of_reply(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    tiny_laguna(tmp_path / "model", num_experts=16)
+    monkeypatch.setattr("laguna_cli.bench.misses.prepare", lambda settings: with_expert_cache(prepare(settings), 4))
+    result = bench(tmp_path / "model", "--misses", "--context", "32", "--tokens", "32", "--max-context", "128")
+    assert result.exit_code == 0, result.output
+    assert "acceptance is simulated" in result.stdout
+    result = bench(
+        tmp_path / "model", "--misses", "--context", "32", "--tokens", "32", "--max-context", "128", "--json"
+    )
+    (row,) = json.loads(result.stdout)["misses"]
+    assert 0 < row["miss_rate"] < 1
+    assert row["experts_on_gpu"] < 1
+    assert row["equals_plain"]
+
+
+def test_it_is_refused_where_nothing_can_miss(small):
+    result = bench(small, "--misses")
+    assert result.exit_code == 2
+    assert "--vram" in result.stderr

@@ -40,7 +40,7 @@ def _validator(schema: Schema) -> Any:
     for part in parts:
         part.pop("$schema", None)  # jsonschema would change back to its own keywords there
     keywords = _Keywords(time.thread_time() + MAX_SECONDS)
-    own = {
+    own: dict[str, Keyword] = {
         "format": keywords.format,
         "pattern": keywords.pattern,
         "patternProperties": keywords.pattern_properties,

@@ -183,6 +183,16 @@ def test_undo_leaves_a_file_that_something_else_changed_between_two_edits(chat, 
     assert calc.read_text() == FIXED.replace("mean", "average") + "# mine\n"
 
 
+def test_undo_leaves_a_file_that_changes_during_its_question(chat, calc):
+    def save_then_approve():
+        calc.write_text("mine")
+        return "y"
+
+    chat.calls(READ, FIX, answers=["y"])
+    chat.enter("/undo", answers=[save_then_approve])
+    assert calc.read_text() == "mine"
+
+
 def test_ctrl_c_at_undos_question_keeps_the_turn(chat, calc):
     def interrupt():
         raise KeyboardInterrupt

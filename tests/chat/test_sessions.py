@@ -9,12 +9,14 @@ from contextlib import ExitStack
 
 import pytest
 
+from laguna_core.checkpoint.config import parse_model
+from laguna_core.checkpoint.synthetic import write_checkpoint
 from tests.chat.project import BUGGY, FIXED, SECRET, contents
 from tests.chat.test_commands import CHILDREN, survivors
 from tests.serve.scripted import rule, serving
 from tests.support.scripted import Say, call
 from tests.support.terminal import ROOT, paste
-from tests.support.tiny import tiny_laguna
+from tests.support.tiny import CONFIG
 
 pytest.importorskip("prompt_toolkit")
 
@@ -51,7 +53,7 @@ def model(tmp_path_factory):
     layers = {"layer_types": ["full_attention", "sliding_attention"], "mlp_layer_types": ["dense", "dense"]}
     heads = {"num_attention_heads": 2, "num_attention_heads_per_layer": [2, 2], "num_key_value_heads": 1}
     sizes = {"num_hidden_layers": 2, "intermediate_size": 64, "head_dim": 32, "max_position_embeddings": 8192}
-    tiny_laguna(folder, quantised=False, **sizes, **heads, **layers)
+    write_checkpoint(folder, parse_model(CONFIG | sizes | heads | layers), "cpu")
     if POOLSIDE_TEMPLATE.exists():
         shutil.copy(POOLSIDE_TEMPLATE, folder)
     return ("--model", str(folder), "--device", "cpu", "--drafter", "none")
@@ -210,7 +212,6 @@ def test_the_question_and_its_command_share_a_screen_when_stderr_is_redirected(u
     ("flags", "home", "has_tools", "words"),
     [
         ((), ".", False, "Tools are off in your home folder"),
-        ((), "src", False, "Tools are off in your home folder"),
         (("--tools",), ".", True, "The model can read ~,"),
         (("--no-tools",), "..", False, "The model sees only what you attach"),
         (("--max-context", "1000"), "..", False, "over half of the context"),

@@ -106,6 +106,8 @@ def test_a_model_that_has_no_tools_reads_the_calls_as_text(chat, monkeypatch):
     setup = chat.session.setup
     monkeypatch.setattr(setup.codec, "can_call_tools", False)
     prompt = render(setup, chat.saved, chat.session.turns_with("more"))
+    chat.enter("/load work")
+    assert chat.session.access is None
     assert f"Result of read_file:\n{BUGGY.strip()}" in setup.codec.decode(prompt.token_ids)
 
 

@@ -76,10 +76,11 @@ def offer_to_restore(session: Session, display: Display) -> None:
 
 def _restorable(changes: list[Change], display: Display) -> list[Change]:
     restorable = []
-    for path, (change, *later) in editing.joined(changes).items():
+    for path, runs in editing.joined(changes).items():
+        change = runs[0]  # with a second, something else changed the file in mid-turn, and that must not be lost
         if editing.holds(Path(path), change.before):
             continue
-        if later or not editing.holds(Path(path), change.after):
+        if not editing.holds(Path(path), change.after):
             display.warn(f"{short_name(Path(path))} has changed since the model edited it, so it stays as it is.")
         else:
             restorable.append(change)

@@ -111,7 +111,7 @@ class Table:
         if source.header is not None and self._path.suffix.lower() == f".{source.kind}":
             delimiter = source.header.delimiter
         encoding = "utf-8-sig" if source.wants_bom else "utf-8"
-        text = codecs.getwriter(encoding)(draft, errors="backslashreplace")
+        text = codecs.getwriter(encoding)(draft, "backslashreplace")
         # Unquoted, a cell could be split before a formula by a spreadsheet that expects another delimiter.
         writer = csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_ALL)
         writer.writerow(map(_inert, (*given, *(column.name for column in added.values()))))
@@ -161,7 +161,7 @@ def _stamp(source: Source) -> object:
 
 def _checksum(file: BinaryIO) -> bytes:
     file.seek(0)
-    return hashlib.file_digest(file, "sha256").hexdigest().encode()  # type: ignore[arg-type]
+    return hashlib.file_digest(file, "sha256").hexdigest().encode()  # type: ignore[call-overload]
 
 
 def _answer(result: Result, spread: bool) -> dict[str, Any]:

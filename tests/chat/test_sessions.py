@@ -33,11 +33,11 @@ REPAIR = [
     "</think>Fixed.",
 ]
 REFUSED = [
-    "</think>" + call("read_file", path="../outside/notes.txt") + call("read_file", path="out.txt"),
-    "</think>" + call("read_file", path=".env") + call("write_file", path=".git/config", content="x"),
-    "</think>" + FIX + READ.replace("</arg_value>", ""),
-    "</think>" + READ + FIX + TOUCH,
-    "</think>Understood.",
+    "</think>" + call("list_files", path="..") + call("read_file", path="out.txt") + call("read_file", path=".env"),
+    "</think>" + call("write_file", path=".git/x", content="") + call("write_file", path="check.py", content=""),
+    "</think><tool_call>search<arg_key></tool_call>",
+    "</think>" + call("write_file", path="new", content="x") + TOUCH,
+    "</think>Ok.",
 ]
 
 

@@ -199,4 +199,5 @@ def _runner(
     arena = (
         experts.arena if experts else torch.empty(plan.pages * layout.page_bytes, dtype=torch.uint8, device=ops.device)
     )
-    return kind(model, dflash, Storage(ops, layout, arena, plan.slots, plan.pages, plan.host_pages), graphs)
+    pinned = plan.pinned.kv - layout.host_bytes(plan.host_pages)
+    return kind(model, dflash, Storage(ops, layout, arena, plan.slots, plan.pages, plan.host_pages, pinned), graphs)

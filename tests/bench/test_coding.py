@@ -10,9 +10,9 @@ from click.testing import CliRunner
 
 from laguna_cli.main import main
 from laguna_core.bench.codebase import CODING_KINDS, FAR, NEW_NAME, Codebase
+from laguna_core.bench.forcing import Forcing
 from laguna_core.bench.haystack import ROOM
 from laguna_core.bench.recall import SUITES, plan_trials
-from laguna_core.bench.steering import Steering
 from laguna_core.load import prepare
 from laguna_core.settings import Settings
 from laguna_kernels.layout import PAGE
@@ -73,11 +73,11 @@ def test_a_row_is_named_for_the_share_that_it_really_keeps(setup, length, percen
 def test_the_command_reports_tokens_and_whole_answers(small, setup, codebase, monkeypatch):
     names = [turn for (turn,) in codebase.conversations if turn.kind == "name"]
 
-    def follow(steering, prompt, reply):
-        steering.perplexity.add(LENGTH // 2, torch.zeros(1, setup.shape.hidden))
+    def follow(forcing, prompt, reply):
+        forcing.perplexity.add(LENGTH // 2, torch.zeros(1, setup.shape.hidden))
         return dict(enumerate([-1] * len(reply) if prompt == names[0].prompt else reply, len(prompt.token_ids)))
 
-    monkeypatch.setattr(Steering, "follow", follow)
+    monkeypatch.setattr(Forcing, "follow", follow)
     monkeypatch.setitem(SUITES, "coding", replace(SUITES["coding"], build=lambda *_: codebase))
     flags = ["bench", "--model", str(small), "--device", "cpu", "--recall", "--tasks", "coding"]
     flags += ["--compare", "scored,lookahead"]

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from laguna_core.bench.forcing import Forcing
 from laguna_core.bench.haystack import DELAY, ROOM, Haystack
 from laguna_core.bench.recall import OWN, Answer, Trial, measure
-from laguna_core.bench.steering import Steering
 from laguna_core.load import load, prepare
 from laguna_core.settings import Settings
 from laguna_kernels.layout import PAGE
@@ -41,11 +41,11 @@ def test_needles_are_where_the_haystack_says(setup, haystack):
 def test_a_rewound_document_gives_the_choices_of_a_fresh_prompt(small, haystack, pool, overlaps):
     shared, fresh = (engine_for(small, kv_pool=pool) for _ in range(2))
     shared.overlaps = overlaps  # as on a GPU
-    steering = Steering(shared, haystack.document)
+    forcing = Forcing(shared, haystack.document)
     for first, *_ in haystack.conversations[-6:-3] + haystack.conversations[:2]:
         reply = fresh.generate(request(first.prompt.token_ids, PAGE + 6)).token_ids
-        steering.restart()
-        assert tuple(steering.follow(first.prompt, reply).values()) == reply
+        forcing.restart()
+        assert tuple(forcing.follow(first.prompt, reply).values()) == reply
 
 
 def test_the_document_is_prefilled_once_and_replies_are_decoded(small, haystack):
@@ -60,12 +60,12 @@ def test_the_document_is_prefilled_once_and_replies_are_decoded(small, haystack)
 def test_one_wrong_digit_is_a_miss(setup, haystack, monkeypatch):
     (missed,) = haystack.conversations[2][0].asked
 
-    def follow(steering, prompt, reply):
-        steering.perplexity.add(LENGTH // 2, torch.zeros(1, setup.shape.hidden))
+    def follow(forcing, prompt, reply):
+        forcing.perplexity.add(LENGTH // 2, torch.zeros(1, setup.shape.hidden))
         choices = dict(enumerate(reply, len(prompt.token_ids)))
         return choices | ({missed.tokens[-1]: 0} if prompt == haystack.conversations[2][0].prompt else {})
 
-    monkeypatch.setattr(Steering, "follow", follow)
+    monkeypatch.setattr(Forcing, "follow", follow)
     answers = measure(load(setup), Trial("full", setup), haystack).answers
     count = len(missed.tokens)
     assert [a for a in answers if not a.recalled] == [Answer("single", OWN, missed.position, False, count, count - 1)]
@@ -77,6 +77,6 @@ def test_perplexity_is_that_of_the_second_half(small, haystack):
     loss = torch.nn.functional.cross_entropy(
         prompt_logits(engine, document)[half - 1 : -1], torch.tensor(document[half:])
     )
-    steering, turn = Steering(engine, document), haystack.conversations[0][0]
-    steering.follow(turn.prompt, turn.reply)
-    assert steering.perplexity.value == pytest.approx(loss.exp().item(), rel=1e-4)
+    forcing, turn = Forcing(engine, document), haystack.conversations[0][0]
+    forcing.follow(turn.prompt, turn.reply)
+    assert forcing.perplexity.value == pytest.approx(loss.exp().item(), rel=1e-4)

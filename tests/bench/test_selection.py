@@ -6,6 +6,7 @@ import torch
 from laguna_core.kv.paging.policy import page_votes
 from laguna_kernels.layout import PAGE, QUERY_HISTORY
 from tests.support.engines import engine_for, random_tokens, request
+from tests.support.stores import running_table
 
 SEALED = 24
 
@@ -14,9 +15,12 @@ SEALED = 24
 def engine(small):
     """A query's first values are its attention to each page, in nats."""
     engine = engine_for(small, kv_pool=512)
-    engine.context = engine.open_context()
-    engine.generate(request(random_tokens(SEALED * PAGE), 2, engine.context))
-    engine.context.queries = range(QUERY_HISTORY)
+    engine.tune(overlap=False)
+    engine.submit(request(random_tokens(SEALED * PAGE), 3))
+    while not engine.store.tables.running or running_table(engine).length <= SEALED * PAGE:
+        engine.step()
+    engine.table = running_table(engine)
+    engine.table.pool.queries = range(QUERY_HISTORY)
     engine.runner.storage.ops.page_mass = lambda queries, *_: queries[:, :2, :SEALED].transpose(0, 1).clone()
     return engine
 
@@ -31,16 +35,14 @@ def want(queries, wants):
 
 
 def kept(engine):
-    return engine.runner.storage.held[engine.context.slot, ..., : SEALED - engine.context.dropped].tolist()
+    return engine.runner.storage.held[engine.table.slot, ..., : SEALED - engine.table.pool.dropped].tolist()
 
 
 @pytest.fixture
 def choose(engine):
     def run(wants):
         queries = want(torch.empty(max(len(wants), QUERY_HISTORY), 2, 64), wants)
-        engine.runner.pager.choose_for_chunk(
-            engine.context.view(), False, engine.scheduler.kv.layout.full_layers[0], queries
-        )
+        engine.runner.pager.choose_for_chunk(engine.table.view(), False, engine.store.layout.full_layers[0], queries)
         return kept(engine)[0][0]
 
     return run
@@ -51,12 +53,12 @@ def reply(engine):
     """Gives every head's pages, when only one head's latest queries and question want any."""
 
     def run(latest, question=()):
-        storage, slot = engine.runner.storage, engine.context.slot
+        storage, slot = engine.runner.storage, engine.table.slot
         for parts, wants in ((storage.histories, latest), (storage.questions, question)):
             for part in parts:
                 want(part[slot], ())
             want(parts[0][slot, :, 0], wants)
-        engine.runner.pager.choose_for_reply(engine.context.view())
+        engine.runner.pager.choose_for_reply(engine.table.view())
         return [head for layer in kept(engine) for head in layer]
 
     return run
@@ -67,17 +69,17 @@ def test_a_chunk_keeps_the_pages_that_it_wants_most(choose):
 
 
 def test_for_a_reply_a_page_that_one_query_looks_up_beats_one_that_every_query_likes_more(engine):
-    storage, slot = engine.runner.storage, engine.context.slot
+    storage, slot = engine.runner.storage, engine.table.slot
     want(storage.histories[0][slot], [(3, 9), (6, 9), (9, 9), (12, 9), (15, 9)])[..., 18] = 11
     want(storage.questions[0][slot], ())[..., 18] = 11
-    engine.runner.pager.choose_for_reply(engine.context.view())
+    engine.runner.pager.choose_for_reply(engine.table.view())
     assert kept(engine)[0][0] == [0, 3, 6, 9, 12, 15, 23]
 
 
 def test_a_prompts_last_chunk_chooses_by_its_latest_queries(engine):
-    latest = want(engine.runner.storage.histories[0][engine.context.slot], [(page, 9) for page in (10, 12, 14, 16, 18)])
+    latest = want(engine.runner.storage.histories[0][engine.table.slot], [(page, 9) for page in (10, 12, 14, 16, 18)])
     older = want(torch.empty(2 * QUERY_HISTORY, 2, 64), [(2, 16)] * 9)
-    engine.runner.pager.choose_for_chunk(engine.context.view(), True, 1, torch.cat((older, latest)))
+    engine.runner.pager.choose_for_chunk(engine.table.view(), True, 1, torch.cat((older, latest)))
     assert kept(engine)[0][0] == [0, 10, 12, 14, 16, 18, 23]
 
 
@@ -91,7 +93,7 @@ def test_the_question_votes_beside_the_latest_queries(reply):
 
 
 def test_pages_that_stay_anyway_use_up_no_votes_and_are_not_displaced(engine, reply):
-    engine.context.pinned = 4
+    engine.table.pool.pinned = 4
     assert reply([(2, 16), (23, 16), (15, 12), (9, 9)])[-1] == [0, 1, 2, 3, 15, 16, 23]
 
 

@@ -7,9 +7,11 @@ import numpy
 import pytest
 import torch
 
+from laguna_core.engine import instruments
 from laguna_core.runner.batch import Block, Decode
 from laguna_core.text.synthetic import write_text_files
-from tests.support.engines import draft_logits, engine_for, random_tokens, request, right_up_to
+from tests.support.engines import cold, draft_logits, draft_logits_in, engine_for, random_tokens, request, right_up_to
+from tests.support.stores import running_table
 
 
 def after_prefill(engine, tokens):
@@ -42,14 +44,14 @@ def test_state_after_forced_acceptance_equals_a_fresh_one(tiny, drafter, accepte
     engine, prompt = engine_for(tiny, drafter=drafter, draft_tokens=0, concurrency=2), random_tokens(55)
     reply = engine.generate(request(prompt, 60)).token_ids
     engine.tune(draft_tokens=15, always_draft=True, overlap=False)
-    context = engine.open_context()
-    engine.submit(request(prompt, 60, context, right_up_to(accepted, prompt, reply)))
+    engine.submit(cold(request(prompt, 60, None, right_up_to(accepted, prompt, reply))))
     for _ in range(3):
         engine.step()
-    assert context.length == len(prompt) + 2 * (accepted + 1)
-    tokens = (*prompt, *reply)[: context.length + 1]
+    table = running_table(engine)
+    assert table.length == len(prompt) + 2 * (accepted + 1)
+    tokens = (*prompt, *reply)[: table.length + 1]
     fresh = after_prefill(engine_for(tiny, drafter=drafter), tokens)
-    torch.testing.assert_close(draft_logits(engine, context, tokens[-1])[1:], fresh, atol=2e-4, rtol=0)
+    torch.testing.assert_close(draft_logits_in(engine, table, tokens[-1])[1:], fresh, atol=2e-4, rtol=0)
 
 
 def test_its_proposals_are_the_ones_verified(tiny, drafter):
@@ -57,12 +59,14 @@ def test_its_proposals_are_the_ones_verified(tiny, drafter):
     context = engine.open_context()
     anchor = engine.generate(request(prompt, 1, context)).token_ids[0]
     expected = draft_logits(engine, context, anchor)[1:].argmax(1).tolist()
-    (verified,) = engine.runner.decode(Decode((Block(context.view(), request([0]).sampling, (anchor,), 7),), True))()
+    with instruments.opened(engine, context, room=8) as table:
+        block = Block(table.view(), request([0]).sampling, (anchor,), 7)
+        (verified,) = engine.runner.decode(Decode((block,), drafting=True)).verified()
     assert verified.tokens == (anchor, *expected[:7])
 
 
 def test_a_long_chunk_feeds_it_from_its_last_rows_alone(tiny, drafter):
     engine, tokens = engine_for(tiny, drafter=drafter), random_tokens(1130)
     expected = after_prefill(engine, tokens)
-    engine.scheduler.chunks = replace(engine.scheduler.chunks, size=2048)
+    engine.scheduler.caching.chunks = replace(engine.scheduler.caching.chunks, size=2048)
     torch.testing.assert_close(after_prefill(engine, tokens), expected, atol=2e-4, rtol=0)

@@ -19,7 +19,7 @@ from laguna_core.platform.pinned import PinAllowance, PinRefused
 from laguna_core.settings import Settings
 from laguna_kernels.block_formats import NVFP4
 from tests.support.builds import pin_of
-from tests.support.engines import engine_for, random_tokens, request, right_up_to, run_all, with_expert_cache
+from tests.support.engines import cold, engine_for, random_tokens, request, right_up_to, run_all, with_expert_cache
 from tests.support.tiny import tiny_laguna
 
 COUNT, FLAGS = 16, {"max_context": 640, "concurrency": 3}
@@ -50,7 +50,7 @@ def cached_engine(model, least, on_host=COUNT, **kinds):
 def test_logits_keep_their_bits_as_the_context_grows_and_shrinks(model, least, on_host, kinds):
     engine = cached_engine(model, least, on_host, **kinds)
     whole = engine_for(model, draft_tokens=3, **FLAGS)
-    whole.scheduler.chunks, experts, capacities = engine.scheduler.chunks, engine.runner.experts, set()
+    whole.scheduler.caching.chunks, experts, capacities = engine.scheduler.caching.chunks, engine.runner.experts, set()
     resize = experts._resize
     experts._resize = lambda capacity: (capacities.add(capacity), resize(capacity))
     for length in (10, 600, 60):
@@ -59,7 +59,7 @@ def test_logits_keep_their_bits_as_the_context_grows_and_shrinks(model, least, o
         each, logits = replace(each, proposer=right_up_to(2, prompt, whole.generate(each).token_ids)), []
         for one in (whole, engine):
             whole.close_context(each.context)
-            logits.append(reply_logits(one, each))
+            logits.append(reply_logits(one, cold(each)))
         engine.close_context(each.context)
         assert torch.equal(*logits)
         assert experts.capacity == experts.plan.capacity(0), "they return when the context ends"

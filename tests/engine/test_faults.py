@@ -9,7 +9,7 @@ from laguna_core.events import Finished, Generated
 from laguna_core.settings import Sampling
 from laguna_kernels.layout import SEED_LOW, START
 from tests.support.engines import engine_for, random_tokens, request, run_all
-from tests.support.stores import assert_owned
+from tests.support.stores import assert_empty
 
 ROWS = [request(random_tokens(10, row), 12, seed=row, temperature=1.0) for row in range(3)]
 
@@ -83,7 +83,7 @@ def test_ctrl_c_in_generate_leaves_the_engine_whole(tiny, number):
     on_pass(engine, number, lambda: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         engine.generate(ROWS[0])
-    assert_owned(engine.scheduler.kv, [])
+    assert_empty(engine.store)
     assert engine.generate(ROWS[0]).token_ids == expected
 
 

@@ -9,7 +9,6 @@ import torch
 
 from laguna_core.bench.trace import reply_logits
 from laguna_core.checkpoint.pins import PINS
-from laguna_core.kv.prefix_cache import Match
 from laguna_core.load import load, prepare_synthetic
 from laguna_core.plan.memory import plan_memory
 from laguna_core.platform.device import GIB
@@ -18,6 +17,7 @@ from laguna_core.settings import Settings
 from laguna_core.speculate.width import WidthControl
 from tests.support.builds import BUILDS, pin_of
 from tests.support.engines import (
+    cold,
     engine_for,
     median_error,
     prompt_logits,
@@ -135,16 +135,16 @@ def test_any_experts_may_be_on_the_host_as_the_context_grows_and_shrinks():
 
 def test_a_prompt_that_resumes_from_the_prefix_cache_has_the_bits_of_a_cold_start():
     engine, system = xs(6, kv_bits=8), random_tokens(1500, 9, VOCAB)
-    kept, histories = engine.scheduler.queues.prefixes.kept, [system] * 2
+    pages = engine.store.pages
+    histories = [system] * 2
     for number in range(6):
-        kept.cheap *= number < 3  # from here on, every prefix goes through the host
+        pages.cheap *= number < 3  # from here on, every prefix goes through the host
         prompt = histories[number % 2] = histories[number % 2] + random_tokens(333, number, VOCAB)
         each = replace(request(prompt, 9, system_tokens=1500), cache="prompts")
         warm = reply_logits(engine, each)
-        with patch.object(engine.scheduler.queues.prefixes, "find", return_value=Match()):
-            assert torch.equal(warm, reply_logits(engine, replace(each, cache="shared")))
+        assert torch.equal(warm, reply_logits(engine, cold(replace(each, cache="shared"))))
         assert engine.generate(each).stats.prefilled_tokens == 1
-    assert kept.host.owners
+    assert pages.host.owners
 
 
 @pytest.mark.parametrize("prefill_bits", [16, 8])
@@ -157,9 +157,7 @@ def test_rows_do_not_depend_on_their_neighbours_or_on_sharing(prefill_bits):
         flags = {"concurrency": concurrency, "draft_tokens": 3 * sharing, "prefill_bits": prefill_bits}
         engine = xs(6, kv_pool=1024, max_context=4096, **flags)
         engine.runner.target.embedding.mul_(0.02)  # or else the last token alone would decide the next
-        replies = run_all(
-            engine, requests if sharing else [replace(each, context=engine.open_context()) for each in requests]
-        )
+        replies = run_all(engine, requests if sharing else [cold(each) for each in requests])
         assert any(reply.stats.cached_tokens for reply in replies) == sharing and replies[-1].stats.paged
         outcomes.append([reply.token_ids for reply in replies])
         del engine

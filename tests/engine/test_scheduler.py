@@ -3,50 +3,52 @@
 from dataclasses import replace
 
 from laguna_core.checkpoint.pins import PINS
-from laguna_core.engine.drafts import Tuning
 from laguna_core.engine.scheduler import Scheduler
 from laguna_core.engine.sequence import Sequence
+from laguna_core.engine.tuning import Tuning
 from laguna_core.kv import commands as do
-from laguna_core.kv.context import Context
 from laguna_core.plan.memory import plan_memory
 from laguna_core.plan.plan import layout_of
 from laguna_core.platform.device import GIB
 from laguna_core.platform.machine import Machine
 from laguna_core.runner.batch import Decode
 from laguna_core.settings import Settings
-from tests.support.stores import assert_owned
+from tests.support.stores import assert_empty
 
 XS = PINS["xs"]
+STEP_SECONDS = 0.125
 
 
 def scheduler_for(sequences, pages=None, chunk=1024, vram=80, **flags):
-    flags = Settings(**{"max_context": 4096, "concurrency": len(sequences)} | flags)
+    flags = Settings(**{"max_context": 4096, "concurrency": len(sequences) or 1} | flags)
     plan = replace(plan_memory(Machine(vram * GIB, 64 * GIB), XS.shape, XS.drafter_shape, flags), chunk=chunk)
     layout = layout_of(plan, XS.shape, XS.drafter_shape)
     if pages is not None:
         plan = replace(plan, pages=pages)
         plan = replace(plan, host=replace(plan.host, kv=4 * GIB))
     scheduler = Scheduler(layout, plan, Tuning(draft_tokens=7))
-    scheduler.queues.waiting += sequences
+    for each in sequences:
+        scheduler.queues.add(each)
     return scheduler
 
 
-def sequence(number, length, reply=100):
-    return Sequence(number, [100 + number] * length, length, length + reply, Context())
+def sequence(number, length, reply=100, **fields):
+    return Sequence(number, [100 + number] * length, length, length + reply, **fields)
 
 
 def step(scheduler):
     scheduled = scheduler.schedule()
     batch, growing = scheduled.batch, list(scheduled.decoding)
     for each, block in zip(scheduled.decoding, batch.decode.blocks if batch.decode else (), strict=True):
-        scheduler.kv.commit(each.context, block.tokens[:1], block.count)
-    for admitted, chunk in zip(scheduled.prefilling, batch.prefill, strict=True):
-        scheduler.commit_chunk(admitted, chunk)
-        growing += [admitted.sequence] * chunk.last
+        scheduler.store.commit(each.table, 1, block.count)
+    for prompt, chunk in zip(scheduled.prefilling, batch.prefill, strict=True):
+        scheduler.commit_chunk(prompt, chunk)
+        growing += [prompt] * chunk.last
     for each in growing:
         each.tokens.append(1)
         if len(each.tokens) == each.final_length:
             scheduler.queues.retire(each)
+    scheduler.queues.fairness.note_step(scheduled.decoding + scheduled.prefilling, STEP_SECONDS)
     hash(batch)  # frozen all the way down
     return batch
 
@@ -55,15 +57,15 @@ def chunks_of(batch):
     return [(each.block.view.length, each.block.count, each.last) for each in batch.prefill]
 
 
-def test_prompts_are_packed_in_order_beside_the_running_replies():
+def test_prompts_are_packed_with_the_short_ones_first_beside_the_running_replies():
     scheduler = scheduler_for([sequence(0, 10), sequence(1, 1500), sequence(2, 5), sequence(3, 7)])
     batches = [step(scheduler) for _ in range(3)]
     assert [*map(chunks_of, batches)] == [
-        [(0, 10, True), (0, 1014, False)],
-        [(1014, 486, True), (0, 5, True), (0, 7, True)],
+        [(0, 10, True), (0, 5, True), (0, 7, True), (0, 1002, False)],
+        [(1002, 498, True)],
         [],
     ]
-    assert [len(each.decode.blocks) for each in batches[1:]] == [1, 4]
+    assert [len(each.decode.blocks) for each in batches[1:]] == [3, 4]
 
 
 def test_a_long_prompt_takes_shorter_passes_while_replies_wait_for_it():
@@ -78,14 +80,21 @@ def test_a_long_prompt_takes_shorter_passes_while_replies_wait_for_it():
 
 def test_the_newest_sequence_is_swapped_out_when_pages_run_out_and_comes_back():
     old, new = sequences = [sequence(0, 60, 900), sequence(1, 60, 900)]
-    scheduler, swaps = scheduler_for(sequences, pages=80, max_context=1024), []
+    scheduler = scheduler_for(sequences, pages=80, max_context=1024)
+    waited = False
+    prefilled = 0
+    copied_out = 0
     while len(new.tokens) < new.final_length:
-        swaps += [each for each in step(scheduler).commands if isinstance(each, do.SwapOut | do.SwapIn)]
-        assert_owned(scheduler.kv, [old.context, new.context])
-        assert old.context.swapped is None
-    out, back = swaps
-    assert (type(out), type(back), out.copy, len(out.pages)) == (do.SwapOut, do.SwapIn, back.copy, len(back.pages))
-    assert_owned(scheduler.kv, [])
+        batch = step(scheduler)
+        scheduler.store.check()
+        prefilled += sum(chunk.block.count for chunk in batch.prefill)
+        copied_out += sum(len(each.sources) for each in batch.commands if isinstance(each, do.CopyOut))
+        assert old not in scheduler.queues.waiting
+        waited |= new in scheduler.queues.waiting
+    assert waited
+    assert copied_out
+    assert prefilled == 120
+    assert_empty(scheduler.store)
 
 
 def test_no_block_crosses_a_page_turn_and_the_probe_comes_before_the_choice():
@@ -96,6 +105,7 @@ def test_no_block_crosses_a_page_turn_and_the_probe_comes_before_the_choice():
     ]  # fmt: skip
     assert [type(each) for each in batches[-1].commands if not isinstance(each, do.TableCommand)] == [
         Decode,
+        do.Archive,
         do.Evict,
         do.ChooseForReply,
     ]
@@ -105,4 +115,7 @@ def test_on_24_gib_further_sequences_wait_rather_than_put_experts_off_the_card()
     scheduler = scheduler_for([sequence(number, 600) for number in range(32)], vram=23, max_context=262_144)
     for _ in range(20):
         step(scheduler)
-    assert 4 < len(scheduler.queues.decoding) < 32 and scheduler._plan.experts_on_gpu(scheduler.kv.pages.extent) == 1
+    assert (
+        4 < len(scheduler.queues.decoding) < 32
+        and scheduler._plan.experts_on_gpu(scheduler.store.pages.device.extent) == 1
+    )

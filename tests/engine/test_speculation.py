@@ -15,7 +15,8 @@ SAMPLINGS = [{}, {"temperature": 1.0, "top_k": 20}, {"temperature": 0.8, "top_p"
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
-def test_scripted_drafters_give_the_plain_tokens(tiny, sampling):
+def test_scripted_drafters_give_the_plain_tokens(tiny, sampling, monkeypatch):
+    monkeypatch.setattr(WidthControl, "record_cost", lambda *_: None)  # or a busy machine would choose the width
     engine, prompt = engine_for(tiny), random_tokens(50)  # the ring of 64 wraps twice
     plain = engine.generate(request(prompt, 97, **sampling)).token_ids
     for width, right, passes in [(15, 15, [6]), (15, 0, [96]), (7, 3, [24]), (3, 1, [48]), (None, 5, range(16, 96))]:

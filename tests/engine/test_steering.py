@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from laguna_core.engine import Request, guide, steering
+from laguna_core.engine import Request, compiling, guide
 from laguna_core.events import Finished, Generated
 from laguna_core.settings import Sampling
 from laguna_core.text import grammar
@@ -24,6 +24,7 @@ from tests.support.engines import (
     right_up_to,
     run_all,
 )
+from tests.support.stores import drop_snapshots
 
 PROMPT = random_tokens(40)
 SCHEMA = {
@@ -116,7 +117,7 @@ def test_a_free_request_is_not_steered(tiny):
     engine = engine_for(tiny)
     batches = recording_batches(engine)
     engine.generate(request(PROMPT, 4))
-    assert not any(each.draw or (each.decode and each.decode.steered) for each in batches)
+    assert not any(each.decode and each.decode.steered for each in batches)
 
 
 def test_the_reasoning_is_free_and_a_cut_answer_has_no_value(engine):
@@ -148,7 +149,7 @@ def test_forced_tokens_are_free_drafts(tiny):
 def test_a_grammar_that_is_slow_or_fails_holds_up_nobody(engine, monkeypatch):
     go, compile_now = threading.Event(), guide._compile
     monkeypatch.setattr(guide, "_compile", lambda *given: (go.wait(60), compile_now(*given))[1])
-    monkeypatch.delitem(vars(engine._steering), "_grammars", raising=False)
+    monkeypatch.delitem(vars(engine._compiling), "_grammars", raising=False)
     slow, dropped = (engine.submit(ask(engine, grammar.choices([word]))) for word in ("late", "never"))
     broken = engine.submit(ask(engine, grammar.lark("start: <no_such_token>")))
     free, finished = engine.submit(request(PROMPT, 3)), {}
@@ -175,12 +176,12 @@ def test_a_cancelled_request_leaves_no_grammar_to_wait_for(tiny, monkeypatch):
     for number in range(guide.COMPILERS + 3):
         engine.cancel(engine.submit(ask(engine, grammar.regex(f"left {number}"))))
     engine.step()
-    monkeypatch.setattr(steering, "wait", lambda *given: waits.append(given))
+    monkeypatch.setattr(compiling, "wait", lambda *given: waits.append(given))
     try:
         engine.generate(request(PROMPT, 3))
     finally:
         go.set()
-    engine._steering._grammars._pool.shutdown()
+    engine._compiling._grammars._pool.shutdown()
     assert waits == []
     assert len(begun) <= guide.COMPILERS
 
@@ -247,7 +248,8 @@ def test_preemption_changes_nothing(engine):
     engine.submit(asked)
     for _ in range(12):
         engine.step()
-    queues._restart(queues.decoding[0])
+    queues.preempt(queues.decoding[0])
+    drop_snapshots(engine.store)
     while engine.busy:
         events = engine.step()
     same(events[-1], plain)

@@ -2,7 +2,7 @@
 
 import torch
 
-from laguna_core.kv.context import View
+from laguna_core.kv.commands import View
 from laguna_core.runner.batch import Block, Verified
 from laguna_core.runner.buffers import Buffers
 from laguna_core.settings import Sampling

@@ -2,9 +2,11 @@
 
 import pytest
 
+from laguna_core.errors import EngineError
 from laguna_core.events import Finished, Prefilled
-from tests.support.engines import engine_for, random_tokens, request, right_up_to, run_all
-from tests.support.stores import assert_owned, assert_tables, resident_pages
+from laguna_core.text import grammar
+from tests.support.engines import cold, engine_for, random_tokens, request, right_up_to, run_all
+from tests.support.stores import assert_empty, drop_snapshots, pages_left
 
 POOL = 512
 QUESTION = 128  # the longest last chunk of a paged prompt
@@ -12,7 +14,7 @@ QUESTION = 128  # the longest last chunk of a paged prompt
 
 def ask(engine, context, prompt, tokens=12, **options):
     reply = engine.generate(request(prompt, tokens, context, temperature=1.0, **options))
-    assert_tables(engine.runner.storage, context)
+    engine.store.check()
     return reply
 
 
@@ -41,20 +43,21 @@ def test_a_cancelled_prefill_goes_on_where_it_stopped(engine):
     assert reply.token_ids == expected.token_ids and reply.stats.cached_tokens == 768
     engine.close_context(context)
     cancel_after(engine, request(prompt), 3)
-    assert_owned(engine.scheduler.kv, [])
+    drop_snapshots(engine.store)
+    assert_empty(engine.store)
 
 
 @pytest.mark.parametrize("length", [505, 515, 1000])
 def test_retry_and_cancel_give_the_same_reply_and_prefill_little(engine, length):
-    prompt, context, storage = random_tokens(length), engine.open_context(), engine.runner.storage
+    prompt, context = random_tokens(length), engine.open_context()
     first = ask(engine, context, prompt, 40)
-    pages = resident_pages(storage, context).tolist()
+    pages = pages_left(engine, context)
     for cancel in (False, True):
         if cancel:
             cut, _ = cancel_after(engine, request(prompt, 40, context, temperature=1.0), 9)
             assert cut.token_ids == first.token_ids[:9]
         again = ask(engine, context, prompt, 40)
-        assert again.token_ids == first.token_ids and resident_pages(storage, context).tolist() == pages
+        assert again.token_ids == first.token_ids and pages_left(engine, context) == pages
         assert again.stats.prefilled_tokens <= QUESTION and again.stats.paged
 
 
@@ -94,7 +97,8 @@ def test_rejected_drafts_do_not_reach_the_next_turn(tiny, cut):
         proposer = right_up_to(0, prompt, truth)
         said, _ = cancel_after(engine, request(prompt, 40, context, proposer, temperature=1.0), 9 + 20)
         reply = ask(engine, context, prompt + said.token_ids[: len(said.token_ids) - cut] + (40, 41), 8)
-        pages = resident_pages(engine.runner.storage, context).tolist()
+        pages = pages_left(engine, context)
+        engine.close_context(context)
         outcomes.append((len(said.token_ids), reply.token_ids, reply.stats.cached_tokens, pages))
     assert outcomes[0] == outcomes[1] and outcomes[0][0] > 16
 
@@ -110,4 +114,44 @@ def test_a_turn_that_was_cancelled_while_waiting_keeps_its_context(tiny):
     engine.cancel(other)
     run_all(engine, [])
     assert ask(engine, context, turn).stats.prefilled_tokens == 3
-    assert_owned(engine.scheduler.kv, [context])
+    engine.close_context(context)
+    assert_empty(engine.store)
+
+
+def test_a_refused_grammar_leaves_the_context_as_it_was(tiny):
+    engine = engine_for(tiny)
+    context = engine.open_context()
+    prompt = random_tokens(200)
+    turn = prompt + ask(engine, context, prompt).token_ids + (40, 41)
+    with pytest.raises(EngineError, match="no_such_token"):
+        engine.generate(request(turn, 5, context, ignore_eos=False, constraint=grammar.lark("start: <no_such_token>")))
+    assert ask(engine, context, turn).stats.prefilled_tokens == 3
+
+
+@pytest.mark.parametrize("policy", ["exact", "scored"])
+def test_a_chat_that_rewinds_does_not_overwrite_a_prefix_that_others_share(tiny, policy):
+    engine = engine_for(tiny, kv_pool=POOL, max_context=4096, kv_policy=policy, concurrency=2)
+    first, second, third, last = (random_tokens(1100, 1) + random_tokens(100, seed) for seed in (2, 3, 4, 5))
+    expected = engine.generate(cold(request(last, 16)))
+    run_all(engine, [request(first, 2), request(second, 2)])
+    context = engine.open_context()
+    assert ask(engine, context, third).stats.cached_tokens == 1024
+    ask(engine, context, random_tokens(1200, 9))
+    engine.close_context(context)
+    reply = engine.generate(request(last, 16))
+    assert reply.stats.cached_tokens == 1024
+    assert reply.token_ids == expected.token_ids
+
+
+def test_chats_take_turns_in_one_slot_and_share_their_system_prompt(tiny):
+    engine = engine_for(tiny, concurrency=1)
+    system = random_tokens(150, 1)
+    contexts = [engine.open_context() for _ in range(2)]
+    histories = [system] * 2
+    cached = []
+    for number in range(4):
+        prompt = histories[number % 2] + random_tokens(40, 2 + number)
+        reply = ask(engine, contexts[number % 2], prompt, system_tokens=len(system))
+        histories[number % 2] = prompt + reply.token_ids
+        cached.append(reply.stats.cached_tokens)
+    assert cached == [0, 150, 201, 201]

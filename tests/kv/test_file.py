@@ -4,11 +4,10 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from laguna_core.engine.saved import restore_context, save_context
 from laguna_core.errors import UsageError
 from laguna_core.kv import file
 from tests.support.engines import draft_logits, engine_for, random_tokens, request
-from tests.support.stores import assert_owned
+from tests.support.stores import assert_empty
 
 
 def turn(engine, context, prompt):
@@ -20,7 +19,7 @@ def saved_chat(engine, path, length):
     context, first = engine.open_context(), random_tokens(length)
     second = first + turn(engine, context, first).token_ids + random_tokens(90, 1)
     ids = second + turn(engine, context, second).token_ids
-    assert save_context(engine, context, path, ids) == len(ids) - 1
+    assert engine.save_context(context, path, ids) == len(ids) - 1
     return context, [ids + random_tokens(5, 2), second, first]
 
 
@@ -40,9 +39,7 @@ def test_a_restored_chat_gives_the_same_tokens_and_drafts(tiny, drafter, tmp_pat
     context, prompts = saved_chat(unbroken, tmp_path / "kv", length)
     restored = reopened.open_context()
     turn(reopened, restored, random_tokens(70, 9))  # what it held before is gone
-    assert restore_context(reopened, restored, tmp_path / "kv").note is None
-    stores = [(engine.runner.storage, each) for engine, each in ((unbroken, context), (reopened, restored))]
-    assert torch.equal(*(storage.windows(each.slot, 9) for storage, each in stores))
+    assert reopened.restore_context(restored, tmp_path / "kv").note is None
     assert torch.equal(draft_logits(unbroken, context, 40), draft_logits(reopened, restored, 40))
     for prompt in prompts:
         wanted, got = turn(unbroken, context, prompt), turn(reopened, restored, prompt)
@@ -56,7 +53,7 @@ def test_another_pool_needs_no_prefill(tiny, tmp_path, then, now):
     before, after = (engine_for(tiny, kv_pool=pool, kv_policy="exact") for pool in (then, now))
     context, prompts = saved_chat(before, tmp_path / "kv", 700)
     restored = after.open_context()
-    assert "--kv-pool" in restore_context(after, restored, tmp_path / "kv").note
+    assert "--kv-pool" in after.restore_context(restored, tmp_path / "kv").note
     got = turn(after, restored, prompts[0])
     assert (got.token_ids, got.stats.prefilled_tokens) == (turn(before, context, prompts[0]).token_ids, 6)
 
@@ -65,7 +62,7 @@ def test_another_pool_needs_no_prefill(tiny, tmp_path, then, now):
 def test_another_pool_works_with_and_without_scored_pages(tiny, tmp_path, then, now):
     _, prompts = saved_chat(engine_for(tiny, kv_pool=then), tmp_path / "kv", 700)
     engine = engine_for(tiny, kv_pool=now)
-    restore_context(engine, context := engine.open_context(), tmp_path / "kv")
+    engine.restore_context(context := engine.open_context(), tmp_path / "kv")
     assert all(turn(engine, context, prompt).stats.prefilled_tokens <= 128 for prompt in prompts[:2])
 
 
@@ -82,7 +79,7 @@ def test_a_stale_file_is_refused(tiny, tmp_path, settings, words):
     saved_chat(engine_for(tiny, kv_pool=512), tmp_path / "kv", 520)
     engine = engine_for(tiny, kv_pool=512, **settings)
     with pytest.raises(UsageError, match=words):
-        restore_context(engine, engine.open_context(), tmp_path / "kv")
+        engine.restore_context(engine.open_context(), tmp_path / "kv")
 
 
 def test_damage_anywhere_is_refused_and_leaves_the_engine_whole(tiny, tmp_path):
@@ -94,8 +91,8 @@ def test_damage_anywhere_is_refused_and_leaves_the_engine_whole(tiny, tmp_path):
     for data in [b"", good[:-1], good + b"x", *(good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :] for at in flips)]:
         path.write_bytes(data)
         with pytest.raises(UsageError, match="damaged"):
-            restore_context(engine, context, path)
-        assert_owned(engine.scheduler.kv, [])
+            engine.restore_context(context, path)
+        assert_empty(engine.store)
     assert turn(engine, context, prompts[0]).stats.cached_tokens == 0
 
 
@@ -107,23 +104,52 @@ def test_the_file_is_private_safetensors_and_survives_a_failed_save(tiny, tmp_pa
     def fail(*arguments):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(file, "_gather", fail)
+    monkeypatch.setattr(file, "_rings_block", fail)
     with pytest.raises(OSError, match="No space"):
-        save_context(engine, context, path)
+        engine.save_context(context, path)
     assert path.read_bytes() == good and list(tmp_path.iterdir()) == [path] and path.stat().st_mode & 0o777 == 0o600
     with safe_open(path, "pt") as saved:
         assert saved.get_tensor("tokens").view(torch.int32).tolist() == context.tokens
     monkeypatch.setattr(file, "VERSION", "2")
     with pytest.raises(UsageError, match="another version"):
-        restore_context(engine, context, path)
+        engine.restore_context(context, path)
 
 
 @pytest.mark.parametrize("pool", [512, None])
 def test_a_restored_text_takes_another_question_without_a_whole_prefill(tiny, tmp_path, pool):
     engine, text = engine_for(tiny, kv_pool=pool), random_tokens(1100)
     turn(engine, context := engine.open_context(), text + random_tokens(600, 1))
-    save_context(engine, context, tmp_path / "kv")
-    restore_context(engine, context, tmp_path / "kv")
+    engine.save_context(context, tmp_path / "kv")
+    engine.restore_context(context, tmp_path / "kv")
     other = text + random_tokens(30, 2)
     got = turn(engine, context, other)
     assert got.stats.cached_tokens >= 512 and got.token_ids == turn(engine, engine.open_context(), other).token_ids
+
+
+def test_a_file_that_was_saved_with_a_drafter_opens_without_one(tiny, drafter, tmp_path):
+    before = engine_for(tiny, drafter=drafter)
+    context, prompts = saved_chat(before, tmp_path / "kv", 200)
+    after = engine_for(tiny)
+    restored = after.open_context()
+    after.restore_context(restored, tmp_path / "kv")
+    reply = turn(after, restored, prompts[0])
+    assert reply.stats.prefilled_tokens == 6
+    assert reply.token_ids == turn(before, context, prompts[0]).token_ids
+
+
+def test_saving_and_restoring_leave_a_running_request_alone(tiny, tmp_path):
+    engine = engine_for(tiny, concurrency=1)
+    other = request(random_tokens(50, 7), 30, temperature=1.0)
+    expected = engine.generate(other)
+    context, prompts = saved_chat(engine, tmp_path / "kv", 200)
+    engine.submit(other)
+    for _ in range(4):
+        engine.step()
+    engine.save_context(context, tmp_path / "again")
+    engine.restore_context(context, tmp_path / "again")
+    with pytest.raises(UsageError, match="cannot be loaded"):
+        engine.restore_context(engine.open_context(), tmp_path / "missing")
+    while engine.busy:
+        events = engine.step()
+    assert events[-1].token_ids == expected.token_ids
+    assert turn(engine, context, prompts[0]).stats.prefilled_tokens == 6

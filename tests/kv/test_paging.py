@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from laguna_core.engine import instruments
 from laguna_core.errors import ContextError
 from laguna_core.kv.layout import QUESTION_QUERIES, pages_for
 from laguna_core.kv.paging.policy import NEWEST_PAGES
@@ -13,7 +14,7 @@ from laguna_core.text.codec import Prompt
 from laguna_kernels.layout import QUERY_HISTORY
 from tests.support.backends import ON_GPU, twins
 from tests.support.engines import engine_for, prompt_logits, random_tokens, request, right_up_to
-from tests.support.stores import assert_tables, resident_pages
+from tests.support.stores import assert_tables, pages_left, resident_pages, running_table
 from tests.support.tiny import FULL, SLIDING, tiny_laguna
 
 POOL = 512
@@ -54,7 +55,7 @@ def test_draft_width_changes_neither_tokens_nor_pages(tiny, drafter, policy, dfl
     def run(width, proposer=None):
         engine.tune(draft_tokens=width)
         reply = engine.generate(request(prompt, 92, context, proposer, temperature=1.0))
-        pages = resident_pages(engine.runner.storage, context).tolist()
+        pages = pages_left(engine, context)
         engine.close_context(context)
         return reply, pages
 
@@ -71,9 +72,10 @@ def test_draft_width_changes_neither_tokens_nor_pages(tiny, drafter, policy, dfl
 def test_a_probe_ends_early_with_the_queries_of_a_whole_pass(tmp_path):
     tiny_laguna(tmp_path, quantised=False, layer_types=[FULL, SLIDING, FULL, SLIDING, SLIDING])
     engine = engine_for(tmp_path, kv_pool=POOL)
-    runner, asked = engine.runner, request(random_tokens(100), 1, engine.open_context())
-    engine.generate(asked)
-    block, seen = Block(asked.context.view(), asked.sampling, random_tokens(16, 1)), []
+    runner, asked = engine.runner, request(random_tokens(100), 5)
+    engine.submit(asked)
+    engine.step()
+    block, seen = Block(running_table(engine).view(), asked.sampling, random_tokens(16, 1)), []
     for probing in (True, False):
         runner.decode(Decode((block,), probing=probing))
         seen.append([part.clone() for part in (*runner.storage.histories, runner.storage.caches[-1].records)])
@@ -84,14 +86,14 @@ def test_a_probe_ends_early_with_the_queries_of_a_whole_pass(tmp_path):
 @pytest.mark.parametrize("system", [0, 150])
 def test_first_page_system_prompt_and_newest_pages_stay(tiny, policy, system):
     engine = engine_for(tiny, kv_pool=POOL, kv_policy=policy, overlap=False)
-    storage, context, differing = engine.runner.storage, engine.open_context(), 0
-    engine.submit(request(random_tokens(1520), 25, context, system_tokens=system))
-    while engine.busy:
-        engine.step()
-        engine.flush()
-        assert_tables(storage, context)
-        heads = [set(head) for head in resident_pages(storage, context).flatten(0, 1).tolist()]
-        pages = pages_for(context.length)
+    storage, differing = engine.runner.storage, 0
+    engine.submit(request(random_tokens(1520), 25, system_tokens=system))
+    while engine.step() and engine.busy:
+        engine.store.pages.flush()
+        table = running_table(engine)
+        assert_tables(storage, table)
+        heads = [set(head) for head in resident_pages(storage, table).flatten(0, 1).tolist()]
+        pages = pages_for(table.length)
         assert set.intersection(*heads) >= {0, *range(pages_for(system)), *range(pages - 1 - NEWEST_PAGES, pages)}
         differing = max(differing, len(set(map(frozenset, heads))))
     assert differing == (4 if policy == "scored" else 1)
@@ -103,11 +105,13 @@ def test_the_question_lasts_through_the_reply_and_its_continuation(tiny, length)
     storage, context = engine.runner.storage, engine.open_context()
 
     def stored():
-        return torch.stack([question[context.slot] for question in storage.questions])
+        with instruments.opened(engine, context) as table:
+            return torch.stack([question[table.slot] for question in storage.questions])
 
     engine.generate(request(prompt, 1, context))
     slots = [position % QUERY_HISTORY for position in range(length - QUESTION_QUERIES, length)]
-    asked = torch.stack([history[context.slot, slots] for history in storage.histories])
+    with instruments.opened(engine, context) as table:
+        asked = torch.stack([history[table.slot, slots] for history in storage.histories])
     said = engine.generate(request(prompt, 70, context)).token_ids
     assert torch.allclose(stored(), asked, atol=1e-4)  # a retry may compute the last row alone
     asked = stored()
@@ -121,9 +125,10 @@ def test_a_paged_prompt_ends_with_the_choice_for_its_reply(tiny):
     engine = engine_for(tiny, kv_pool=POOL)
     storage, context = engine.runner.storage, engine.open_context()
     engine.generate(request(random_tokens(1500), 1, context))
-    pages = resident_pages(storage, context)
-    engine.runner.pager.choose_for_reply(context.view())
-    assert context.on_host == 1500 // 64 and torch.equal(resident_pages(storage, context), pages)
+    with instruments.opened(engine, context) as table:
+        pages = resident_pages(storage, table)
+        engine.runner.pager.choose_for_reply(table.view())
+        assert torch.equal(resident_pages(storage, table), pages)
 
 
 def test_stats_count_what_is_resident_and_what_is_on_the_host(tiny):
@@ -162,12 +167,10 @@ def test_triton_back_end_pages_like_the_reference(tiny, monkeypatch):
         engine.generate(request(prompt[:-3], 1, context))
         runner.target, runner.ops = own
         reply = engine.generate(request(prompt, 3, context))
-        outcomes.append(
-            (reply.token_ids, resident_pages(runner.storage, context).tolist(), reply.stats.prefilled_tokens)
-        )
+        outcomes.append((reply.token_ids, pages_left(engine, context), reply.stats.prefilled_tokens))
     assert outcomes[0] == outcomes[1] and outcomes[0][2] == 3
 
 
 def test_results_record_which_page_selection_made_them(tiny):
     marks = [engine_for(tiny, kv_pool=POOL, kv_policy=policy).setup.fingerprint for policy in ("scored", "recent")]
-    assert [mark.get("page_selection") for mark in marks] == [2, None]
+    assert [mark.record().get("page_selection") for mark in marks] == [2, None]

@@ -8,8 +8,7 @@ import pytest
 from laguna_core.errors import UsageError
 from laguna_core.events import Prefilled
 from tests.kv.test_sequences import build, drive
-from tests.support.engines import engine_for, random_tokens, request, run_all
-from tests.support.stores import assert_owned
+from tests.support.engines import cold, engine_for, random_tokens, request, run_all
 
 SYSTEM = random_tokens(200, 50)
 
@@ -18,29 +17,29 @@ def turn(prompt, cache, tokens=8):
     return replace(request(prompt, tokens, system_tokens=len(SYSTEM), temperature=1.0), cache=cache)
 
 
-def asker(engine, cold, cache):
+def asker(engine, plain, cache):
     """Checks each reply against a cold start's."""
 
     def ask(prompt):
         reply = engine.generate(turn(prompt, cache))
-        assert reply.token_ids == cold.generate(request(prompt, 8, cold.open_context(), temperature=1.0)).token_ids
-        assert_owned(engine.scheduler.kv, [], engine.scheduler.queues.prefixes)
+        assert reply.token_ids == plain.generate(cold(request(prompt, 8, temperature=1.0))).token_ids
+        engine.store.check()
         return reply
 
     return ask
 
 
 @pytest.fixture(scope="module")
-def cold(tiny):
+def plain(tiny):
     return engine_for(tiny)
 
 
 @pytest.mark.parametrize("cache", ["prompts", "replies"])
 @pytest.mark.parametrize("room", [None, 0], ids=["on the device", "on the host"])
-def test_interleaved_conversations_prefill_only_what_is_new(tiny, drafter, cold, cache, room):
+def test_interleaved_conversations_prefill_only_what_is_new(tiny, drafter, plain, cache, room):
     engine = engine_for(tiny, drafter=drafter)
-    kept, ask = engine.scheduler.queues.prefixes.kept, asker(engine, cold, cache)
-    kept.cheap = kept.cheap if room is None else room
+    pages, ask = engine.store.pages, asker(engine, plain, cache)
+    pages.cheap = pages.cheap if room is None else room
     histories, expected = [SYSTEM] * 3, [0, len(SYSTEM), len(SYSTEM)]
     for number in range(9):
         prompt = histories[number % 3] + random_tokens(70, number)
@@ -48,22 +47,24 @@ def test_interleaved_conversations_prefill_only_what_is_new(tiny, drafter, cold,
         assert reply.stats.cached_tokens == expected[number % 3]
         histories[number % 3] = prompt + reply.token_ids
         expected[number % 3] = len(prompt) + 7 * (cache == "replies")
-    assert bool(kept.host.owners) == (room is not None)
+    assert pages.host.owners or room is None
 
 
-def test_once_conversations_take_turns_on_the_device_a_prompt_waits_for_no_copy_to_the_host(tiny, cold):
+def test_once_conversations_take_turns_on_the_device_a_prompt_waits_for_no_copy_to_the_host(tiny, plain):
     engine = engine_for(tiny)
-    kept, ask = engine.scheduler.queues.prefixes.kept, asker(engine, cold, "replies")
+    pages, ask = engine.store.pages, asker(engine, plain, "replies")
     ask(SYSTEM + random_tokens(70, 1))
-    assert not kept.host.owners
-    kept.cheap = len(kept.on_device)
+    assert not pages.host.owners
     ask(SYSTEM + random_tokens(70, 2))
-    latest = engine.scheduler.queues.prefixes.prefixes[-1]
-    assert all(None not in (each.page, each.host) for each in (*latest.pages, *latest.window_pages))
+    pages.cheap = 0
+    ask(SYSTEM + random_tokens(90, 3))
+    ask(SYSTEM + random_tokens(70, 2) + random_tokens(90, 4))
+    *_, latest = engine.store.snapshots
+    assert all(page.host is not None for page in latest.all_pages)
 
 
-def test_an_edit_or_a_retry_resumes_from_the_nearest_boundary(tiny, cold):
-    ask = asker(engine_for(tiny), cold, "replies")
+def test_an_edit_or_a_retry_resumes_from_the_nearest_boundary(tiny, plain):
+    ask = asker(engine_for(tiny), plain, "replies")
     first = SYSTEM + random_tokens(100, 1)
     history = first + ask(first).token_ids
     ask(history + random_tokens(150, 2))
@@ -73,7 +74,7 @@ def test_an_edit_or_a_retry_resumes_from_the_nearest_boundary(tiny, cold):
     assert ask(edited + random_tokens(90, 4)).stats.cached_tokens == len(edited), "the branch is known now"
 
 
-def test_a_request_that_must_be_exact_takes_nothing_decoded_and_a_chat_takes_a_copy(tiny, cold):
+def test_a_request_that_must_be_exact_takes_nothing_decoded_and_a_chat_takes_a_copy(tiny, plain):
     engine, first = engine_for(tiny), SYSTEM + random_tokens(100, 1)
     second = first + engine.generate(turn(first, "replies", 40)).token_ids + random_tokens(9, 2)
     engine.generate(turn(second, "replies"))
@@ -81,7 +82,7 @@ def test_a_request_that_must_be_exact_takes_nothing_decoded_and_a_chat_takes_a_c
     assert engine.generate(request(second, 1, context)).stats.cached_tokens == len(first)
     engine.generate(request(random_tokens(300, 3), 1, context))
     engine.close_context(context)
-    assert asker(engine, cold, "prompts")(second).stats.cached_tokens == len(first)
+    assert asker(engine, plain, "prompts")(second).stats.cached_tokens == len(first)
     with pytest.raises(UsageError, match="cache must be one of"):
         engine.submit(turn(first, "all"))
 
@@ -95,13 +96,13 @@ def test_short_requests_do_not_push_out_the_main_conversation(tiny):
     assert engine.generate(turn(main + (40,), "replies")).stats.prefilled_tokens == 2
 
 
-def test_a_prefill_that_was_cancelled_stays_cached(tiny, cold):
+def test_a_prefill_that_was_cancelled_stays_cached(tiny, plain):
     engine, prompt = engine_for(tiny), SYSTEM + random_tokens(900, 1)
     number = engine.submit(turn(prompt, "prompts"))
     assert all(isinstance(engine.step()[0], Prefilled) for _ in range(2))
     engine.cancel(number)
     engine.step()
-    assert asker(engine, cold, "prompts")(prompt).stats.cached_tokens == len(SYSTEM) + 512
+    assert asker(engine, plain, "prompts")(prompt).stats.cached_tokens == len(SYSTEM) + 512
 
 
 @pytest.mark.parametrize("seed", range(3))

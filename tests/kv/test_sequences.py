@@ -10,8 +10,8 @@ from laguna_core.events import Finished, Generated
 from laguna_core.load import load, prepare
 from laguna_core.plan.plan import layout_of
 from laguna_core.settings import Settings
-from tests.support.engines import random_tokens, request, right_up_to, run_all
-from tests.support.stores import assert_owned
+from tests.support.engines import cold, random_tokens, request, right_up_to, run_all
+from tests.support.stores import assert_empty, drop_snapshots
 
 DOCUMENT = random_tokens(800, 99)
 MIXED = [
@@ -21,50 +21,45 @@ MIXED = [
 GROWING = [request(random_tokens(length, length), 340, seed=length, temperature=1.0) for length in (250, 30, 31, 400)]
 
 
-def build(model, concurrency, spare_pages=None, host_pages=None, sharing=True, suspend=1 << 30, drafter="none"):
+def build(model, concurrency, spare_pages=None, host_pages=None, sharing=True, host_bytes=1 << 30, drafter="none"):
     settings = Settings(str(model), str(drafter), device="cpu", kv_pool=512, max_context=1280, concurrency=concurrency)
     setup = prepare(settings)
     plan, layout = setup.plan, layout_of(setup.plan, setup.shape, setup.drafter_shape)
     assert plan.slots == concurrency
     if spare_pages is not None:
         plan = replace(plan, pages=layout.sequence_pages + spare_pages)
-    plan = replace(plan, host_pages=host_pages or plan.host_pages, host=replace(plan.host, kv=2 << 30))
+    plan = replace(plan, host_pages=host_pages or plan.host_pages)
+    plan = replace(plan, host=replace(plan.host, kv=layout.host_bytes(plan.host_pages) + host_bytes))
     engine = load(replace(setup, plan=plan))
     engine.tune(overlap=concurrency > 1)
-    engine.scheduler.queues._swap_budget = suspend
     if not sharing:
-        engine.scheduler.queues.prefixes.offer = lambda *arguments: None
+        submit = engine.submit
+        engine.submit = lambda each: submit(cold(each))
     return engine
 
 
 def drive(engine, requests, between=lambda: None):
-    """Checks ownership after every step, and counts the most rows that were ever in each state."""
-    queues, kv = engine.scheduler.queues, engine.scheduler.kv
+    """Checks the store after every step, and counts the most rows that were ever in each state."""
+    queues = engine.scheduler.queues
     numbers, finished, streamed, most = [engine.submit(each) for each in requests], {}, {}, Counter()
-    chats = {each.context for each in requests if each.context}
     for _ in range(3000):
         for event in engine.step():
             if isinstance(event, Generated):
                 streamed[event.request] = streamed.get(event.request, ()) + event.token_ids
             elif isinstance(event, Finished):
                 finished[event.request] = event
-        admitted = [each.sequence for each in queues.prefilling]
-        sequences = [*queues.waiting, *queues.decoding, *queues.swapped, *admitted]
-        assert_owned(kv, {*(each.context for each in sequences), *chats}, queues.prefixes)
-        restarted = sum(len(each.tokens) > each.prompt_length for each in queues.waiting)
-        most |= Counter(decoding=len(queues.decoding), swapped=len(queues.swapped), restarted=restarted)
+        engine.store.check()
+        preempted = sum(len(each.tokens) > each.prompt_length for each in queues.waiting)
+        swapped = sum(snapshot.terms.single_use for snapshot in engine.store.snapshots)
+        most |= Counter(decoding=len(queues.decoding), swapped=swapped, restarted=preempted - swapped)
         between()
         if not engine.busy:
             break
     assert not engine.busy, "the engine makes no progress"
     assert all(streamed.get(number, ()) == finished[number].token_ids for number in numbers)
-    while queues.prefixes.drop():
-        pass
-    for context in chats:
-        engine.close_context(context)
-    assert_owned(kv, [])
-    engine.flush()
-    assert not engine.runner.storage.copies
+    assert not any(snapshot.terms.single_use for snapshot in engine.store.snapshots)
+    drop_snapshots(engine.store)
+    assert_empty(engine.store)
     return [finished[number] for number in numbers], most
 
 
@@ -109,9 +104,10 @@ def test_thirty_two_rows_decode_together(tiny):
 
 
 @pytest.mark.parametrize(("budget", "state"), [(1 << 30, "swapped"), (0, "restarted")])
-def test_rows_give_way_when_pages_run_out(tiny, growing, budget, state):
-    replies, most = drive(drafting(build(tiny, 4, spare_pages=13, suspend=budget)), sped_up(growing))
-    assert tokens(replies) == growing and most[state] and not (most["swapped"] and not budget)
+def test_rows_give_way_when_pages_run_out(tiny, growing, monkeypatch, budget, state):
+    monkeypatch.setattr("laguna_core.engine.queues.HEADROOM", 32)
+    replies, most = drive(drafting(build(tiny, 4, spare_pages=5, host_bytes=budget)), sped_up(growing))
+    assert tokens(replies) == growing and most[state]
 
 
 def test_rows_share_host_pages_for_one_context(tiny):
@@ -127,14 +123,14 @@ def test_rows_share_host_pages_for_one_context(tiny):
 
 def test_rows_give_way_when_host_pages_run_out(tiny, growing):
     replies, most = drive(drafting(build(tiny, 4, host_pages=20)), sped_up(growing))
-    assert tokens(replies) == growing and most["restarted"]
+    assert tokens(replies) == growing and most["swapped"]
     assert [reply.stats.paged for reply in replies] == [True, False, False, True]
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_chats_rows_and_cancels_in_a_tight_store(tiny, growing, seed):
     choose = random.Random(seed)
-    engine = drafting(build(tiny, 3, choose.choice((0, 8, 12)), host_pages=20, suspend=seed % 2 << 30))
+    engine = drafting(build(tiny, 3, choose.choice((0, 8, 12)), host_pages=20, host_bytes=seed % 2 << 30))
     order = choose.sample(range(4), 4) + choose.sample(range(4), 2)
     rows = [replace(sped_up(growing)[row], context=choose.choice((None, engine.open_context()))) for row in order]
     for each in rows:
@@ -163,6 +159,6 @@ def test_a_waiting_chat_does_not_starve_the_running_row(tiny, growing):
 def test_a_step_waits_for_its_pass_only_beside_a_reply_which_would_else_wait_for_two(tiny, beside_a_reply):
     engine, results = build(tiny, 2), []
     result = engine.runner.result
-    engine.runner.result = lambda: (results.append(result()), results[-1])[1]
+    engine.runner.result = lambda launched: (results.append(result(launched)), results[-1])[1]
     run_all(engine, [request(random_tokens(9), 40)] * beside_a_reply + [request(random_tokens(1200, 1), 1)])
     assert (sum(bool(each.next_tokens) for each in results) > 2) == beside_a_reply

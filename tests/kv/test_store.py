@@ -1,213 +1,264 @@
-"""The storage under any order of its operations, with no model: each position's keys are a function of its token."""
+"""The store under any order of its operations, with no model: each position's keys are a function of its token."""
 
 import random
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from laguna_core.checkpoint.config import parse_model
-from laguna_core.kv.commands import PagingCommand, Resize
+from laguna_core.kv import commands as do
 from laguna_core.kv.context import Context
-from laguna_core.kv.layout import Layout, pages_for
-from laguna_core.kv.manager import KVManager
+from laguna_core.kv.disk import DiskCache
+from laguna_core.kv.layout import Layout
+from laguna_core.kv.pages import Pages
 from laguna_core.kv.paging.chunks import Chunks
 from laguna_core.kv.paging.policy import Pager
-from laguna_core.kv.prefix_cache import PrefixCache
+from laguna_core.kv.prefix import Prefix, common_length
+from laguna_core.kv.snapshots import Match, Search, Snapshot, Terms
 from laguna_core.kv.storage import Storage
+from laguna_core.kv.store import Store
+from laguna_core.kv.tables import Table
 from laguna_kernels.layout import PAGE, split_records
 from laguna_kernels.reference import ReferenceOps
-from tests.support.stores import assert_owned, assert_tables, resident_pages
+from tests.support.stores import assert_empty, assert_tables, drop_snapshots, resident_pages
 from tests.support.tiny import CONFIG
 
 SHAPE = replace(parse_model(CONFIG), head_dim=16)
-POOL, LIMIT = 8, 24  # pages
+POOL = 8  # pages
+LIMIT = 24
 CHUNKS = Chunks(POOL * PAGE, 512)
 KEYS = torch.randn(1000, 2, 2, 2, 16, generator=torch.Generator().manual_seed(0))  # token, layer, head, k or v, dim
-LAYERS, HEADS = torch.arange(2)[:, None, None], torch.arange(2)[:, None]
-WHICH = st.integers(0, 2)
+LAYERS = torch.arange(2)[:, None, None]
+HEADS = torch.arange(2)[:, None]
 
 
-class Operations(RuleBasedStateMachine):
-    def __init__(self, policy, seen):
-        super().__init__()
-        layout = Layout(SHAPE, None, torch.float32, 16, policy, POOL, LIMIT)
-        physical = 2 * layout.sequence_pages + 3
-        arena = torch.empty(physical * layout.page_bytes, dtype=torch.uint8)
-        sizes = 3, physical, 2 * LIMIT
-        self.storage, self.kv = (
-            Storage(ReferenceOps(torch.device("cpu"), torch.float32), layout, arena, *sizes),
-            KVManager(layout, *sizes),
-        )
-        self.pager, self.prefixes = Pager(self.storage), PrefixCache(self.kv, 60 * layout.page_bytes, physical - 6)
+class Device:
+    """The runner's part, without a model."""
+
+    def __init__(self, layout, pages):
+        arena = torch.empty(pages * layout.page_bytes, dtype=torch.uint8)
+        self.storage = Storage(ReferenceOps(torch.device("cpu"), torch.float32), layout, arena, 3, pages, 2 * LIMIT)
+        self.pager = Pager(self.storage)
+        self.seen = set()
+
+    def apply(self, commands):
+        for command in commands:
+            self.seen.add(f"from the {command.place}" if isinstance(command, do.CopyIn) else type(command).__name__)
+            if isinstance(command, do.Resize):  # experts take what is past it
+                self.storage.pages[command.pages :] = 255
+            elif isinstance(command, do.PagingCommand):
+                self.pager.apply(command)
+            else:
+                self.storage.apply(command)
+
+    def read_pages(self, place, numbers):
+        return self.storage.read(place, numbers)[None]
+
+    def write_pages(self, numbers, data):
+        self.seen.add("from a file")
+        self.storage.write(numbers, data[0])
+
+
+@dataclass
+class Conversation:
+    """Any of them may have a context, rewind, share, page and be preempted."""
+
+    context: Context | None
+    tokens: list = field(default_factory=list)
+    table: Table = field(default_factory=Table)
+    suspended: Snapshot | None = None
+    resident: torch.Tensor | None = None  # when it was preempted
+
+
+class Operations:
+    def __init__(self, policy, host_pages, folder, seed):
+        self.layout = Layout(SHAPE, None, torch.float32, 16, policy, POOL, LIMIT)
+        physical = 2 * self.layout.sequence_pages + 3
+        self.device = Device(self.layout, physical)
+        self.seen = self.device.seen
+        self.storage = self.device.storage
+        self.store = Store(self.layout, 3, Pages(physical, physical - 6, host_pages, 2 * LIMIT, self.device))
+        self.disk = DiskCache(self.store, folder, 60 * self.layout.page_bytes, {}, ranks=1)
         self.pool = split_records(self.storage.pool, 16)[0]
         self.ring = split_records(self.storage.caches[1].records, 16)[0]
-        # As in the engine, chats rewind and rows share prefixes. Context 0 is the chat.
-        self.contexts, self.random, self.seen = [Context() for _ in range(3)], random.Random(0), seen
+        self.talks = [Conversation(Context()), Conversation(Context()), Conversation(None)]
+        self.random = random.Random(seed)
 
-    def flush(self):
-        for command in self.kv.take_commands():
-            if isinstance(command, Resize):  # experts take what is past it
-                self.storage.pages[command.pages :] = 255
-                continue
-            (self.pager if isinstance(command, PagingCommand) else self.storage).apply(command)
+    def write(self, talk, count, kept):
+        table = talk.table
+        end = table.length + count
+        if not self.store.reserve(table, end):
+            self.seen.add("refuse")
+            return False
+        if self.layout.overflows(end):
+            self.store.paging.evict(table, end)
+        self.store.pages.flush()
+        if self.layout.overflows(end) and self.layout.scored:
+            queries = KEYS[self.random.sample(range(1000), 32), 0, :, 0].repeat(1, 3, 1)
+            for layer, sign in zip(self.layout.full_layers, (1, -1), strict=True):
+                self.device.pager.choose_for_chunk(table.view(), True, layer, sign * queries)
 
-    def write(self, context, count, kept):
-        self.flush()
-        end = context.length + count
-        if self.kv.layout.overflows(end):
-            self.kv.evict(context, end)
-            self.flush()
-            if self.kv.layout.scored:
-                queries = KEYS[self.random.sample(range(1000), 32), 0, :, 0].repeat(1, 3, 1)
-                for layer, sign in zip(self.kv.layout.full_layers, (1, -1), strict=True):
-                    self.pager.choose_for_chunk(context.view(), True, layer, sign * queries)
-            self.seen.add("evict")
-        tokens, positions = self.random.choices(range(1000), k=count), torch.arange(context.length, end)
-        physical = self.storage.tables[context.slot][..., positions // PAGE - context.dropped]
+        tokens = self.random.choices(range(1000), k=count)
+        positions = torch.arange(table.length, end)
+        physical = self.storage.tables[table.slot][..., positions // PAGE - table.pool.dropped]
         self.pool[physical, LAYERS, HEADS, :, positions % PAGE] = KEYS[tokens].permute(1, 2, 0, 3, 4)
-        ring = self.storage.caches[1].table[context.slot]
+        ring = self.storage.caches[1].table[table.slot]
         last = positions[-PAGE * len(ring) :]
         self.ring[ring[last // PAGE % len(ring)], :, :, last % PAGE] = KEYS[tokens[-len(last) :], 0]
-        self.kv.commit(context, tokens[:kept], count)
+        self.store.commit(table, kept, count)
+        talk.tokens += tokens[:kept]
+        return True
 
-    def allocate(self, context, end):
-        before = (context.slot, list(context.pages), list(context.host_pages))
-        if end <= LIMIT * PAGE and self.kv.allocate(context, end, end):
-            return True
-        assert before == (context.slot, context.pages, context.host_pages)
-        self.seen.add("refuse")
-        return False
+    def keep(self, talk, final):
+        terms = Terms(talk.context, persist=True)
+        if talk.table.slot is not None:
+            self.store.keep(talk.table, Prefix.of(talk.tokens), terms, final)
 
-    @rule(which=WHICH, count=st.sampled_from((700, 1, 63, 64, 200, 512)))
+    def start(self, which, source, back):
+        """Ends a turn, and starts one from what another conversation, or the same, had said up to some point."""
+        talk = self.talks[which]
+        said = self.talks[source].tokens
+        self.finish(which)
+        prompt = Prefix.of([*said[: max(len(said) - back, 0)], -1])
+        match = self.store.snapshots.find(Search(prompt, talk.context, True, 0, len(prompt) - 1, 1))
+        if not self.store.fits(match, match.position + 1):
+            self.seen.add("refuse")
+            return
+        if talk.context is not None:
+            match = self.store.snapshots.rewind(talk.context, prompt, match)
+        self.store.start(talk.table, match, 1)
+        talk.tokens = prompt.tokens[: match.position].tolist()
+        if match.position:
+            self.seen.add(("own" if source == which else "shared") + " paged" * talk.table.paged)
+
     def prefill(self, which, count):
-        context = self.contexts[which]
-        if self.allocate(context, end := context.length + count):
-            while context.length < end:
-                count = CHUNKS.end(context.length, end) - context.length
-                self.write(context, count, count)
-            if which == 0:
-                self.kv.checkpoint(context)
+        talk = self.talks[which]
+        if talk.table.slot is None and talk.suspended is None:
+            self.start(which, which, 0)
+        end = min(talk.table.length + count, LIMIT * PAGE - 2)
+        while talk.table.slot is not None and talk.table.length < end:
+            count = CHUNKS.end(talk.table.length, end) - talk.table.length
+            if not self.write(talk, count, count):
+                return
+        self.keep(talk, final=False)
 
-    @rule(which=WHICH, width=st.integers(1, 16), accepted=st.integers(1, 16))
     def verify_and_roll_back(self, which, width, accepted):
-        context = self.contexts[which]
-        width = min(width, PAGE - context.length % PAGE)
-        if self.allocate(context, context.length + width):
-            self.write(context, width, min(accepted, width))
+        talk = self.talks[which]
+        width = min(width, PAGE - talk.table.length % PAGE, LIMIT * PAGE - 2 - talk.table.length)
+        if talk.table.slot is not None and width:
+            self.write(talk, width, min(accepted, width))
 
-    @rule(back=st.sampled_from((1, 20, 64, 70, 200, 700, 2000)))
-    def rewind(self, back):
-        context = self.contexts[0]
-        if context.length and self.allocate(context, context.length):
-            position, dropped = max(context.length - back, 0), context.dropped
-            self.kv.rewind(context, position)
-            assert context.length <= position
-            self.seen.add("recall" if context.length and context.dropped < dropped else "rewind")
+    def finish(self, which):
+        talk = self.talks[which]
+        self.keep(talk, final=True)
+        self.store.free(talk.table)
+        if talk.suspended is not None:
+            self.store.snapshots.drop(talk.suspended)
+            talk.suspended = None
 
-    @rule(which=WHICH)
-    def swap(self, which):
-        if (context := self.contexts[which]).slot is not None:
-            self.kv.swap_out(context)
-            self.flush()
-            assert self.kv.swap_bytes(context) == sum(part.nbytes for part in self.storage.copies[context.swapped.copy])
-            self.seen.add("swap paged" if context.dropped else "swap")
+    def preempt_or_resume(self, which):
+        talk = self.talks[which]
+        if talk.table.length:
+            self.store.pages.flush()
+            talk.resident = resident_pages(self.storage, talk.table)
+            talk.suspended = self.store.keep(talk.table, Prefix.of(talk.tokens), Terms(single_use=True), final=True)
+            self.store.free(talk.table)
+        elif talk.suspended in self.store.snapshots:
+            match = Match(talk.suspended, len(talk.tokens), as_left=True)
+            if self.store.fits(match, len(talk.tokens)):
+                self.store.start(talk.table, match, 1)
+                self.store.pages.flush()
+                assert torch.equal(resident_pages(self.storage, talk.table), talk.resident)
+                self.seen.add("resume" + " paged" * talk.table.paged)
 
-    @rule(which=WHICH)
-    def resume(self, which):
-        self.allocate(self.contexts[which], self.contexts[which].length)
+    def write_to_disk(self, pieces):
+        while pieces and self.disk.write_behind():
+            pieces -= 1
 
-    @rule(source=st.integers(1, 2))
-    def share(self, source):
-        donor = self.contexts[source]
-        if donor.slot is not None and donor.length:
-            self.prefixes.offer(donor, "", exact=True)
-            self.kv.free(self.contexts[3 - source])
-            fork = self.contexts[3 - source]
-            match = self.prefixes.find(np.array(donor.tokens + [0] * 32), "", donor.length, 1, exact=True)
-            if match.prefix and self.prefixes.fill(fork, match):
-                assert fork.tokens == donor.tokens[: match.position]
-                self.seen.add("share paged" if fork.host_pages else "share")
+    def do_something(self):
+        choose = self.random.choice
+        which = choose(range(3))
+        operations = [
+            lambda: self.start(which, choose(range(3)), back=choose((0, 0, 0, 1, 20, 70, 200, 2000))),
+            lambda: self.start(which, which, back=choose((0, 1, 20, 200))),
+            lambda: self.prefill(which, choose((1, 63, 64, 200))),
+            lambda: self.prefill(which, choose((200, 512, 700))),
+            lambda: self.verify_and_roll_back(which, choose(range(1, 17)), choose(range(1, 17))),
+            lambda: self.finish(which),
+            lambda: self.preempt_or_resume(which),
+            lambda: self.preempt_or_resume(which),
+            lambda: self.store.make_room(choose((20, self.store.pages.device.count))),
+            lambda: self.write_to_disk(choose((2, 100))),
+            lambda: self.store.snapshots.forget(choose([*(each.context for each in self.talks[:2]), Context()])),
+        ]
+        choose(operations)()
 
-    @rule()
-    def offload(self):
-        self.prefixes.make_room(0, shared_too=True)
-
-    @rule(which=WHICH, prefix=st.booleans())
-    def cancel(self, which, prefix):
-        if prefix:
-            self.prefixes.drop()
-        else:
-            self.kv.free(self.contexts[which])
-
-    @invariant()
-    def ownership(self):
-        assert_owned(self.kv, self.contexts, self.prefixes)
-
-    @invariant()
     def contents(self):
-        self.flush()
-        assert self.storage.copies.keys() == self.kv.copies.keys()
-        for context in self.contexts:
-            if context.slot is None or not context.length:
+        self.store.check()
+        self.store.pages.flush()
+        for talk in self.talks:
+            table = talk.table
+            if not table.length:
                 continue
-            assert_tables(self.storage, context)
-            tokens, pages = torch.tensor(context.tokens), resident_pages(self.storage, context).long()
+            assert_tables(self.storage, table)
+            tokens = torch.tensor(talk.tokens)
+            pages = resident_pages(self.storage, table).long()
             positions = (pages[..., None] * PAGE + torch.arange(PAGE)).flatten(2)
-            positions = positions[..., : context.length - context.dropped * PAGE]
-            physical = self.storage.tables[context.slot][..., torch.arange(positions.shape[-1]) // PAGE]
+            positions = positions[..., : table.length - table.pool.dropped * PAGE]
+            physical = self.storage.tables[table.slot][..., torch.arange(positions.shape[-1]) // PAGE]
             stored = self.pool[physical, LAYERS, HEADS, :, positions % PAGE]
             assert torch.equal(stored, KEYS[tokens[positions], LAYERS, HEADS])
-            window = torch.arange(max(context.length - CONFIG["sliding_window"] + 1, 0), context.length)
-            ring = self.storage.caches[1].table[context.slot]
-            ring = self.ring[ring[window // PAGE % len(ring)], :, :, window % PAGE]
-            assert torch.equal(ring, KEYS[tokens[window], 0])
-            assert len(context.pages) >= pages_for(context.length) - context.dropped
+
+            window = torch.arange(max(table.length - CONFIG["sliding_window"] + 1, 0), table.length)
+            ring = self.storage.caches[1].table[table.slot]
+            stored = self.ring[ring[window // PAGE % len(ring)], :, :, window % PAGE]
+            assert torch.equal(stored, KEYS[tokens[window], 0])
+
+            for page, number in enumerate(table.pool.archive[: table.pool.archived]):
+                stored = split_records(self.storage.archive.pages.records[number], 16)[0]
+                assert torch.equal(stored, KEYS[tokens[page * PAGE : (page + 1) * PAGE]].permute(1, 2, 3, 0, 4))
 
     def teardown(self):
-        for context in self.contexts:
-            self.kv.free(context)
-        while self.prefixes.drop():
-            pass
-        assert_owned(self.kv, [])
+        self.disk.close()
+        for talk in self.talks:
+            self.store.free(talk.table)
+        drop_snapshots(self.store)
+        assert_empty(self.store)
 
 
-@pytest.mark.parametrize("policy", ["scored", "recent", "exact"])
-def test_invariants_hold_in_any_order(policy):
-    seen = set()
-    options = settings(
-        max_examples=15, stateful_step_count=50, derandomize=True, deadline=None, suppress_health_check=[*HealthCheck]
-    )
-    rare = Operations(policy, seen)  # too rare an order to leave to chance
-    for step in (partial(rare.prefill, 0, 700), partial(rare.prefill, 0, 512), partial(rare.rewind, 512)):
-        step()
-        rare.contents()
-    run_state_machine_as_test(lambda: Operations(policy, seen), settings=options)
-    assert seen >= {"evict", "recall", "refuse", "swap paged", "share", "share paged"}
-
-
-def test_a_context_that_was_paged_and_rewound_to_nothing_can_be_swapped_out():
-    machine = Operations("scored", set())
-    for step in (
-        lambda: machine.prefill(which=0, count=1400),
-        lambda: machine.rewind(back=2000),
-        lambda: machine.prefill(which=0, count=200),
-        lambda: machine.swap(which=0),
-        lambda: machine.resume(which=0),
-    ):
-        step()
+@pytest.mark.parametrize(("policy", "host_pages"), [("scored", 60), ("recent", 12), ("exact", 0)])
+def test_invariants_hold_in_any_order(tmp_path, policy, host_pages):
+    machine = Operations(policy, host_pages, tmp_path, seed=0)
+    for _ in range(500):
+        machine.do_something()
         machine.contents()
+    machine.teardown()
+    seen = machine.seen
+    assert seen >= {"Evict", "refuse", "own paged", "resume paged", "from a file"}
+    assert "shared paged" in seen or not host_pages
+    assert ("from the host" in seen) == (host_pages > 0)
 
 
-def test_a_new_page_is_blank_whatever_lay_there():
+def test_a_new_page_is_blank_whatever_lay_there(tmp_path):
     """The kernels multiply what they cannot see by zero, and an expert's bytes may read as NaN."""
-    machine = Operations("recent", set())
+    machine = Operations("recent", 0, tmp_path, 0)
     machine.storage.pages.fill_(255)
-    machine.allocate(context := machine.contexts[0], 100)
-    machine.flush()
-    assert context.window_pages and not machine.storage.pages[context.pages + context.window_pages].any()
+    table = Table()
+    machine.store.start(table, Match(), 1)
+    machine.store.reserve(table, 100)
+    machine.store.pages.flush()
+    assert table.window_pages
+    assert not machine.storage.pages[table.device_pages].any()
+
+
+def test_page_hashes_find_what_comparing_every_token_would():
+    chance = random.Random(0)
+    text = chance.choices(range(1000), k=400)
+    for _ in range(200):
+        first = text[: chance.choice((0, 1, 63, 64, 65, 128, 300, 400))]
+        second = text[: chance.choice((0, 63, 64, 127, 128, 129, 320))] + [-1] * chance.choice((0, 1, 200))
+        split = chance.randint(0, len(first))
+        grown = Prefix.of(first + [-2] * 70).cut(split).extended(first[split:])
+        assert grown.common(Prefix.of(second)) == common_length(first, second)
+        assert grown.common(Prefix.of(second, "other salt")) == 0

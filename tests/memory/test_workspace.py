@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from laguna_core.checkpoint.pins import PINS
-from laguna_core.kv.context import View
+from laguna_core.kv.commands import View
 from laguna_core.kv.storage import Storage
 from laguna_core.plan.memory import plan_memory
 from laguna_core.plan.plan import layout_of

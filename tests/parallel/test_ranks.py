@@ -11,7 +11,6 @@ import psutil
 import pytest
 import torch
 
-from laguna_core.engine.saved import save_context
 from laguna_core.errors import EngineError, UsageError
 from laguna_core.events import Finished
 from laguna_kernels.layout import MAX_CHUNKS
@@ -82,8 +81,14 @@ def test_ranks_give_the_tokens_of_one_process_and_stop_at_a_fault(model, alone, 
 
     with pytest.raises(UsageError, match="not in this model's vocabulary"):
         engine.submit(request([9999]))
-    with pytest.raises(UsageError, match="under --tp"):
-        save_context(engine, engine.open_context(), tmp_path / "kv")
+    context = engine.open_context()
+    turn = (*LONG[:600], *engine.generate(request(LONG[:600], 5, context)).token_ids, 40, 41)
+    engine.save_context(context, tmp_path / "kv")
+    unbroken = engine.generate(request(turn, 8, context, logprobs=0))
+    engine.restore_context(context, tmp_path / "kv")
+    restored = engine.generate(request(turn, 8, context, logprobs=0))
+    assert restored.stats.prefilled_tokens == 3
+    assert restored.logprobs == unbroken.logprobs
     assert len(engine.generate(request(SHORT, 6, temperature=2.0, seed=None)).token_ids) == 6  # one seed for all
 
     engine.submit(request(SHORT, 1000))

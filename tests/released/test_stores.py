@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from laguna_core.engine.saved import restore_context
 from laguna_core.model.experts.hot_set import HotSet
 from tests.released.chat_model import build
 from tests.support.engines import engine_for, request
@@ -34,7 +33,7 @@ def test_a_paged_kv_file_goes_on_as_it_did(tmp_path, monkeypatch, released):
     engine = engine_for("./model", kv_pool=released["pool"], kv_bits=8, max_context=2048)
     context = engine.open_context()
 
-    restored = restore_context(engine, context, path)
+    restored = engine.restore_context(context, path)
     assert restored.tokens == 609
     assert restored.ids[:600] == text(600, 3)
 

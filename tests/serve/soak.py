@@ -94,10 +94,11 @@ def act(address, known, number):
 
 def leaked_pages(engine):
     """The pages, host pages and slots that are still taken once the cache has been emptied."""
-    kv, cache = engine.scheduler.kv, engine.scheduler.queues.prefixes
-    while cache.drop():
-        pass
-    return sum(each.count - each.free for each in (kv.pages, kv.host_pages, kv.slots, cache.kept.host))
+    store = engine.store
+    for snapshot in store.snapshots:
+        store.snapshots.drop(snapshot)
+    allocators = store.pages.device, store.pages.host, store.pages.archive, store.tables.slots
+    return sum(len(each.owners) for each in allocators)
 
 
 def soak(model, requests, clients, conversations, rounds=ROUNDS):

@@ -1,13 +1,15 @@
 """Engines on tiny checkpoints, and short ways to drive them."""
 
 import random
+import secrets
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
 
 from laguna_core.bench.proposers import Scripted
 from laguna_core.bench.trace import reply_logits
-from laguna_core.engine import Request
+from laguna_core.engine import Request, instruments
 from laguna_core.events import Finished
 from laguna_core.load import load, prepare
 from laguna_core.plan.experts import ExpertPlan
@@ -35,6 +37,11 @@ def request(prompt, tokens=20, context=None, proposer=None, system_tokens=0, **s
     return Request(Prompt(tuple(prompt), system_tokens), sampling, context=context, proposer=proposer)
 
 
+def cold(each):
+    """The same request, sharing nothing with any other."""
+    return replace(each, cache_salt=secrets.token_hex())
+
+
 def right_up_to(count, prompt, reply, vocab=512):
     return Scripted((*prompt, *reply), vocab, lambda: count)
 
@@ -48,17 +55,14 @@ def run_all(engine, requests):
 
 def prompt_logits(engine, prompt):
     """Every position's logits, through the engine's own chunks and paging."""
-    runner, context, logits = engine.runner, engine.open_context(), []
-
-    def prefill(chunk):
-        hidden, sample = type(runner).prefill(runner, replace(chunk, graphed=False))
-        logits.append(runner.target.logits(hidden))
-        return hidden, sample
-
-    runner.prefill = prefill
-    engine.generate(request(prompt, 1, context))
-    del runner.prefill
-    engine.close_context(context)
+    logits = []
+    observer = SimpleNamespace(
+        prefilled=lambda start, hidden: logits.append(engine.runner.target.logits(hidden)),
+        sampled=lambda position, token: token,
+    )
+    before = engine.tune(observer=observer)
+    engine.generate(cold(request(prompt, 1)))
+    engine.tune(observer=before.observer)
     return torch.cat(logits)
 
 
@@ -69,9 +73,15 @@ def median_error(actual, expected):
 
 
 def draft_logits(engine, context, anchor):
-    """DFlash's, for the anchor and 15 masks."""
-    runner, buffers = engine.runner, Buffers(1, 16, engine.runner.ops.device)
-    buffers.write([Block(context.view(), Sampling(), (anchor,), 15)])
+    """DFlash's after the context's last turn, for the anchor and 15 masks."""
+    with instruments.opened(engine, context, room=16) as table:
+        return draft_logits_in(engine, table, anchor)
+
+
+def draft_logits_in(engine, table, anchor):
+    runner = engine.runner
+    buffers = Buffers(1, 16, runner.ops.device)
+    buffers.write([Block(table.view(), Sampling(), (anchor,), 15)])
     cycle = buffers.device
     runner.ops.begin_cycle(cycle, None, runner.dflash.shape.mask_token)
     return runner.dflash.logits(runner.target, cycle.masked, cycle.rows, runner.storage.drafter_caches)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from laguna_core.bench.corpus import prose_tokens
 from laguna_core.errors import UsageError
-from laguna_core.kv.prefix_cache import common_length
+from laguna_core.kv.prefix import common_length
 from laguna_core.plan.setup import Setup
 from laguna_core.text.codec import Codec, Prompt
 from laguna_kernels.layout import PAGE

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 
-from laguna_core.kv.prefix_cache import common_length
+from laguna_core.kv.prefix import common_length
 from laguna_core.plan.estimate import PUBLISHED_TOKENS_PER_PASS
 
 

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from laguna_core.bench.codebase import CODING_KINDS, Codebase
+from laguna_core.bench.forcing import Forcing
 from laguna_core.bench.haystack import KINDS, ROOM, Haystack, Turn
 from laguna_core.bench.proposers import Scripted
-from laguna_core.bench.steering import Steering
 from laguna_core.engine import Engine
 from laguna_core.errors import UsageError
 from laguna_core.plan.prepare import prepare
@@ -111,26 +111,26 @@ def plan_trials(
 
 def measure(engine: Engine, trial: Trial, tasks: Haystack | Codebase) -> Outcome:
     """The engine is of no use afterwards."""
-    steering, answers = Steering(engine, tasks.document), list[Answer]()
+    forcing, answers = Forcing(engine, tasks.document), list[Answer]()
     for talk in tasks.conversations:
         turns = [turn for turn in talk if turn.kind in trial.kinds]
         for probe in (OWN, *(trial.probes if talk[0].kind in PROBED else ())):
-            steering.restart()
+            forcing.restart()
             for turn in turns:
-                answers += _ask(steering, turn, probe)
-    return Outcome(trial.name, trial.setup.plan.summary(), steering.perplexity.value, answers)
+                answers += _ask(forcing, turn, probe)
+    return Outcome(trial.name, trial.setup.plan.summary(), forcing.perplexity.value, answers)
 
 
-def _ask(steering: Steering, turn: Turn, probe: str) -> Iterator[Answer]:
-    script, vocab = turn.script, steering.engine.setup.shape.vocab
+def _ask(forcing: Forcing, turn: Turn, probe: str) -> Iterator[Answer]:
+    script, vocab = turn.script, forcing.engine.setup.shape.vocab
     proposers: dict[str, Proposer | None] = {
         OWN: None,
         EMPTY: Scripted((), vocab, lambda: 0),
         NGRAM: NgramLookup(),
         TRUTH: Scripted(script, vocab, lambda: MAX_DRAFT_TOKENS),
     }
-    steering.engine.tune(lookahead=proposers[probe])
-    choices = steering.follow(turn.prompt, turn.reply)
+    forcing.engine.tune(lookahead=proposers[probe])
+    choices = forcing.follow(turn.prompt, turn.reply)
     for asked in turn.asked:
         right = sum(choices[position] == script[position] for position in asked.tokens)
         yield Answer(turn.kind, probe, asked.position, right == len(asked.tokens), len(asked.tokens), right)

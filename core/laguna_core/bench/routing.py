@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from laguna_core.bench.trace import watching
-from laguna_core.engine import Engine, Request
+from laguna_core.engine import Engine, Request, instruments
 from laguna_kernels.layout import START, Routing, Rows
 
 ZIPF_EXPONENT = 1.43
@@ -23,31 +23,26 @@ BIAS_SPREAD = 0.06
 @contextmanager
 def skewed(engine: Engine) -> Iterator[None]:
     """Biases the routers, and has the target read each token as one drawn by a Zipf law from it and its position."""
-    runner, vocab = engine.runner, engine.setup.shape.vocab
-    device, generator, forward = runner.ops.device, torch.Generator().manual_seed(0), runner.forward
+    runner = engine.runner
+    vocab = engine.setup.shape.vocab
+    device = runner.ops.device
+    generator = torch.Generator().manual_seed(0)
     law = torch.arange(1.0, vocab + 1) ** -ZIPF_EXPONENT
     ranks = torch.multinomial(law, vocab, replacement=True, generator=generator).to(device)
     biases = [layer.moe.bias for layer in runner.target.stack.layers if layer.moe]
     originals = [bias.clone() for bias in biases]
 
-    def repeating(tokens: Tensor, rows: Rows, *rest: Any) -> Tensor:
+    def repeating(tokens: Tensor, rows: Rows) -> Tensor:
         positions = (rows.control[:, START, None] + torch.arange(rows.width, device=device)).flatten()
         drawn = ranks[torch.add(tokens, positions, alpha=7919) % vocab]
-        return forward(torch.add(drawn, positions // TOPIC, alpha=104_729).remainder_(vocab).int(), rows, *rest)
-
-    def change(method: Callable[..., Tensor]) -> None:
-        runner.wait()
-        vars(runner)["forward"] = method
-        if runner.graphs is not None:
-            runner.graphs.clear()
+        return torch.add(drawn, positions // TOPIC, alpha=104_729).remainder_(vocab).int()
 
     for bias in biases:
         bias += BIAS_SPREAD * torch.randn(len(bias), generator=generator).to(device)
-    change(repeating)
     try:
-        yield
+        with instruments.disguising(engine, repeating):
+            yield
     finally:
-        change(forward)
         for bias, original in zip(biases, originals, strict=True):
             bias.copy_(original)
 

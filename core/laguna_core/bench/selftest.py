@@ -9,7 +9,7 @@ from laguna_core.bench.proposers import Scripted, published_acceptance
 from laguna_core.bench.speed import CYCLE_DRAFTS, drafting
 from laguna_core.engine import Context, Engine, Request
 from laguna_core.events import Finished
-from laguna_core.kv.prefix_cache import common_length
+from laguna_core.kv.prefix import common_length
 from laguna_core.plan.prepare import prepare
 from laguna_core.plan.setup import Setup
 from laguna_core.settings import Sampling

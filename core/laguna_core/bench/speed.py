@@ -5,7 +5,7 @@ Times are wall clock around `Engine.step`, host work included: the median after 
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import mean, median
@@ -15,11 +15,11 @@ from laguna_core.bench.profile import Ceilings, Line, profile_pass
 from laguna_core.bench.proposers import Scattered, Scripted, published_acceptance
 from laguna_core.bench.routing import forget_recent_experts, load_gini
 from laguna_core.bench.trace import distinct_experts, reply_logits
-from laguna_core.engine import Engine, Request
-from laguna_core.engine.sequence import Sequence
+from laguna_core.engine import Engine, Request, instruments
 from laguna_core.errors import EngineError
 from laguna_core.events import Finished, Generated
-from laguna_core.runner.batch import Batch, Block, Decode, Prefill
+from laguna_core.kv.tables import Table
+from laguna_core.runner.batch import Block, Decode, Prefill
 from laguna_core.settings import MAX_DRAFT_TOKENS, Sampling
 from laguna_core.text.codec import Prompt
 from laguna_kernels.layout import OFFSET_UNIT, PAGE
@@ -249,48 +249,52 @@ def longest_stall_ms(engine: Engine, context: int, sampling: Sampling) -> float 
 
 def profile_context(engine: Engine, context: int, ceilings: Ceilings) -> dict[str, list[Line]]:
     """Profiles a plain step, a cycle and a prefill chunk, none of which commits anything; or a page turn."""
-    setup, runner, kept = engine.setup, engine.runner, engine.open_context()
+    setup = engine.setup
+    runner = engine.runner
     if setup.plan.kv_pool_tokens < context - PAGE:
         return _profile_page_turn(engine, context // PAGE * PAGE - PAGE, ceilings)
     context = min(context, setup.plan.kv_pool_tokens - 32)
-    tokens, sampling = code_tokens(setup, context + 16), Sampling(max_tokens=1)
+    tokens = code_tokens(setup, context + 16)
+    sampling = Sampling(max_tokens=1)
+    kept = engine.open_context()
     engine.generate(Request(Prompt(tokens[:context]), sampling, context=kept))
-    engine.scheduler.kv.reserve(kept, len(tokens))
-    engine.flush()
-    view, chunk = kept.view(), tokens[max(context - setup.plan.chunk, 0) : context]
-    plain, eight = (Block(view, sampling, tokens[context : context + rows]) for rows in (1, 1 + CYCLE_DRAFTS))
-    earlier = Prefill(Block(replace(view, length=context - len(chunk)), sampling, chunk))
 
-    def cycle(block: Block, drafting: bool) -> object:
-        return runner.decode(Decode((block,), drafting, graphed=engine.tune().graphs))()
+    with instruments.opened(engine, kept, room=16) as table:
+        view = table.view()
+        chunk = tokens[max(context - setup.plan.chunk, 0) : context]
+        earlier = Prefill(Block(replace(view, length=context - len(chunk)), sampling, chunk))
 
-    passes: dict[str, Callable[[], object]] = {
-        "decode step": lambda: cycle(plain, False),
-        "cycle of 8 rows": lambda: cycle(eight, runner.dflash is not None),
-        f"prefill of {len(chunk):,} tokens": lambda: runner.prefill(earlier)[1].tolist(),
-    }
-    profiles = {f"{name}, context {context:,}": profile_pass(engine, run, ceilings) for name, run in passes.items()}
+        def cycle(rows: int, drafting: bool) -> object:
+            block = Block(view, sampling, tokens[context : context + rows])
+            return runner.decode(Decode((block,), drafting, graphed=engine.tune().graphs)).verified()
+
+        passes: dict[str, Callable[[], object]] = {
+            "decode step": lambda: cycle(1, False),
+            "cycle of 8 rows": lambda: cycle(1 + CYCLE_DRAFTS, runner.dflash is not None),
+            f"prefill of {len(chunk):,} tokens": lambda: runner.prefill(earlier).next_tokens.tolist(),
+        }
+        profiles = {f"{name}, context {context:,}": profile_pass(engine, run, ceilings) for name, run in passes.items()}
     engine.close_context(kept)
     return profiles
 
 
 def _profile_page_turn(engine: Engine, context: int, ceilings: Ceilings) -> dict[str, list[Line]]:
     """Each turn begins with the newest pages resident, so nearly all are recalled: the worst case."""
-    setup, kept = engine.setup, engine.open_context()
-    request = Request(Prompt(code_tokens(setup, context)), Sampling(max_tokens=1), context=kept)
-    kv, tokens = engine.scheduler.kv, [*request.prompt.token_ids, *engine.generate(request).token_ids]
-    kv.reserve_host(kept, context + 1)
+    kept = engine.open_context()
+    request = Request(Prompt(code_tokens(engine.setup, context)), Sampling(max_tokens=1), context=kept)
+    tokens = [*request.prompt.token_ids, *engine.generate(request).token_ids]
 
-    def turn() -> None:
-        commands = engine.scheduler.turn_page(Sequence(0, tokens, context, len(tokens), kept))
-        engine.runner.launch(Batch((*commands, *kv.take_commands())))
-        engine.runner.wait()
+    with ExitStack() as stack, drafting(engine, None):
+        tables: list[Table] = []
 
-    def reset() -> None:
-        kv.retreat(kept)
-        engine.flush()
+        def reset() -> None:
+            stack.close()
+            tables[:] = [stack.enter_context(instruments.opened(engine, kept, room=1, as_left=False))]
 
-    with drafting(engine, None):
+        def turn() -> None:
+            instruments.turn_page(engine, tables[0], tokens)
+
+        reset()
         turn()
         lines = profile_pass(engine, turn, ceilings, reset)
     engine.close_context(kept)

@@ -1,26 +1,15 @@
 """Decides each sequence's block in a cycle: whose drafts it holds, and how many."""
 
-from dataclasses import dataclass
 from itertools import takewhile
 
 from laguna_core.engine.sequence import Sequence
+from laguna_core.engine.tuning import Tuning
 from laguna_core.kv.layout import Layout
 from laguna_core.runner.batch import Block, Decode, Result
 from laguna_core.settings import DRAFTED_ROWS, MAX_DRAFT_TOKENS
 from laguna_core.speculate.ngram import Proposer
 from laguna_core.speculate.width import CONFIDENCE_CUTOFF, WidthControl
 from laguna_kernels.layout import PAGE, power_of_two
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """What benchmarks and tests change on a running engine. Only `lookahead` can change a token."""
-
-    draft_tokens: int | None = None  # None adapts
-    overlap: bool = False  # the next cycle runs on the device while this one's events are made and handled
-    graphs: bool = True
-    always_draft: bool = False  # run DFlash even when a proposer replaces its drafts, to time the whole cycle
-    lookahead: Proposer | None = None  # replaces DFlash's drafts in the paging probe
 
 
 class Drafts:
@@ -51,7 +40,7 @@ class Drafts:
 
     def probe(self, sequence: Sequence) -> Decode | None:
         """A pass over the likely next tokens, which leaves their queries beside those of the last committed ones."""
-        view, lookahead = sequence.context.view(), self.tuning.lookahead
+        view, lookahead = sequence.table.view(), self.tuning.lookahead
         if not self._layout.scored or not (lookahead or self._dflash):
             return None
         drafts = self._propose(lookahead, sequence.tokens[: view.length + 1], self._most) if lookahead else ()
@@ -60,7 +49,7 @@ class Drafts:
 
     def room(self, sequence: Sequence) -> int:
         """Drafts that fit. No block crosses a boundary where the resident pages change."""
-        position = sequence.context.length
+        position = sequence.table.length
         room, boundary = sequence.final_length - position - 2, position - position % PAGE + PAGE
         return min(room, boundary - position - 1) if self._layout.overflows(boundary + 1) else room
 
@@ -93,14 +82,14 @@ class Drafts:
             drafts, cutoff = (self._widths if by_dflash else self._host_widths).choose(offers), CONFIDENCE_CUTOFF
         blocks = []
         for sequence, after, offer, proposal in zip(sequences, ahead, offers, proposals, strict=True):
-            view, count = sequence.context.view(), min(offer, drafts)
+            view, count = sequence.table.view(), min(offer, drafts)
             tokens = (sequence.tokens[view.length], *proposal[: after + count])
             blocks.append(Block(view, sequence.sampling, tokens, 0 if proposal else count, cutoff, after))
         drafting = any(block.drafts for block in blocks) or (tuning.always_draft and self._dflash)
         return Decode(tuple(blocks), drafting, fixed != 0 or self._layout.scored, graphed=tuning.graphs)
 
     def _proposal(self, sequence: Sequence, count: int) -> tuple[int, ...]:
-        first = sequence.context.length + 1
+        first = sequence.table.length + 1
         if first < len(sequence.tokens) or sequence.proposer is None:
             return tuple(sequence.tokens[first : first + count])
         return self._propose(sequence.proposer, sequence.tokens, count)

@@ -1,7 +1,7 @@
-"""The one loop behind every command. A step schedules a batch, runs it, and updates the sequences with its result."""
+"""The one loop behind every command. A step schedules a batch, launches it, and updates the sequences with a result."""
 
 import secrets
-from collections import abc, deque
+from collections import abc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,23 +10,23 @@ from pathlib import Path
 from typing import Any, get_args
 
 from laguna_core.engine import saved
-from laguna_core.engine.drafts import Tuning
+from laguna_core.engine.compiling import Compiling
 from laguna_core.engine.interrupts import interrupts_deferred
-from laguna_core.engine.output import Output
-from laguna_core.engine.queues import Admitted
-from laguna_core.engine.request import CacheMode, Request
+from laguna_core.engine.output import NOT_FINITE, Output
+from laguna_core.engine.pipeline import Pipeline
+from laguna_core.engine.request import CacheMode, Priority, Request
 from laguna_core.engine.rules import ForcedDrafts
-from laguna_core.engine.scheduler import Scheduled, Scheduler
+from laguna_core.engine.scheduler import Scheduler
 from laguna_core.engine.sequence import Sequence
-from laguna_core.engine.steering import Steering, check_steering
+from laguna_core.engine.tuning import Tuning
 from laguna_core.errors import EngineError, LagunaError, UsageError
 from laguna_core.events import Event, Finished, Prefilled, Restored
 from laguna_core.kv.context import Context
+from laguna_core.kv.disk import DiskCache
 from laguna_core.plan.setup import Setup
 from laguna_core.platform.device import current
-from laguna_core.runner.batch import Batch, Block, Misses, Prefill, Result, Verified
 from laguna_core.runner.runner import Runner
-from laguna_core.speculate.ngram import ALONE, COPYING, NgramLookup
+from laguna_core.speculate.ngram import ALONE, COPYING, NgramLookup, Proposer
 
 
 class Engine:
@@ -36,72 +36,52 @@ class Engine:
         self.setup = setup
         self.runner = runner
         tuning = Tuning(setup.settings.draft_tokens, overlap=runner.ops.device.type != "cpu")
-        self.scheduler = Scheduler(runner.storage.layout, setup.plan, tuning)
+        self.scheduler = Scheduler(runner.storage.layout, setup.plan, tuning, runner)
+        self.store = self.scheduler.store
+        self.disk: DiskCache | None = None
         self.fault: LagunaError | None = None  # once set, the engine takes no more requests
         self._numbers = count()
-        self._outputs: dict[int, Output] = {}
-        self._steering = Steering(runner, setup.codec, self._outputs)
+        self._outputs: dict[int, Output] = {}  # of the open requests
+        self._compiling = Compiling(setup.codec)
+        self._pipeline = Pipeline(self.scheduler, runner, self._outputs)
         self._cancelled: set[int] = set()
-        self._running: deque[Scheduled] = deque()
         self._events: list[Event] = []
+
+    # Requests
 
     @property
     def busy(self) -> bool:
         return bool(self._outputs or self._events)
 
-    def open_context(self) -> Context:
-        """Pass it in each request of a chat, and whatever prefix still matches is not prefilled again."""
-        return Context()
-
-    def close_context(self, context: Context) -> None:
-        """Frees a context's memory now. It can be used again, from empty."""
-        self._check_idle(context)
-        if self.fault is None:
-            with self._guarded():
-                self.scheduler.queues.forget(context)
-                self.flush()
-
-    def save_context(self, context: Context, path: Path, ids: abc.Sequence[int] = ()) -> int:
-        """Writes a KV file, and gives the number of tokens saved. `ids` are kept for the caller. Raises OSError."""
-        return saved.save_context(self, context, path, ids)
-
-    def restore_context(self, context: Context, path: Path) -> Restored:
-        """Replaces what `context` holds. Raises UsageError for a stale or damaged file."""
-        return saved.restore_context(self, context, path)
-
     def submit(self, request: Request) -> int:
         """Queues a request and gives the number that its events carry."""
-        if self.fault is not None:
-            raise self.fault
-        self.setup.check_prompt(request.prompt.token_ids)
-        check_steering(request.sampling, self.setup.codec)
-        if request.cache not in get_args(CacheMode):
-            raise UsageError(f"cache must be one of {', '.join(get_args(CacheMode))}; got {request.cache!r:.60}.")
-        if request.context is not None:
-            self._check_idle(request.context)
+        self._check(request)
         sequence = self._sequence(request)
         output = Output(sequence, request, self.setup.codec)
+        constraint = request.sampling.constraint
         with interrupts_deferred():
             self._outputs[sequence.number] = output
-            if not self._steering.hold(output):
-                self.scheduler.queues.waiting.append(sequence)
+            if constraint is None:
+                self.scheduler.queues.add(sequence)
+            else:
+                self._compiling.hold(output, constraint)
         return sequence.number
 
     def cancel(self, request: int) -> None:
         """The next step finishes the request with what it has so far."""
-        self._cancelled.update(self._outputs.keys() & {request})
+        if request in self._outputs:
+            self._cancelled.add(request)
 
     def step(self) -> list[Event]:
         """Runs one decode cycle for all running requests, and one prefill pass.
 
         Ctrl-C is raised once the step is whole, and the next call gives its events.
         """
-        if self.fault is not None and not self._events:
-            raise self.fault
         if not self._events:
             with self._guarded():
                 self._step()
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def generate(self, request: Request) -> Finished:
@@ -123,150 +103,210 @@ class Engine:
             raise self.fault or EngineError(finished.error)
         return finished
 
+    # Contexts
+
+    def open_context(self) -> Context:
+        """Pass it in each request of a chat, and whatever prefix still matches is not prefilled again."""
+        return Context()
+
+    def close_context(self, context: Context) -> None:
+        """Frees a context's memory now. It can be used again, from empty."""
+        self._check_unused(context)
+        if self.fault is None:
+            with self._guarded():
+                self.store.snapshots.forget(context)
+                self.store.pages.flush()
+
+    def save_context(self, context: Context, path: Path, ids: abc.Sequence[int] = ()) -> int:
+        """Writes a KV file, and gives the number of tokens saved. `ids` are kept for the caller. Raises OSError."""
+        self._check_unused(context)
+        with self._between_steps():
+            return saved.save(self.setup, self.store, context, path, ids)
+
+    def restore_context(self, context: Context, path: Path) -> Restored:
+        """Replaces what `context` holds. Raises UsageError for a stale or damaged file, of which nothing is kept."""
+        self._check_unused(context)
+        with self._between_steps():
+            return saved.restore(self.setup, self.store, self.scheduler.queues, context, path)
+
+    # The disk cache
+
+    def open_disk_cache(self, folder: Path, size: int) -> None:
+        """From now on snapshots outlive the engine, in at most `size` bytes. It finds those that earlier ones left."""
+        assert self.disk is None
+        try:
+            self.disk = DiskCache(self.store, folder, size, saved.disk_key(self.setup), self.setup.plan.ranks)
+        except OSError as error:
+            raise UsageError(f"The disk cache cannot be used: {error}. Fix that, or give --cache-disk off.") from None
+
+    def write_behind(self) -> bool:
+        """Writes a little of what the disk cache lacks. Gives whether to call it again, while nothing else is to do."""
+        more = False
+        if self.disk is not None and self.fault is None:
+            with self._guarded():
+                more = self.disk.write_behind()
+        return more
+
     def close(self) -> None:
-        """Ends the other ranks of `--tp` now."""
-        self.runner.close()
+        """Finishes writing the disk cache, and ends the other ranks of `--tp`."""
+        try:
+            while self.write_behind():
+                pass
+        finally:
+            if self.disk is not None:
+                self.disk.close()
+                self.disk = None
+            self.runner.close()
 
     def tune(self, **changes: Any) -> Tuning:
         """Changes fields of `Tuning`, and gives the one before."""
         drafts = self.scheduler.drafts
-        before, drafts.tuning = drafts.tuning, replace(drafts.tuning, **changes)
+        before = drafts.tuning
+        drafts.tuning = replace(before, **changes)
+        self.scheduler.caching.extra_pause = drafts.tuning.pause
         return before
 
-    def flush(self) -> None:
-        """Has the device do what was decided since the last batch."""
-        if commands := self.scheduler.kv.take_commands():
-            self.runner.launch(Batch(tuple(commands)))
+    # The step
 
     def _step(self) -> None:
-        scheduler, overlap = self.scheduler, self.scheduler.drafts.tuning.overlap
-        cancelled, self._cancelled = self._cancelled & self._outputs.keys(), set()
-        released = self._steering.release()
-        scheduler.queues.waiting += [output.sequence for output in released if output.reason is None]
-        refused = [output for output in released if output.reason is not None]
+        pipeline = self._pipeline
+        depth = 2 if self.scheduler.drafts.tuning.overlap else 1
+        cancelled = [self._outputs[number] for number in sorted(self._cancelled) if number in self._outputs]
+        self._cancelled.clear()
+        refused = self._queue_compiled()
 
-        if not self._running and not cancelled:
-            self._run(scheduler.schedule())
-        if self._running:
-            self._steering.draw(self._running[0])
-        if self._running and overlap and not cancelled and self._steering.may_chain(self._running[0]):
-            self._run(scheduler.schedule_after(self._running[0]))
-
-        touched = self._update() + refused + [self._outputs[number] for number in sorted(cancelled)]
-        for number in cancelled:
-            self._outputs[number].end("cancelled")
-        self._report(touched)
-
-        hurried = cancelled or (self._events and isinstance(self._events[0], Prefilled))
-        if overlap and not self._running and not hurried and scheduler.queues.steady():
-            self._run(scheduler.schedule())
-        elif not self._outputs:
-            self.flush()
-
-    def _run(self, scheduled: Scheduled | None) -> None:
-        if scheduled is not None:
-            scheduled = self._steering.steer(scheduled)
-            self.runner.launch(scheduled.batch)
-            if scheduled.decoding or scheduled.prefilling:
-                self._running.append(scheduled)
-
-    def _update(self, strayed: frozenset[Sequence] = frozenset()) -> list[Output]:
-        """Takes the oldest batch's result. A sequence that ends, or is made to take another token than it drew,
-        strays from what the cycle behind assumed, so that one is taken too."""
-        if not self._running:
-            return []
-        self._steering.draw(self._running[0], strayed)
-        scheduled, result = self._running.popleft(), self.runner.result()
-        touched, straying = [self._outputs[sequence.number] for sequence in scheduled.decoding], set()
-        if cycle := scheduled.batch.decode:
-            self.scheduler.drafts.record_cost(cycle, result)
-            for output, block, verified in zip(touched, cycle.blocks, result.verified, strict=True):
-                if output.sequence in strayed:
-                    self.scheduler.commit_wasted(output.sequence)
-                elif not self._accept(output, block, verified, result.experts):
-                    straying.add(output.sequence)
-        for number, (admitted, chunk) in enumerate(zip(scheduled.prefilling, scheduled.batch.prefill, strict=True)):
-            touched.append(self._take_chunk(admitted, chunk, result, number))
-        if straying:
-            self._update(frozenset(straying))
-        return touched
-
-    def _accept(self, output: Output, block: Block, verified: Verified, experts: Misses) -> bool:
-        """A draft is accepted when it is the token that the target drew, so drafts cannot change the output.
-
-        Gives whether the sequence goes on as the device expects.
-        """
-        context, drafts = output.sequence.context, verified.tokens[1:]
-        output.note(verified.scores)
-        for accepted, sample in enumerate(verified.samples):
-            token = output.take(context.length + accepted + 1, sample)
-            if output.reason is not None or accepted == len(drafts) or not token == sample == drafts[accepted]:
+        while not cancelled and len(pipeline) < depth:
+            if not pipeline.launch():
                 break
-        self.scheduler.kv.commit(context, verified.tokens[: accepted + 1], len(verified.tokens))
-        self.scheduler.drafts.record_block(block, accepted)
-        output.count_pass(len(drafts), accepted, experts)
-        return output.reason is None and token == sample
+        touched = pipeline.update(self._events)
+        for output in cancelled:
+            output.end("cancelled")
+        self._report(touched + refused + cancelled)
 
-    def _take_chunk(self, admitted: Admitted, chunk: Prefill, result: Result, number: int) -> Output:
-        sequence, output = admitted.sequence, self._outputs[admitted.sequence.number]
-        self.scheduler.commit_chunk(admitted, chunk)
-        output.count_chunk(admitted.cached, chunk.block.count, result.seconds)
-        self._events.append(Prefilled(sequence.number, output.stats()))
-        output.note(result.scores, chunk)
-        if chunk.last:
-            output.take(sequence.prompt_length, result.next_tokens[number])
-        return output
+        if not self._outputs:
+            self.store.pages.flush()
+        elif depth > 1 and not cancelled and self._may_run_ahead():
+            pipeline.launch()
+
+    def _may_run_ahead(self) -> bool:
+        """Whether the next cycle can start now, to run while the caller handles this step's events."""
+        first_token_waits = bool(self._events) and isinstance(self._events[0], Prefilled)
+        return not self._pipeline and not first_token_waits and bool(self.scheduler.queues.steady())
+
+    def _queue_compiled(self) -> list[Output]:
+        """Queues the requests whose grammar is ready. Gives those whose grammar was refused."""
+        refused = []
+        for output in self._compiling.release(len(self._outputs)):
+            if output.reason is None:
+                self.scheduler.queues.add(output.sequence)
+            else:
+                refused.append(output)
+        return refused
 
     def _report(self, outputs: list[Output]) -> None:
+        """Makes their events, and retires those that have ended."""
         for output in dict.fromkeys(outputs):
             self._events += output.report()
-            if output.reason is None:
-                continue
-            sequence = output.sequence
-            if output.error is not None:
-                self.scheduler.kv.free(sequence.context)  # what is not finite must not reach the next turn
-            elif sequence.chat and output.decoded:
-                self.scheduler.kv.end_turn(sequence.context)
-            self.scheduler.queues.retire(sequence)
-            del self._outputs[sequence.number]
+            if output.reason is not None:
+                self.scheduler.queues.retire(output.sequence, sound=output.error != NOT_FINITE)
+                del self._outputs[output.sequence.number]
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         """Work that must not stop halfway. If it does, nothing can be trusted, so every open request ends."""
+        if self.fault is not None:
+            raise self.fault
         with interrupts_deferred(), current(self.runner.ops.device):
             try:
                 yield
             except BaseException as error:
-                cause = str(error).strip().partition("\n")[0] or type(error).__name__
-                failed = EngineError(f"The engine failed: {cause}\nRun `laguna doctor` to check the machine.")
-                self.fault, failed.__cause__ = error if isinstance(error, LagunaError) else failed, error
-                for output in self._outputs.values():
-                    output.end("error", str(self.fault))
-                    self._events += output.report()
-                self._outputs.clear()
+                self._fail(error)
                 if not isinstance(error, LagunaError | RuntimeError):  # which is how torch reports a device's faults
                     raise
 
-    def _sequence(self, request: Request) -> Sequence:
-        prompt, sampling, proposer, limit = (
-            request.prompt,
-            request.sampling,
-            request.proposer,
-            self.setup.plan.max_context,
-        )
-        if sampling.seed is None:
-            sampling = replace(sampling, seed=secrets.randbits(64))
-        if proposer is None and self.setup.drafter != "none":
-            proposer = NgramLookup(COPYING if self.setup.drafter == "dflash" else ALONE)
-        if proposer is not None and sampling.constraint is not None:
-            proposer = ForcedDrafts(proposer, self.setup.drafter == "dflash")
-        length = len(prompt.token_ids)
-        return Sequence(
-            next(self._numbers), list(prompt.token_ids), length, min(length + (sampling.max_tokens or limit), limit),
-            request.context or Context(), request.context is not None, sampling, proposer,
-            prompt.system_tokens, prompt.reply_tokens, request.cache, request.cache_salt,
-        )  # fmt: skip
+    @contextmanager
+    def _between_steps(self) -> Iterator[None]:
+        """Work on a file, with no batch in flight. The file's faults are the caller's, and harm no request."""
+        refusal: Exception | None = None
+        with self._guarded():
+            while self._pipeline:
+                self._report(self._pipeline.update(self._events))
+        with self._guarded():
+            try:
+                yield
+            except (UsageError, OSError) as error:
+                refusal = error
+            self.store.pages.flush()
+        if self.fault is not None:
+            raise self.fault
+        if refusal is not None:
+            raise refusal
 
-    def _check_idle(self, context: Context) -> None:
+    def _fail(self, error: BaseException) -> None:
+        if isinstance(error, LagunaError):
+            self.fault = error
+        else:
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            self.fault = EngineError(f"The engine failed: {cause}\nRun `laguna doctor` to check the machine.")
+            self.fault.__cause__ = error
+        for output in self._outputs.values():
+            output.end("error", str(self.fault))
+            self._events += output.report()
+        self._outputs.clear()
+
+    # From a request to a sequence
+
+    def _check(self, request: Request) -> None:
+        codec = self.setup.codec
+        if self.fault is not None:
+            raise self.fault
+        self.setup.check_prompt(request.prompt.token_ids)
+        request.sampling.check_ids(codec.vocab_size)
+        if request.sampling.constraint is not None and not codec.stop_ids:
+            raise UsageError(
+                "This model has no end token, which a constraint needs. Set eos_token_id in its config.json."
+            )
+        for name, choices in (("cache", get_args(CacheMode)), ("priority", get_args(Priority))):
+            if getattr(request, name) not in choices:
+                raise UsageError(f"{name} must be one of {', '.join(choices)}; got {getattr(request, name)!r:.60}.")
+        if request.context is not None:
+            self._check_unused(request.context)
+
+    def _check_unused(self, context: Context) -> None:
         if any(output.sequence.context is context for output in self._outputs.values()):
             raise UsageError("This context is in use by a request. Wait for it to finish, or cancel it.")
+
+    def _sequence(self, request: Request) -> Sequence:
+        prompt = request.prompt
+        sampling = request.sampling
+        if sampling.seed is None:
+            sampling = replace(sampling, seed=secrets.randbits(64))
+        length = len(prompt.token_ids)
+        limit = self.setup.plan.max_context
+        return Sequence(
+            number=next(self._numbers),
+            tokens=list(prompt.token_ids),
+            prompt_length=length,
+            final_length=min(length + (sampling.max_tokens or limit), limit),
+            sampling=sampling,
+            proposer=self._proposer(request),
+            system_tokens=prompt.system_tokens,
+            reply_tokens=prompt.reply_tokens,
+            context=request.context,
+            keeps=request.cache if request.context is None else "replies",
+            inexact=request.cache == "replies",
+            cache_salt=request.cache_salt,
+            persist=request.persist,
+            batch=request.priority == "batch",
+            client=request.client,
+            group=request.group,
+        )
+
+    def _proposer(self, request: Request) -> Proposer | None:
+        drafter = self.setup.drafter
+        proposer = request.proposer
+        if proposer is None and drafter != "none":
+            proposer = NgramLookup(COPYING if drafter == "dflash" else ALONE)
+        if proposer is not None and request.sampling.constraint is not None:
+            return ForcedDrafts(proposer, beside_dflash=drafter == "dflash")
+        return proposer

@@ -73,10 +73,6 @@ class Output:
         self._first_token_at = 0.0  # until there is one
         self._last_token_at = 0.0
 
-    @property
-    def decoded(self) -> bool:
-        return self._passes > 0
-
     def take(self, position: int, sample: int) -> int:
         """Gives the token at `position`: the sample, unless the token is known or the reasoning's budget is spent."""
         tokens = self.sequence.tokens
@@ -161,8 +157,8 @@ class Output:
         self._accepted += accepted
 
     def stats(self) -> Stats:
-        context, prefill = self.sequence.context, self._prefill
-        self._paged |= prefill.prefilled_tokens > 0 and context.dropped > 0
+        table, prefill = self.sequence.table, self._prefill
+        self._paged |= prefill.prefilled_tokens > 0 and table.paged
         return Stats(
             prompt_tokens=prefill.prompt_tokens,
             cached_tokens=prefill.cached_tokens,
@@ -174,9 +170,9 @@ class Output:
             passes=self._passes,
             drafted=self._drafted,
             accepted=self._accepted,
-            context_tokens=context.length,
-            resident_tokens=context.length - context.dropped * PAGE,
-            host_tokens=context.on_host * PAGE,
+            context_tokens=table.length,
+            resident_tokens=table.length - table.pool.dropped * PAGE,
+            host_tokens=table.pool.archived * PAGE,
             paged=self._paged,
             expert_lookups=self._lookups,
             expert_misses=self._misses,

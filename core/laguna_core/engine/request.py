@@ -9,8 +9,9 @@ from laguna_core.settings import Sampling
 from laguna_core.speculate.ngram import Proposer
 from laguna_core.text.codec import Prompt
 
-# What the prefix cache keeps of a request that has no context: "shared", an opening that others near it have too;
-# "prompts", also its system prompt and its whole prompt; "replies", also its reply. Only the last can change a bit.
+# What the store keeps of a request: "shared", an opening that others near it have too; "prompts", also its system
+# prompt and its whole prompt; "replies", also its reply. Only the last starts from others' replies, so only it can
+# change a bit. A request with a context keeps as much as "replies" does, and starts from that context's own replies.
 CacheMode = Literal["shared", "prompts", "replies"]
 Priority = Literal["interactive", "batch"]
 

@@ -1,114 +1,143 @@
-"""Turns the queues into one frozen batch, and keeps the contexts in step with what the batch did. Integers only."""
+"""Turns the queues into one frozen batch, and keeps the page tables in step with what the batch did. Integers only."""
 
 from dataclasses import dataclass
 
-from laguna_core.engine.drafts import Drafts, Tuning
-from laguna_core.engine.queues import PACKED_ROWS, Admitted, Queues
+from laguna_core.engine.caching import Caching
+from laguna_core.engine.drafts import Drafts
+from laguna_core.engine.queues import PACKED_ROWS, Queues
 from laguna_core.engine.sequence import Sequence
+from laguna_core.engine.tuning import Tuning
 from laguna_core.kv.commands import Command
 from laguna_core.kv.layout import Layout
-from laguna_core.kv.manager import KVManager
+from laguna_core.kv.pages import Pages, Transfer
 from laguna_core.kv.paging.chunks import Chunks
+from laguna_core.kv.store import Store
 from laguna_core.plan.plan import Plan
 from laguna_core.runner.batch import Batch, Block, Decode, Prefill
 from laguna_core.runner.packing import most_staged
 from laguna_kernels.chunks import SEGMENT
-from laguna_kernels.layout import PAGE, Chunk
+from laguna_kernels.layout import MAX_CHUNKS, PAGE, Chunk
 
 BRIEF_ROWS = 2048  # the most in a pass that running replies wait for
 EVEN_CONTEXT = 20_000  # where a row's attention takes as long as the rest of its work
-LONGEST_QUESTION = 1024  # tokens at the end of a long message that can change without it all being prefilled again
 
 
 @dataclass(frozen=True)
 class Scheduled:
-    """A batch, and whose its blocks are."""
+    """A batch, and whose its blocks and chunks are."""
 
     batch: Batch
-    decoding: tuple[Sequence, ...] = ()
-    prefilling: tuple[Admitted, ...] = ()
+    decoding: tuple[Sequence, ...]
+    prefilling: tuple[Sequence, ...]
 
 
 class Scheduler:
-    def __init__(self, layout: Layout, plan: Plan, tuning: Tuning) -> None:
+    def __init__(self, layout: Layout, plan: Plan, tuning: Tuning, transfer: Transfer | None = None) -> None:
+        pages = Pages(
+            device=plan.pages,
+            cheap=plan.experts.cheap_pages if plan.experts else plan.pages,
+            host=(plan.host.kv - layout.host_bytes(plan.host_pages)) // layout.page_bytes,
+            archive=plan.host_pages,
+            transfer=transfer,
+        )
+        self.store = Store(layout, plan.slots, pages)
+        self.caching = Caching(self.store, Chunks(plan.kv_pool_tokens, plan.chunk))
+        self.queues = Queues(self.store, self.caching)
+        self.drafts = Drafts(layout, plan.step_rows, tuning)
+        self._layout = layout
         self._plan = plan
         self._prompted: list[Sequence] = []  # their prompts are kept by the next batch, so that no first token waits
-        self.kv = KVManager(layout, plan.slots, plan.pages, plan.host_pages)
-        self.chunks = Chunks(plan.kv_pool_tokens, plan.chunk)
-        self.queues = Queues(self.kv, self.chunks, plan)
-        self.drafts = Drafts(layout, plan.step_rows, tuning)
 
     def schedule(self) -> Scheduled:
-        """One cycle for all running sequences, and one pass over prompts. Nothing may be running on the device."""
+        """One cycle for the running sequences, and one pass over prompts. No batch may be in flight."""
         while self._prompted:
-            self.queues.keep(self._prompted.pop())
+            self.caching.keep(self._prompted.pop())
         self.queues.admit()
-        decoding = self.queues.reserve()
-        commands = [command for sequence in decoding for command in self.turn_page(sequence)]
-        decode = self.drafts.cycle(decoding) if decoding else None
-        ends = self._chunk_ends(bool(decoding))
-        admitted = tuple(self.queues.prefilling[: len(ends)])
-        prefill = tuple(map(self._chunk, admitted, ends))
-        return Scheduled(Batch((*commands, *self.kv.take_commands()), decode, prefill), decoding, admitted)
+        decoding, prompts = self.queues.reserve()
 
-    def schedule_after(self, running: Scheduled) -> Scheduled | None:
-        """The cycle that can be queued behind a running one, if there is one."""
-        if running.batch.decode is None or not self.queues.steady():
+        commands = [command for sequence in decoding for command in self.turn_page(sequence)]
+        decode = self.drafts.cycle(tuple(decoding)) if decoding else None
+        ends = self._chunk_ends(prompts, replies_wait=bool(decoding))
+        prefilling = tuple(prompts[: len(ends)])
+        prefill = tuple(map(self._chunk, prefilling, ends))
+        if prefilling:
+            self.queues.fairness.note_pass(prefilling, self.queues.prefilling)
+        commands += self.store.pages.take_commands()
+        return Scheduled(Batch(tuple(commands), decode, prefill), tuple(decoding), prefilling)
+
+    def schedule_behind(self, ahead: Scheduled) -> Scheduled | None:
+        """The cycle that can be queued behind one that is in flight, if there is one."""
+        running = ahead.batch.decode
+        if running is None or ahead.prefilling or tuple(self.queues.steady()) != ahead.decoding:
             return None
-        decode = self.drafts.cycle_after(running.decoding, running.batch.decode)
-        return Scheduled(Batch(tuple(self.kv.take_commands()), decode), running.decoding) if decode else None
+        decode = self.drafts.cycle_after(ahead.decoding, running)
+        if decode is None:
+            return None
+        return Scheduled(Batch(tuple(self.store.pages.take_commands()), decode), ahead.decoding, prefilling=())
 
     def turn_page(self, sequence: Sequence) -> list[Command | Decode]:
         """At a page boundary past the pool, chooses the pages for the next 64 positions, from the tokens alone."""
-        kv, context = self.kv, sequence.context
-        if context.length % PAGE or not kv.layout.overflows(context.length + 1):
+        table = sequence.table
+        if table.length % PAGE or not self._layout.overflows(table.length + 1):
             return []
-        commands: list[Command | Decode] = [*kv.take_commands()]
-        if probe := self.drafts.probe(sequence):
+        commands: list[Command | Decode] = [*self.store.pages.take_commands()]
+        probe = self.drafts.probe(sequence)
+        if probe is not None:
             commands.append(probe)
-            kv.commit(context, (), probe.blocks[0].count)
-        kv.choose_for_reply(context, context.length + 1)
+            self.store.commit(table, 0, probe.blocks[0].count)
+        self.store.paging.choose_for_reply(table, table.length + 1)
         return commands
 
     def commit_wasted(self, sequence: Sequence) -> None:
-        """For a block that was queued behind one that ended otherwise than the device assumed."""
-        self.kv.commit(sequence.context, (), min(self.drafts.room(sequence) + 1, self.kv.layout.most_drafts))
+        """For a block that was queued behind a mispredicted one."""
+        rows = min(self.drafts.room(sequence) + 1, self._layout.most_drafts)
+        self.store.commit(sequence.table, 0, rows)
 
-    def commit_chunk(self, admitted: Admitted, chunk: Prefill) -> None:
-        kv, sequence, context = self.kv, admitted.sequence, admitted.sequence.context
-        kv.commit(context, chunk.block.tokens, chunk.block.count)
-        paged = kv.layout.overflows(context.length)
-        if chunk.last and kv.layout.scored:
-            # A reply that goes on in its own context keeps its question.
-            if not sequence.reply_tokens or admitted.cached < sequence.prompt_length - sequence.reply_tokens:
-                kv.keep_question(context)
-            # Choose once more, now that every layer has seen the question. At a boundary, decoding turns the page.
-            if paged and context.length % PAGE:
-                kv.choose_for_reply(context, context.length)
-        if context.length in admitted.pauses:
-            self.queues.keep(sequence, branch=True)
-        elif chunk.last and not paged:
+    def commit_chunk(self, sequence: Sequence, chunk: Prefill) -> None:
+        table = sequence.table
+        self.store.commit(table, chunk.block.count, chunk.block.count)
+        self.caching.after_chunk(sequence)
+        if not chunk.last:
+            return
+        if self._layout.scored:
+            self._end_scored_prompt(sequence)
+        if not table.paged:
             self._prompted.append(sequence)
-        if chunk.last:
-            if sequence.chat and not paged:
-                kv.checkpoint(context)
-            self.queues.prefilled(admitted)
+        self.queues.prefilled(sequence)
 
-    def _chunk_ends(self, replies_wait: bool) -> list[int]:
+    def _end_scored_prompt(self, sequence: Sequence) -> None:
+        table = sequence.table
+        question_end = sequence.prompt_length - sequence.reply_tokens
+        has_question = not table.exact and self.caching.cached(sequence) >= question_end
+        if not (sequence.reply_tokens and has_question):  # a reply that is continued keeps its question
+            self.store.paging.keep_question(table)
+        # Choose once more, now that every layer has seen the question. At a boundary, decoding turns the page.
+        if table.paged and table.length % PAGE:
+            self.store.paging.choose_for_reply(table, table.length)
+
+    def _chunk_ends(self, prompts: list[Sequence], replies_wait: bool) -> list[int]:
         """For as many prompts, from the first, as share the next pass."""
-        layout, chunks, room = self.kv.layout, list[Chunk](), min(self.chunks.size, PACKED_ROWS)
+        if not prompts:
+            return []
+        room = min(self.caching.chunks.size, PACKED_ROWS)
         # Where experts stream, every pass reads them all, so short ones would cost more than the wait.
-        if brief := replies_wait and self._plan.experts_on_gpu(self.kv.pages.extent) == 1:
+        brief = replies_wait and self._plan.experts_on_gpu(self.store.pages.device.extent) == 1
+        if brief:
             room = min(room, BRIEF_ROWS)
-        for admitted in self.queues.prefilling:
-            sequence, view = admitted.sequence, admitted.sequence.context.view()
+
+        chunks: list[Chunk] = []
+        for sequence in prompts[:MAX_CHUNKS]:
+            view = sequence.table.view()
             start = view.length
-            end = min([self.chunks.end(start, sequence.prompt_length), *(at for at in admitted.pauses if at > start)])
-            paged = layout.overflows(end)
+            end = self.caching.chunks.end(start, sequence.prompt_length)
+            end = min(end, self.caching.next_pause(sequence) or end)
+            paged = self._layout.overflows(end)
             if chunks or (brief and not paged):
-                end = min(end, start + max(room * EVEN_CONTEXT // (EVEN_CONTEXT + start * brief), PAGE))
-            chunk, alone = Chunk(view.slot, start, end - start, view.shift), paged or sequence.sampling.steered
-            if chunks and (alone or most_staged([*chunks, chunk], layout) > SEGMENT):
+                rows = room * EVEN_CONTEXT // (EVEN_CONTEXT + start) if brief else room
+                end = min(end, start + max(rows, PAGE))
+            chunk = Chunk(view.slot, start, end - start, view.shift)
+            alone = paged or sequence.sampling.steered
+            if chunks and (alone or most_staged([*chunks, chunk], self._layout) > SEGMENT):
                 break
             chunks.append(chunk)
             room -= chunk.count
@@ -116,18 +145,17 @@ class Scheduler:
                 break
         return [chunk.start + chunk.count for chunk in chunks]
 
-    def _chunk(self, admitted: Admitted, end: int) -> Prefill:
-        kv, sequence, context = self.kv, admitted.sequence, admitted.sequence.context
-        start, length = context.length, sequence.prompt_length
-        paged = kv.layout.overflows(end)
-        retry_starts_here = paged and end == length  # it must choose its pages with this whole chunk again
-        another_question_starts_here = admitted.cached < start <= length - LONGEST_QUESTION < end
-        if sequence.chat and (retry_starts_here or another_question_starts_here):
-            kv.checkpoint(context)
+    def _chunk(self, sequence: Sequence, end: int) -> Prefill:
+        table = sequence.table
+        tuning = self.drafts.tuning
+        self.caching.before_chunk(sequence, end)
+        paged = self._layout.overflows(end)
         if paged:
-            kv.evict(context, end)
-            kv.expect_queries(context, end)
-        block = Block(context.view(), sequence.sampling, tuple(sequence.tokens[start:end]))
+            self.store.paging.evict(table, end)
+            self.store.paging.expect_queries(table, end)
         return Prefill(
-            block, last=end == length, choosing=paged and kv.layout.scored, graphed=self.drafts.tuning.graphs
+            Block(table.view(), sequence.sampling, tuple(sequence.tokens[table.length : end])),
+            last=end == sequence.prompt_length,
+            choosing=paged and self._layout.scored,
+            graphed=tuning.graphs and tuning.observer is None,  # a graph keeps no hidden states
         )

@@ -1,13 +1,32 @@
-"""What `KVManager` decides and the device then does, in order. A `copy` names a buffer in host memory."""
+"""What the store decides and the device then does, in order."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from laguna_core.kv.context import View
+from laguna_kernels.layout import PAGE
+
+# Where pages lie. The archive is pinned host memory that paging's kernels read in place.
+Place = Literal["device", "host", "archive"]
 
 
 @dataclass(frozen=True)
-class ClearSlot:
+class View:
+    """A page table at one moment, for work on the device that runs later. Only paging uses the last three."""
+
     slot: int
+    length: int
+    dropped: int = 0
+    pinned: int = 1
+    queries: range = range(0)
+
+    @property
+    def sealed(self) -> int:
+        """The number of pages that are full."""
+        return self.length // PAGE
+
+    @property
+    def shift(self) -> int:
+        return self.dropped * PAGE
 
 
 @dataclass(frozen=True)
@@ -18,7 +37,21 @@ class Resize:
 
 
 @dataclass(frozen=True)
+class ClearSlot:
+    slot: int
+
+
+@dataclass(frozen=True)
 class ClearPages:
+    pages: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class MapPages:
+    """Writes a slot's page table from entry `first` on."""
+
+    slot: int
+    first: int
     pages: tuple[int, ...]
 
 
@@ -30,91 +63,66 @@ class MapWindowPages:
 
 
 @dataclass(frozen=True)
-class MapPages:
-    """Appends to a page table that has `first` pages."""
+class CopyIn:
+    """Copies pages from any place to pages of the device."""
 
-    slot: int
-    first: int
-    pages: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class MapHostPages:
-    slot: int
-    first: int
-    pages: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class CopyPages:
+    place: Place
     sources: tuple[int, ...]
     targets: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Offload:
-    """Copies pages to the prefix cache's host memory."""
+class CopyOut:
+    """Copies pages of the device to pages of the host."""
 
-    pages: tuple[int, ...]
-    host: tuple[int, ...]
+    sources: tuple[int, ...]
+    targets: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Reload:
-    pages: tuple[int, ...]
-    host: tuple[int, ...]
+# The rest are paging's.
 
 
 @dataclass(frozen=True)
-class SwapOut:
+class MapArchive:
     slot: int
+    first: int
     pages: tuple[int, ...]
-    window_pages: tuple[int, ...]
-    copy: int
 
 
 @dataclass(frozen=True)
-class SwapIn:
+class Archive:
+    """Copies and sketches the pages from table entry `entry` on, which hold the text from page `first` on."""
+
     slot: int
-    pages: tuple[int, ...]
-    window_pages: tuple[int, ...]
-    copy: int
-
-
-@dataclass(frozen=True)
-class SaveWindows:
-    slot: int
-    ring: int  # pages of each window that are in use
-    copy: int
-
-
-@dataclass(frozen=True)
-class LoadWindows:
-    slot: int
-    ring: int  # pages of each window that are in use
-    copy: int
-
-
-@dataclass(frozen=True)
-class DropCopy:
-    copy: int
+    entry: int
+    first: int
+    pages: tuple[int, ...]  # in the archive
 
 
 @dataclass(frozen=True)
 class Evict:
-    """Copies the newest sealed pages to `host_pages`, and then lowers the resident ones to what `view` has."""
+    """Lowers the resident pages to what `view` has."""
 
     view: View
-    resident: int  # sealed pages, before
-    host_pages: tuple[int, ...]
+    resident: int  # full pages, before
 
 
 @dataclass(frozen=True)
-class Retreat:
-    """After a rewind: makes the resident pages end at the last one again. The first `on_host` can be recalled."""
+class SaveSlot:
+    """Copies into plain pages what a snapshot needs of a slot: its queries, and its open page if that is scattered."""
 
     view: View
-    on_host: int
+    open_page: int
+    slot_pages: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class LoadSlot:
+    """Gives a new slot its queries, and fills its pool with the newest pages, or with those that it had."""
+
+    view: View
+    slot_pages: tuple[int, ...]
+    same_pages: bool
 
 
 @dataclass(frozen=True)
@@ -127,8 +135,7 @@ class ChooseForReply:
     view: View
 
 
-TableCommand = ClearSlot | ClearPages | MapPages | MapWindowPages | MapHostPages
-CopyCommand = CopyPages | Offload | Reload | SwapOut | SwapIn | SaveWindows | LoadWindows | DropCopy
-StorageCommand = TableCommand | CopyCommand
-PagingCommand = Evict | Retreat | KeepQuestion | ChooseForReply
+TableCommand = ClearSlot | ClearPages | MapPages | MapWindowPages | MapArchive
+StorageCommand = TableCommand | CopyIn | CopyOut
+PagingCommand = Archive | Evict | SaveSlot | LoadSlot | KeepQuestion | ChooseForReply
 Command = StorageCommand | PagingCommand | Resize

@@ -1,11 +1,12 @@
-"""The KV file: a context's tokens, checkpoints and pages.
+"""The KV file: a context's snapshots in one file, which suits a pool of any size.
 
-Pages are stored in the order of the text. Which of them were resident is not stored: the next prefill chunk chooses
-again from the tokens and the queries alone. A file therefore suits a pool of any size.
+It has the tokens and the full-attention pages of the last snapshot, in the order of the text, and the window layers of
+every snapshot. With several ranks, each block holds every rank's bytes in turn.
 """
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,96 +15,176 @@ from torch import Tensor
 
 from laguna_core.errors import UsageError
 from laguna_core.kv.block_file import BlockReader, write_blocks
-from laguna_core.kv.context import Checkpoint, Context
-from laguna_core.kv.layout import pages_for
-from laguna_core.kv.manager import KVManager
-from laguna_core.kv.storage import COPY_PAGES, Storage
-from laguna_kernels.layout import PAGE
+from laguna_core.kv.context import Context
+from laguna_core.kv.layout import Layout, pages_for
+from laguna_core.kv.pages import Page, PageFile
+from laguna_core.kv.prefix import Prefix
+from laguna_core.kv.snapshots import Match, Snapshot, Terms
+from laguna_core.kv.store import Store
+from laguna_core.kv.tables import Table
 
 FORMAT = "laguna-kv"
-VERSION = "1"  # raise it when the layout of a page or of a checkpoint changes
+VERSION = "1"  # raise it when the layout of a page or of a block of rings changes
+BLOCK_PAGES = 16
 
 
-def write_file(path: Path, storage: Storage, context: Context, state: dict[str, Any], ids: Sequence[int]) -> None:
-    """The device must be idle. The first checkpoint in the file is the context as it is now."""
-    pages, now = pages_for(context.length), Checkpoint(context.length, context.written, context.queries, -1)
-    current = storage.windows(context.view().slot, pages)
-    windows = [current, *(storage.copies[each.copy][0] for each in context.checkpoints)]
-    blocks = {"tokens": torch.tensor(context.tokens, dtype=torch.int32), "ids": torch.tensor(ids, dtype=torch.int32)}
-    blocks |= {f"rings.{number}": block for number, block in enumerate(windows)}
-    runs = [range(first, min(first + COPY_PAGES, pages)) for first in range(0, pages, COPY_PAGES)]
-    sizes = {name: block.nbytes for name, block in blocks.items()}
-    sizes |= {f"pages.{run.start}": len(run) * storage.layout.page.size for run in runs}
-    rings = [
-        [each.position, each.written, each.queries.start, each.queries.stop] for each in (now, *context.checkpoints)
-    ]
-    text = json.dumps(state | {"pinned": context.pinned, "rings": rings})
+def write_file(
+    path: Path, store: Store, context: Context, ranks: int, state: dict[str, Any], ids: Sequence[int]
+) -> None:
+    """`state` and `ids` are kept for the caller. Raises OSError or `UnreadableFile`."""
+    layout = store.layout
+    *earlier, latest = context.snapshots
+    snapshots = [latest, *earlier]
+    runs = {first: latest.pages[first : first + BLOCK_PAGES] for first in range(0, len(latest.pages), BLOCK_PAGES)}
+    lists = {"tokens": torch.from_numpy(latest.prefix.tokens), "ids": torch.tensor(ids, dtype=torch.int32)}
 
-    def contents() -> Iterator[list[Tensor]]:
-        yield from ([block] for block in blocks.values())
-        yield from (_gather(storage, context, run) for run in runs)
+    sizes = {name: block.nbytes for name, block in lists.items()}
+    for number in range(len(snapshots)):
+        sizes[f"rings.{number}"] = ranks * layout.checkpoint_bytes
+    for first, pages in runs.items():
+        sizes[f"pages.{first}"] = ranks * len(pages) * layout.page.size
 
-    write_blocks(path, {"format": FORMAT, "version": VERSION, "state": text}, sizes, contents())
+    def blocks() -> Iterator[Tensor]:
+        yield from lists.values()
+        for snapshot in snapshots:
+            yield _rings_block(store, snapshot, ranks)
+        for pages in runs.values():
+            yield store.pages.read(pages, layout.page.size)
+
+    rings = [[len(each.prefix), each.written, each.queries.start, each.queries.stop] for each in snapshots]
+    text = json.dumps(state | {"pinned": latest.pinned, "rings": rings})
+    write_blocks(path, {"format": FORMAT, "version": VERSION, "state": text}, sizes, blocks())
 
 
 class KVFile:
-    """Raises ValueError or KeyError when the file is damaged."""
+    """Raises ValueError, KeyError or `UnreadableFile` when the file is damaged."""
 
     def __init__(self, source: BinaryIO) -> None:
-        self._reader = reader = BlockReader(source)
-        if (reader.metadata.get("format"), reader.metadata.get("version")) != (FORMAT, VERSION):
+        self._reader = BlockReader(source)
+        metadata = self._reader.metadata
+        if metadata.get("format") != FORMAT or metadata.get("version") != VERSION:
             raise UsageError("The saved KV state comes from another version of laguna.")
-        self.state: dict[str, Any] = json.loads(reader.metadata["state"])
-        self.tokens, self.ids = (_integers(reader.read(name)) for name in ("tokens", "ids"))
+        self.state: dict[str, Any] = json.loads(metadata["state"])
+        self.tokens: list[int] = self._reader.integers("tokens").tolist()
+        self.ids: list[int] = self._reader.integers("ids").tolist()
 
-    def fill(self, context: Context, kv: KVManager, storage: Storage, settle: Callable[[], object]) -> None:
-        """Fills a context that has room. `settle` runs the manager's commands and waits for the device.
+    def load(self, store: Store, context: Context, ranks: int, same_drafter: bool) -> None:
+        """Gives an empty context the file's snapshots, each by way of a page table. The longest must fit."""
+        sources = self._snapshots(store, ranks, same_drafter)
+        files = {page.file for source in sources for page in source.all_pages if page.file is not None}
+        for source in sources:
+            store.snapshots.add(source)
+        try:
+            for source in sources:
+                table = Table()
+                store.start(table, Match(source, len(source.prefix), exact=False), source.pinned)
+                store.keep(table, source.prefix, Terms(context), final=True)
+                store.free(table)
+        finally:
+            for source in sources:
+                store.snapshots.drop(source)
+            store.snapshots.lose(files)
 
-        Pages pass through the pool as a prefill's would, which copies and sketches them in the same way.
-        """
-        reader, layout = self._reader, kv.layout
-        kv.pin(context, self.state["pinned"])
-        for block in reader.stream(reader.names("pages.")):
-            records = block.to(storage.ops.device).view(layout.page.dtype).view(-1, *layout.page.shape)
-            for some in records.split(max(layout.pool_pages // 4, 1)):
-                first = context.length // PAGE
-                end = min((first + len(some)) * PAGE, len(self.tokens))
-                if layout.overflows(end):
-                    kv.evict(context, end)
-                settle()
-                storage.pool[_index(storage, context, range(first, first + len(some)))] = some
-                kv.commit(context, self.tokens[context.length : end], 0)
-        kv.retreat(context)
+    def _snapshots(self, store: Store, ranks: int, same_drafter: bool) -> list[Snapshot]:
+        """From the shortest to the longest, with their pages still in the file."""
+        layout = store.layout
+        reader = self._reader
 
-        for number, block in enumerate(reader.stream(reader.names("rings."))):
-            position, written, start, stop = self.state["rings"][number]
-            # Queries follow the windows, and exist only where pages are scored: one side may lack them.
-            shared = min(len(block), layout.checkpoint_bytes)
-            queries = range(start if shared == layout.checkpoint_bytes else stop, stop)
-            settle()  # a queued copy may still be writing to a buffer that is used again
-            buffer = storage.checkpoint_buffers.take()
-            buffer[:shared], buffer[shared:] = block[:shared], 0
-            storage.copies[kv.add_checkpoint(context, position, written, queries)] = (buffer,)
-            if not number:
-                kv.load_windows(context, context.checkpoints[0])
-                kv.set_checkpoints(context, [])
-        settle()
+        def pages_of(block: PageFile, count: int) -> list[Page]:
+            pages = [Page() for _ in range(count)]
+            store.pages.note_in_file(pages, block)
+            return pages
+
+        full_pages = []
+        for name in reader.names("pages."):
+            count = reader.size(name) // (ranks * layout.page.size)
+            full_pages += pages_of(_PagesBlock(reader, name, (ranks, count, layout.page.size)), count)
+
+        whole = Prefix.of(self.tokens)
+        snapshots: dict[int, Snapshot] = {}
+        for number, (length, written, first_query, _) in enumerate(self.state["rings"]):
+            name = f"rings.{number}"
+            # Queries follow the rings, and exist only where pages are scored: one side may lack them.
+            has_queries = same_drafter and reader.size(name) >= ranks * layout.checkpoint_bytes
+            block = _RingsBlock(reader, name, layout, ranks, length, has_queries)
+            if not length or length in snapshots:
+                block.read()  # it is not needed, but damage anywhere is refused
+                continue
+            windows = layout.window_pages(length)
+            own = pages_of(block, windows + layout.slot_pages)
+            snapshots[length] = Snapshot(
+                prefix=whole.cut(length),
+                pages=full_pages[: pages_for(length)],
+                window_pages=own[:windows],
+                slot_pages=own[windows:],
+                written=written,
+                queries=range(first_query if has_queries else length, length),
+                pinned=layout.pinnable(self.state["pinned"]),
+                terms=Terms(single_use=True),
+            )
+        for snapshot in snapshots.values():
+            store.snapshots.note_saved(snapshot)
+        return [snapshots[length] for length in sorted(snapshots)]
 
 
-def _integers(block: Tensor) -> list[int]:
-    return block.view(torch.int32).tolist() if len(block) else []
+@dataclass(frozen=True, eq=False)
+class _PagesBlock:
+    reader: BlockReader
+    name: str
+    shape: tuple[int, int, int]
+
+    def read(self) -> Tensor:
+        return self.reader.read(self.name).view(self.shape)
 
 
-def _index(storage: Storage, context: Context, pages: range) -> tuple[Tensor, Tensor, Tensor]:
-    """Indexes the pool as [pages, layers, kv heads, record], for pages that the host does not have yet."""
-    physical = storage.tables[context.slot, ..., pages.start - context.dropped : pages.stop - context.dropped]
-    layers, heads = (torch.arange(size, device=physical.device) for size in physical.shape[:2])
-    return physical.permute(2, 0, 1).long(), layers[:, None], heads
+@dataclass(frozen=True, eq=False)
+class _RingsBlock:
+    """Reads one snapshot's rings and queries as its window pages and slot pages."""
+
+    reader: BlockReader
+    name: str
+    layout: Layout
+    ranks: int
+    length: int
+    has_queries: bool
+
+    def read(self) -> Tensor:
+        layout = self.layout
+        block = self.reader.read(self.name).view(self.ranks, -1)
+        count = layout.window_pages(self.length) + layout.slot_pages
+        pages = torch.zeros(self.ranks, count * layout.page_bytes, dtype=torch.uint8)
+        for in_block, in_pages in _spans(layout, self.length, self.has_queries):
+            pages[:, in_pages] = block[:, in_block]
+        return pages.view(self.ranks, count, layout.page_bytes)
 
 
-def _gather(storage: Storage, context: Context, pages: range) -> list[Tensor]:
-    on_host = range(pages.start, min(pages.stop, context.on_host))
-    parts = [storage.host.pages.records[context.host_pages[page]] for page in on_host]
-    if rest := pages[len(on_host) :]:
-        parts.append(storage.pool[_index(storage, context, rest)])
-    return parts
+def _rings_block(store: Store, snapshot: Snapshot, ranks: int) -> Tensor:
+    layout = store.layout
+    block = torch.zeros(ranks, layout.checkpoint_bytes, dtype=torch.uint8)
+    own = [*snapshot.window_pages, *snapshot.slot_pages]
+    if own:
+        pages = store.pages.read(own, layout.page_bytes).flatten(1)
+        for in_block, in_pages in _spans(layout, len(snapshot.prefix), with_queries=True):
+            block[:, in_block] = pages[:, in_pages]
+    return block
+
+
+def _spans(layout: Layout, length: int, with_queries: bool) -> Iterator[tuple[slice, slice]]:
+    """Where the same bytes lie in a block of rings, and in a snapshot's window pages and slot pages, end to end.
+
+    The block has each window layer's whole ring in turn, and then the queries.
+    """
+
+    def span(start: int, size: int) -> slice:
+        return slice(start, start + size)
+
+    start = 0
+    for window, ring in zip(layout.windows, layout.rings, strict=True):
+        size = window.page.size
+        for entry in range(min(pages_for(length), window.ring)):
+            page = layout.window_page_index(window, entry)
+            yield span(start + entry * size, size), span(page * layout.page_bytes + window.offset, size)
+        start += ring.size
+    if with_queries:
+        slot_start = layout.window_pages(length) * layout.page_bytes
+        yield span(start, layout.query_bytes), span(slot_start, layout.query_bytes)

@@ -82,6 +82,20 @@ class Layout:
     def overflows(self, end: int) -> bool:
         return pages_for(end) > self.pool_pages
 
+    def remembers(self, written: int, position: int) -> bool:
+        """Whether window layers that were written up to `written` still hold the window before `position`."""
+        for size in self.window_sizes:
+            oldest_kept = written - ring_pages(size) * PAGE
+            oldest_seen = max(position - size + 1, 0)
+            if oldest_kept > oldest_seen:
+                return False
+        return True
+
+    def full_pages(self, positions: int) -> int:
+        """In a page table with room for `positions`. One that fills its pool also has the spare page."""
+        pages = pages_for(positions)
+        return pages if pages < self.pool_pages else self.table_length
+
     def pinnable(self, pages: int) -> int:
         return max(min(pages, self.pool_pages // 2), 1)
 
@@ -128,14 +142,28 @@ class Layout:
         longest = max(self.groups, default=0)
         return [at * longest + page for page in range(longest) for at, ring in enumerate(self.groups) if page < ring]
 
+    def window_page_index(self, window: Window, entry: int) -> int:
+        """Which of a table's window pages holds that entry of the window's ring."""
+        return self.window_order.index(window.group * max(self.groups) + entry)
+
     def window_pages(self, positions: int) -> int:
         pages = pages_for(positions)
         return sum(min(pages, ring) for ring in self.groups)
 
+    @cached_property
+    def slot_pages(self) -> int:
+        """The pages that a copy of a slot takes. Only scored paging has anything there that a snapshot needs."""
+        return -(-self.slot_bytes // self.page_bytes) if self.scored else 0
+
+    @cached_property
+    def scratch_pages(self) -> int:
+        """Where a table that may page gathers its open page, and then its slot, for a snapshot."""
+        return 1 + self.slot_pages if self.pages_out else 0
+
     @property
     def sequence_pages(self) -> int:
-        """The most that one context has on the device."""
-        return self.table_length + self.window_pages(self.max_pages * PAGE)
+        """The most that one page table has."""
+        return self.table_length + self.window_pages(self.max_pages * PAGE) + self.scratch_pages
 
     @property
     def rings(self) -> list[Part]:
@@ -177,7 +205,7 @@ class Layout:
 
     @cached_property
     def checkpoint_bytes(self) -> int:
-        """What a rewind must restore."""
+        """What a snapshot has beside its full pages: the window layers and the queries."""
         return sum(part.size for part in self.rings) + self.query_bytes
 
     @cached_property

@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+from laguna_core.atomic import replacing
 from laguna_core.errors import LagunaError
 
 LINGER_SECONDS = 0.4  # if this rank failed because another died, that one must be seen to end first
@@ -50,9 +51,9 @@ def remove_folder(folder: Path) -> None:
 def _beat(path: Path, groups: list[Any]) -> None:
     """Shows rank 0 that this process runs, and how far it has got."""
     for beat in count():
-        with suppress(OSError):
-            path.with_suffix(".new").write_text(f"{groups[0].gathers if groups else 0} {beat}")
-            path.with_suffix(".new").replace(path)
+        gathers = groups[0].gathers if groups else 0
+        with suppress(OSError), replacing(path, durable=False) as file:
+            file.write(f"{gathers} {beat}".encode())
         time.sleep(BEAT_SECONDS)
 
 

@@ -1,22 +1,24 @@
 """Rank 0: the user's runner, which has the other ranks run each batch with it."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from laguna_core.errors import MachineError
 from laguna_core.events import OnProgress, Progress
-from laguna_core.parallel.follower import Start, join
+from laguna_core.kv.commands import Place
+from laguna_core.parallel.follower import Draw, ReadPages, Start, WritePages, join
 from laguna_core.parallel.ranks import Ranks
 from laguna_core.plan.setup import Setup
 from laguna_core.platform.graphs import Graphs
 from laguna_core.platform.group import check_available
 from laguna_core.platform.vendor import vendor_of
-from laguna_core.runner.batch import Batch, Result
-from laguna_core.runner.runner import Runner
+from laguna_core.runner.batch import Batch, Result, Steer
+from laguna_core.runner.runner import Launched, Runner
 
 
 def lead(setup: Setup, build: Callable[..., Runner], on_progress: OnProgress) -> Runner:
@@ -60,17 +62,35 @@ class LeadRunner(Runner):
         self._threads = torch.get_num_threads()
         self._close = weakref.finalize(self, _close, self.graphs, ranks, all_threads)
 
-    def launch(self, batch: Batch) -> None:
+    def launch(self, batch: Batch) -> Launched | None:
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
         with self.ranks.in_step():
             self.ranks.post(batch)
-            super().launch(batch)
+            return super().launch(batch)
 
-    def result(self) -> Result:
+    def draw(self, launched: Launched, steers: tuple[Steer, ...]) -> None:
         with self.ranks.in_step():
-            self.ranks.post(result := super().result())
+            self.ranks.post(Draw(steers))
+            super().draw(launched, steers)
+
+    def result(self, launched: Launched) -> Result:
+        with self.ranks.in_step():
+            result = super().result(launched)
+            self.ranks.post(result)
         return result
+
+    def read_pages(self, place: Place, numbers: Sequence[int]) -> Tensor:
+        with self.ranks.in_step():
+            self.ranks.post(ReadPages(place, numbers))
+            own = super().read_pages(place, numbers)
+            return torch.cat([own, *map(torch.from_numpy, self.ranks.collect())])
+
+    def write_pages(self, numbers: Sequence[int], data: Tensor) -> None:
+        own, *others = data.split(1)
+        with self.ranks.in_step():
+            self.ranks.post_each([WritePages(numbers, share.numpy()) for share in others])
+            super().write_pages(numbers, own)
 
     def close(self) -> None:
         self._close()

@@ -8,10 +8,11 @@ import sys
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 from pathlib import Path
+from typing import Any
 
 from laguna_core.errors import EngineError, LagunaError
 from laguna_core.parallel.entry import BEAT_SECONDS, remove_folder
@@ -56,6 +57,14 @@ class Ranks:
         data = pickle.dumps(message)
         for channel in self._channels:
             channel.send_bytes(data)
+
+    def post_each(self, messages: Sequence[object]) -> None:
+        for channel, message in zip(self._channels, messages, strict=True):
+            channel.send(message)
+
+    def collect(self) -> list[Any]:
+        """Each rank's answer to the last message."""
+        return [channel.recv() for channel in self._channels]
 
     def wait(self) -> None:
         """Until every rank has reached its next stage of starting."""

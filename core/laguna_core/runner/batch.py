@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from laguna_core.kv.commands import Command
-from laguna_core.kv.context import View
+from laguna_core.kv.commands import Command, View
 from laguna_core.settings import Sampling
 
 
@@ -67,7 +66,7 @@ class Decode:
     feeding: bool = True  # DFlash's context is written
     probing: bool = False  # only the queries are wanted, so the pass ends at the last full-attention layer
     graphed: bool = True
-    steered: bool = False  # it stops before it samples, until a later batch brings its `draw`
+    steered: bool = False  # it stops before it samples, until `Runner.draw` brings its rules
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,6 @@ class Batch:
     commands: tuple[Command | Decode, ...] = ()
     decode: Decode | None = None
     prefill: tuple[Prefill, ...] = ()  # one pass; a chunk that chooses or is steered comes alone
-    draw: tuple[Steer, ...] = ()  # for each block of the steered cycle that is running; it comes alone
 
 
 @dataclass(frozen=True)

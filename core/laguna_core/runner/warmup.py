@@ -7,8 +7,11 @@ from functools import partial
 import torch
 
 from laguna_core.events import OnProgress, Progress
-from laguna_core.kv.context import Context, View
-from laguna_core.kv.manager import KVManager
+from laguna_core.kv.commands import View
+from laguna_core.kv.pages import Pages
+from laguna_core.kv.snapshots import Match
+from laguna_core.kv.store import Store
+from laguna_core.kv.tables import Table
 from laguna_core.plan.plan import Plan
 from laguna_core.platform.pinned import integers
 from laguna_core.runner.batch import Batch, Block, Decode, Prefill
@@ -79,9 +82,7 @@ def warm_up(
     precompile: Callable[[Work, Work], None],
     on_progress: OnProgress,
 ) -> None:
-    kv = KVManager(runner.storage.layout, 1, plan.pages, 0)
-    kv.allocate(Context(), PAGE, PAGE)
-    Runner.launch(runner, Batch(tuple(kv.take_commands())))  # every rank warms up by itself
+    _map_first_slot(runner, plan)
     work = passes(runner, plan)
     first = threading.Semaphore()
 
@@ -100,18 +101,28 @@ def warm_up(
     torch.empty(plan.device.workspace, dtype=torch.uint8, device=runner.ops.device)
     if runner.graphs is not None:
         runner.graphs.workspace = plan.device.workspace
-    runner.storage.checkpoint_buffers.expect()
+    runner.storage.slab_buffers.expect()
     if runner.experts is not None:
         runner.experts.uses.zero_()
         runner.experts.pin_ahead()
+
+
+def _map_first_slot(runner: Runner, plan: Plan) -> None:
+    """Gives the passes a page to write to. Every rank warms up by itself, so no other is told."""
+    pages = Pages(plan.pages, cheap=plan.pages, host=0, archive=0, transfer=None)
+    store = Store(runner.storage.layout, 1, pages)
+    table = Table()
+    store.start(table, Match(), pinned=1)
+    store.reserve(table, PAGE)
+    Runner.launch(runner, Batch(tuple(pages.take_commands())))
 
 
 def _page(runner: Runner) -> None:
     storage, ops = runner.storage, runner.ops
     physical = storage.tables[0, ..., :1]
     for to_host in (True, False):
-        ops.move_pages(storage.pool, storage.host.pages, 0, 0, torch.full_like(physical, -1), physical, to_host)
-    if (sketch := storage.host.sketch) is not None:
+        ops.move_pages(storage.pool, storage.archive.pages, 0, 0, torch.full_like(physical, -1), physical, to_host)
+    if (sketch := storage.archive.sketch) is not None:
         host_pages = integers([0], ops.device)
         ops.sketch_pages(storage.pool, sketch, host_pages, physical)
         for layer, history in enumerate(storage.histories):

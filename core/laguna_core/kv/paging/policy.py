@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from laguna_core.kv.commands import ChooseForReply, Evict, KeepQuestion, PagingCommand, Retreat
-from laguna_core.kv.context import View
+from laguna_core.kv import commands as do
+from laguna_core.kv.commands import View
 from laguna_core.kv.layout import QUESTION_QUERIES
 from laguna_core.kv.storage import Storage
 from laguna_core.platform.group import Group
-from laguna_kernels.layout import QUERY_HISTORY
+from laguna_kernels.layout import PAGE, QUERY_HISTORY
 
 SCORED_VERSION = 2  # results record it; it goes up when the same tokens would keep other pages
 NEWEST_PAGES = 1  # sealed pages that always stay, beside the open one
@@ -30,16 +30,20 @@ class Pager:
         self._group = group
         self._layout = storage.layout
 
-    def apply(self, command: PagingCommand) -> None:
-        view = command.view
+    def apply(self, command: do.PagingCommand) -> None:
+        storage = self._storage
         match command:
-            case Evict():
-                self._evict(command)
-            case Retreat():
-                self._place(view, EVERY_LAYER, self._recent(view), min(view.sealed + 1, command.on_host))
-            case KeepQuestion():
+            case do.Archive(slot, entry, _, pages):
+                storage.archive.write(command, storage.pool, storage.tables[slot, ..., entry : entry + len(pages)])
+            case do.Evict(view, resident):
+                self._evict(view, resident)
+            case do.SaveSlot():
+                self._save_slot(command)
+            case do.LoadSlot():
+                self._load_slot(command)
+            case do.KeepQuestion(view):
                 self._keep_question(view)
-            case ChooseForReply():
+            case do.ChooseForReply(view):
                 self.choose_for_reply(view)
 
     def choose_for_chunk(self, view: View, last: bool, layer: int, queries: Tensor) -> None:
@@ -70,17 +74,47 @@ class Pager:
         scores.index_fill_(-1, elected, 1.0)  # a head's own scores are logs of shares, so this outranks them
         self._keep_best(view, scores, 0)
 
-    def _evict(self, command: Evict) -> None:
-        storage, view, resident = self._storage, command.view, command.resident
-        if command.host_pages:
-            newest = storage.tables[view.slot, ..., resident - len(command.host_pages) : resident]
-            storage.host.write(view, storage.pool, newest, command.host_pages)
+    def _evict(self, view: View, resident: int) -> None:
+        storage = self._storage
         if not self._layout.scored:
-            self._place(view, EVERY_LAYER, self._recent(view), view.sealed)
+            self._place(view, EVERY_LAYER, self._recent(view))
             return
         kept = view.sealed - view.dropped
         staying = storage.held[view.slot, ..., max(resident - kept, 0) : resident]
-        self._place(view, EVERY_LAYER, functional.pad(staying, (kept - staying.shape[-1], 0), value=-1), view.sealed)
+        self._place(view, EVERY_LAYER, functional.pad(staying, (kept - staying.shape[-1], 0), value=-1))
+
+    def _save_slot(self, command: do.SaveSlot) -> None:
+        storage = self._storage
+        view = command.view
+        if view.dropped and view.length % PAGE:
+            physical = storage.tables[view.slot, ..., view.sealed - view.dropped].long()  # [layers, kv heads]
+            layers = torch.arange(physical.shape[0], device=physical.device)
+            heads = torch.arange(physical.shape[1], device=physical.device)
+            storage.pool[command.open_page] = storage.pool[physical, layers[:, None], heads]
+        if command.slot_pages:
+            parts = storage.slots[view.slot].split(self._layout.page_bytes)
+            for number, part in zip(command.slot_pages, parts, strict=True):
+                storage.pages[number, : len(part)] = part
+
+    def _load_slot(self, command: do.LoadSlot) -> None:
+        """The slot's page table is new, so every head has the same pages, and only the open one is filled."""
+        storage = self._storage
+        layout = self._layout
+        view = command.view
+        if command.slot_pages:
+            saved = torch.cat([storage.pages[number] for number in command.slot_pages])
+            storage.slots[view.slot, : layout.query_bytes] = saved[: layout.query_bytes]
+            if command.same_pages:
+                held_part = slice(layout.slot_bytes - layout.table.size, layout.slot_bytes)
+                storage.slots[view.slot, held_part] = saved[held_part]
+        if not view.dropped:
+            return
+        held = storage.held[view.slot]
+        if not command.same_pages:
+            held.copy_(self._with_open_pages(view, self._recent(view)))
+        kept = view.sealed - view.dropped
+        physical = storage.tables[view.slot, ..., :kept]
+        storage.ops.move_pages(storage.pool, storage.archive.pages, view.slot, 0, held[..., :kept], physical, False)
 
     def _keep_question(self, view: View) -> None:
         """At the end of a prompt: stores its last queries, which have a say in every choice for the reply."""
@@ -108,9 +142,10 @@ class Pager:
 
     def _mass(self, view: View, layer: int, queries: Tensor) -> Tensor:
         """`Ops.page_mass` of the sealed pages."""
-        host = self._storage.host
-        assert host.sketch is not None
-        return self._storage.ops.page_mass(queries, host.sketch, layer, host.pages.table[view.slot, : view.sealed])
+        archive = self._storage.archive
+        assert archive.sketch is not None
+        sealed = archive.pages.table[view.slot, : view.sealed]
+        return self._storage.ops.page_mass(queries, archive.sketch, layer, sealed)
 
     def _score(self, mass: Tensor) -> Tensor:
         """[kv heads, sealed pages]: the log of the largest share of attention that any query gives a page."""
@@ -130,17 +165,22 @@ class Pager:
         scores[..., : self._pinned(view, kept)] = torch.inf
         scores[..., -NEWEST_PAGES:] = torch.inf
         chosen = scores.argsort(dim=-1, descending=True, stable=True)[..., :kept].sort().values
-        self._place(view, slice(first_layer, first_layer + len(scores)), chosen.int(), view.sealed)
+        self._place(view, slice(first_layer, first_layer + len(scores)), chosen.int())
 
-    def _place(self, view: View, layers: slice, chosen: Tensor, recall_below: int) -> None:
+    def _with_open_pages(self, view: View, chosen: Tensor) -> Tensor:
+        """A whole page table of logical pages: `chosen`, then the open page and those after it."""
+        entries = torch.arange(chosen.shape[-1], self._layout.table_length, dtype=torch.int32, device=chosen.device)
+        ahead = entries + view.dropped
+        return torch.cat((chosen, ahead.expand(*chosen.shape[:2], -1)), -1)
+
+    def _place(self, view: View, layers: slice, chosen: Tensor) -> None:
         """Rewrites the tables to list `chosen` (-1 is a vacancy), then the open page and those after it.
 
         A page that is resident keeps its place; the others take the places that come free, in order.
         """
         storage, length = self._storage, self._layout.table_length
         table, held = storage.tables[view.slot, layers], storage.held[view.slot, layers]
-        ahead = torch.arange(chosen.shape[-1], length, dtype=torch.int32, device=table.device) + view.dropped
-        wanted = torch.cat((chosen, ahead.expand(*chosen.shape[:2], -1)), -1)
+        wanted = self._with_open_pages(view, chosen)
 
         listed = held.contiguous()
         found = torch.searchsorted(listed, wanted).clamp_(max=length - 1)
@@ -150,8 +190,10 @@ class Pager:
         physical = table.gather(-1, torch.where(present, found, freed))
         table.copy_(physical)
         held.copy_(wanted)
-        missing = torch.where(present | (wanted >= recall_below), -1, wanted)
-        storage.ops.move_pages(storage.pool, storage.host.pages, view.slot, layers.start or 0, missing, physical, False)
+        missing = torch.where(present | (wanted >= view.sealed), -1, wanted)
+        storage.ops.move_pages(
+            storage.pool, storage.archive.pages, view.slot, layers.start or 0, missing, physical, False
+        )
 
 
 def page_votes(shares: Tensor) -> Tensor:

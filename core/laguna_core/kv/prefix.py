@@ -1,0 +1,62 @@
+"""Token sequences that compare quickly, by a chain of page hashes."""
+
+from bisect import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+
+import numpy as np
+
+from laguna_kernels.layout import PAGE
+
+HASH_BYTES = 16
+
+
+def common_length(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(np.asarray(first[:length]) != np.asarray(second[:length]))
+    return int(differing[0]) if len(differing) else length
+
+
+@dataclass(frozen=True, eq=False)
+class Prefix:
+    tokens: np.ndarray  # int32
+    hashes: bytes  # one for each full page, of that page and all before it
+    salt: str  # prefixes with different salts have nothing in common
+
+    @staticmethod
+    def of(tokens: Sequence[int], salt: str = "") -> "Prefix":
+        return Prefix(np.empty(0, np.int32), b"", salt).extended(tokens)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def cut(self, length: int) -> "Prefix":
+        return Prefix(self.tokens[:length], self.hashes[: length // PAGE * HASH_BYTES], self.salt)
+
+    def extended(self, more: Sequence[int]) -> "Prefix":
+        tokens = np.concatenate((self.tokens, np.array(more, np.int32)))
+        hashes = [self.hashes]
+        latest = self.hashes[-HASH_BYTES:]
+        for page in range(len(self) // PAGE, len(tokens) // PAGE):
+            text = tokens[page * PAGE : (page + 1) * PAGE].tobytes()
+            latest = blake2b(latest + text, digest_size=HASH_BYTES).digest()
+            hashes.append(latest)
+        return Prefix(tokens, b"".join(hashes), self.salt)
+
+    def common(self, other: "Prefix") -> int:
+        """How many leading tokens the two share."""
+        if self.salt != other.salt:
+            return 0
+
+        def differs(page: int) -> bool:
+            span = slice(page * HASH_BYTES, (page + 1) * HASH_BYTES)
+            return self.hashes[span] != other.hashes[span]
+
+        full_pages = min(len(self), len(other)) // PAGE
+        start = bisect(range(full_pages), False, key=differs) * PAGE
+        return start + common_length(self.tokens[start : start + PAGE], other.tokens[start : start + PAGE])
+
+    def begins(self, other: "Prefix") -> bool:
+        """Whether `other` starts with all of this."""
+        return len(self) <= len(other) and self.common(other) == len(self)

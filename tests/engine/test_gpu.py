@@ -34,9 +34,9 @@ VOCAB = PINS["xs"].shape.vocab
 SAMPLED = {"temperature": 1.0, "top_k": 20}
 
 
-def xs(layers=None, least=None, **flags):
+def xs(layers=None, least=None, host=(), **flags):
     """With `layers`, only that many, which is quicker where depth adds nothing. With `least`, only so many
-    experts of each layer stay on the card when the context is longest."""
+    experts of each layer stay on the card when the context is longest, and `host` says where the rest go."""
     gc.collect()
     torch.cuda.empty_cache()
     settings = Settings(**{"model": "xs", "weights": "balanced", "max_context": 34_000} | flags)
@@ -50,7 +50,7 @@ def xs(layers=None, least=None, **flags):
             drafter_shape=drafter,
             plan=plan_memory(Machine(20 * GIB, 20 * GIB), shape, drafter, settings),
         )
-    return load(with_expert_cache(setup, least) if least else setup)
+    return load(with_expert_cache(setup, least, **dict(host)) if least else setup)
 
 
 def reply_and_logits(engine, each):
@@ -128,8 +128,9 @@ def test_any_experts_may_be_on_the_host_as_the_context_grows_and_shrinks():
         return [reply.token_ids for reply in replies], torch.stack([logits for _, logits in singles]), replies[1].stats
 
     tokens, logits, _ = work(xs(6, kv_bits=8, concurrency=8))
-    for least in (16, 128, 245):
-        other_tokens, other_logits, stats = work(xs(6, least, kv_bits=8, concurrency=8))
+    cases = {16: {}, 128: {"pageable": 200, "threads": 3}, 245: {"pageable": 256, "threads": 0}}
+    for least, host in cases.items():
+        other_tokens, other_logits, stats = work(xs(6, least, host, kv_bits=8, concurrency=8))
         assert other_tokens == tokens and torch.equal(other_logits, logits) and stats.expert_misses, least
 
 

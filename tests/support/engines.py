@@ -94,14 +94,14 @@ def recording_batches(engine):
     return batches
 
 
-def with_expert_cache(setup, least, on_host=None, pageable=0, mapped=0):
+def with_expert_cache(setup, least, on_host=None, pageable=0, mapped=0, threads=2):
     """`least` experts of each layer stay on the device when the context is longest. The other host rows are pinned."""
     layout, moe = layout_of(setup.plan, setup.shape, setup.drafter_shape), setup.shape.layers[-1].experts
     sizes, pages = Scale(LEVELS[setup.plan.weights], layout.dtype.itemsize).experts(setup.shape), layout.sequence_pages
     arena = least * sum(sizes) + pages * layout.page_bytes
     pinned = (on_host or moe.count) - pageable - mapped
     experts = ExpertPlan(moe.count, moe.per_token, sizes, layout.page_bytes, arena, pinned, pageable, mapped)
-    return replace(setup, plan=replace(setup.plan, pages=pages, experts=experts))
+    return replace(setup, plan=replace(setup.plan, pages=pages, experts=experts, cpu_threads=threads))
 
 
 def check_on_gpu(model):

@@ -146,6 +146,7 @@ class _Parsed(click.ParamType):
 
 SIZE = _Parsed("size", parse_size)
 COUNT = _Parsed("n", parse_count)
+SIZE_OR_OFF = _Parsed("size", lambda text: 0 if text.strip().lower() in ("off", "0") else parse_size(text))
 TIME = _Parsed("time", parse_time)
 TEXT = _Parsed("text", parse_text)
 _AUTO_COUNT = _Parsed("n", parse_count, auto=True)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from laguna_cli.options import TIME, SamplingChoices, model_options, quiet, sampling_options
+from laguna_cli.options import SIZE_OR_OFF, TIME, SamplingChoices, model_options, quiet, sampling_options
 from laguna_core.settings import Settings
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 CONCURRENCY = 16
 BACKGROUND_IDLE = 15 * 60  # seconds
+BACKGROUND_CACHE_DISK = 16 << 30
 
 
 def _origins(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
@@ -35,6 +36,11 @@ def _origins(context: click.Context, option: click.Parameter, given: tuple[str, 
     "--idle", type=TIME, metavar="TIME|never",
     help="Give the GPU and RAM back after so long without a request, such as 90s, 15m or 2h. The next request loads "
     "the model again. 15m in the background, and otherwise never.",
+)  # fmt: skip
+@click.option(
+    "--cache-disk", type=SIZE_OR_OFF, metavar="SIZE|off",
+    help="Keep up to this much of the conversations on disk, so that they are not read again after a sleep or a "
+    "restart. 16GiB in the background, and otherwise off.",
 )  # fmt: skip
 @click.option(
     "--host", default="127.0.0.1", metavar="ADDRESS",
@@ -114,16 +120,21 @@ def _options(
     port: int,
     concurrency: int,
     idle: float | None,
-    **policy: Any,
+    cache_disk: int | None,
+    **others: Any,
 ) -> Options:
     from laguna_cli.serve.launch import Options
     from laguna_cli.serve.server import Policy
 
     if idle is None:
         idle = BACKGROUND_IDLE if background else math.inf
-    return Options(
-        host,
-        port,
-        dataclasses.replace(settings, concurrency=concurrency),
-        Policy(quiet=quiet(), choices=choices, idle=None if idle == math.inf else idle, **policy),
+    if cache_disk is None:
+        cache_disk = BACKGROUND_CACHE_DISK if background else 0
+    policy = Policy(
+        quiet=quiet(),
+        choices=choices,
+        idle=None if idle == math.inf else idle,
+        cache_disk=cache_disk,
+        **others,
     )
+    return Options(host, port, dataclasses.replace(settings, concurrency=concurrency), policy)

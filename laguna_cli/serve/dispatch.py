@@ -40,7 +40,7 @@ class Dispatcher:
         self.keeper = keeper
         self.generated = 0  # tokens since start-up
         self.finished = 0  # requests since start-up
-        self.last_used = time.monotonic()
+        self._used_at = time.monotonic()
         self._jobs: dict[int, Job] = {}
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._refusing = threading.Event()
@@ -54,6 +54,10 @@ class Dispatcher:
     def asleep(self) -> bool:
         """Whether a request may yet be refused because the card is taken."""
         return self.keeper is not None and not self.keeper.has_card
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0.0 if self._jobs else time.monotonic() - self._used_at
 
     def submit(self, *jobs: Job) -> None:
         """They reach the engine before the same step, so that it sees what their prompts share."""
@@ -99,7 +103,7 @@ class Dispatcher:
         if self._jobs:
             for event in self.engine.step():
                 self._deliver(event)
-            self.last_used = time.monotonic()
+            self._used_at = time.monotonic()
         elif self.keeper is not None:
             self.keeper.rest()
 

@@ -22,7 +22,9 @@ from laguna_cli.remote import wire
 from laguna_cli.remote.borrower import Borrower
 from laguna_cli.remote.client import Channel
 from laguna_cli.remote.registry import build
-from laguna_core.errors import LagunaError, MachineError
+from laguna_cli.serve import disk
+from laguna_cli.terminal import printable, stderr_console
+from laguna_core.errors import LagunaError, MachineError, UsageError
 from laguna_core.events import Event, Finished, Progress, Stats
 from laguna_core.settings import Settings
 
@@ -170,8 +172,18 @@ def _load(connection: Connection) -> Engine:
         setup = replan(setup)
         report(Stage(setup=setup.to_json().decode()))
     engine = load(setup, on_progress, opened=opened)
+    if start.cache_disk:
+        try:
+            engine.open_disk_cache(disk.folder(), start.cache_disk)
+        except UsageError as error:
+            _warn(f"{error} The server goes on without it.")
     report(Stage(loaded=True))
     return engine
+
+
+def _warn(text: str) -> None:
+    with suppress(OSError):
+        stderr_console().print(printable(text), style="yellow")
 
 
 class _Loop:
@@ -187,6 +199,10 @@ class _Loop:
         """Returns after a fault. Raises EOFError when the server has closed the connection."""
         engine = self._engine
         while engine.fault is None:
+            if not engine.busy:
+                self._write_behind()
+            if engine.fault is not None:
+                break
             if not engine.busy or self._connection.poll():
                 for order in wire.ORDERS.decode(self._connection.recv_bytes()):
                     self._take(order)
@@ -194,6 +210,17 @@ class _Loop:
                 self._report(events)
         # The server ends the requests that are open as ones that did nothing wrong.
         self._send(wire.News(fault=str(engine.fault)))
+
+    def _write_behind(self) -> None:
+        """Until the disk cache is whole, or an order comes."""
+        cache = self._engine.disk
+        if cache is None or self._connection.poll(disk.QUIET_SECONDS):
+            return
+        before = cache.problem
+        while self._engine.write_behind() and not self._connection.poll():
+            pass
+        if cache.problem is not None and cache.problem != before:
+            _warn(f"{cache.problem} Conversations that are not in it are read again after a sleep.")
 
     def _take(self, order: wire.Order) -> None:
         match order:

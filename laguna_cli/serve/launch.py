@@ -61,7 +61,7 @@ def serve(
         if on_offer is not None:
             on_offer()
         keeper = None
-        if policy.idle is not None or log is not None:
+        if policy.idle is not None or policy.cache_disk or log is not None:
             keeper = stack.enter_context(closing(Keeper(options.settings, policy.idle, policy.cache_disk)))
             engine: ChatEngine = _load_apart(keeper, policy, board)
         else:

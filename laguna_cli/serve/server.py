@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, TypeVar
 from laguna_cli.engines import ChatEngine
 from laguna_cli.options import SamplingChoices
 from laguna_cli.serve.app import App
+from laguna_cli.serve.disk import keeping_turns
 from laguna_cli.serve.dispatch import Dispatcher
 from laguna_cli.serve.guard import Guard, Limits, is_loopback
 from laguna_cli.serve.report import Reporter
@@ -73,6 +74,8 @@ class Server:
         http = threading.Thread(target=self._http.run, args=([self._listener],), name="http", daemon=True)
         with ExitStack() as stack:
             stack.enter_context(self.reporter.showing())
+            if self.policy.cache_disk:
+                stack.enter_context(keeping_turns(self.service, dispatcher))
             stack.callback(sys.setswitchinterval, sys.getswitchinterval())
             sys.setswitchinterval(_SWITCH_SECONDS)
             http.start()

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-import time
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from laguna_cli.remote.find import chosen_by, comparable
 from laguna_cli.remote.wire import Status
+from laguna_cli.serve import disk
 from laguna_cli.serve.metrics import occupancy
 from laguna_cli.serve.server import Policy, Server
-from laguna_cli.startup import format_time
+from laguna_cli.startup import format_size, format_time
 from laguna_core.events import Progress
 from laguna_core.settings import Settings
 
@@ -74,7 +74,7 @@ class Board:
             running=running,
             waiting=waiting,
             finished=dispatcher.finished,
-            idle_seconds=0.0 if running or waiting else time.monotonic() - dispatcher.last_used,
+            idle_seconds=dispatcher.idle_seconds,
         )
 
 
@@ -84,4 +84,9 @@ def habits(status: Status) -> list[str]:
     if status.sleeps_after is not None:
         idle = format_time(status.sleeps_after)
         lines.append(f"After {idle} without a request it gives its memory back, until the next one.")
+    if status.cache_disk:
+        lines.append(
+            f"It keeps conversations in {disk.folder()}, up to {format_size(status.cache_disk)}. "
+            "`laguna stop --forget` removes them, and --cache-disk off keeps none."
+        )
     return lines

@@ -13,7 +13,7 @@ import pytest
 from click.testing import CliRunner
 
 from laguna_cli.main import main
-from laguna_cli.serve import engine_process
+from laguna_cli.serve import disk, engine_process
 from laguna_cli.serve.guard import Limits
 from laguna_cli.serve.keeper import Keeper
 from laguna_cli.serve.link import offered
@@ -225,3 +225,83 @@ def test_a_chat_saves_its_kv_and_a_sleeping_server_restores_it(sleeper):
     second = laguna("chat", "more", *flags)
     assert "Restored the KV state" in second.stderr
     assert json.loads(second.stdout)["usage"]["cached_tokens"] >= json.loads(first.stdout)["usage"]["prompt_tokens"]
+
+
+def converse(it, messages, text):
+    """One turn, whose reply does not encode back to the tokens that were drawn. Gives the usage."""
+    messages.append({"role": "user", "content": text})
+    answer = fetch(it.url, CHAT, {"messages": messages, "think": False, **SAMPLED, "max_tokens": 20}).json
+    messages.append({"role": "assistant", "content": answer["choices"][0]["message"]["content"]})
+    return answer["usage"]
+
+
+def cached(usage):
+    return usage["prompt_tokens_details"]["cached_tokens"]
+
+
+def on_disk():
+    return [path for path in disk.folder().rglob("*") if path.is_file()]
+
+
+def test_a_conversation_survives_sleep_and_restart(sleeper, serve):
+    texts = ("x" * 300, "second", "third")
+    unbroken = []
+    plain = serve()
+    expected = [converse(plain, unbroken, text) for text in texts]
+
+    messages = []
+    it = sleeper(cache_disk=1 << 30)
+    converse(it, messages, texts[0])
+    it.sleep()
+    assert converse(it, messages, texts[1]) == expected[1]
+    it.stop()
+    assert converse(sleeper(cache_disk=1 << 30), messages, texts[2]) == expected[2]
+    assert cached(expected[2]) > expected[1]["prompt_tokens"]
+    assert messages == unbroken
+    assert {path.stat().st_mode & 0o777 for path in on_disk()} == {0o600}
+
+
+def test_the_disk_is_written_behind_the_replies(sleeper, monkeypatch):
+    monkeypatch.setattr(disk, "QUIET_SECONDS", 0.01)
+    converse(sleeper(cache_disk=1 << 30), [], "x" * 300)
+    until(lambda: {".turns", ".snapshot"} <= {path.suffix for path in on_disk()})
+
+
+def test_damaged_files_cost_only_a_prefill(sleeper):
+    first = []
+    it = sleeper(cache_disk=1 << 30)
+    converse(it, first, "x" * 300)
+    it.stop()
+    for path in on_disk():
+        path.write_bytes(path.read_bytes()[:-8] + b"damaged!")
+    again = []
+    assert cached(converse(sleeper(cache_disk=1 << 30), again, "x" * 300)) == 0
+    assert again == first
+
+
+def test_a_folder_that_cannot_be_made_is_a_warning(sleeper, capsys):
+    disk.folder().parent.mkdir(parents=True)
+    disk.folder().touch()
+    assert text_of(sleeper(cache_disk=1 << 30).url)
+    assert "The server goes on without it" in capsys.readouterr().err
+
+
+def test_an_unsaved_chat_and_a_run_never_reach_the_disk(sleeper):
+    it = sleeper(cache_disk=1 << 30)
+    assert "Using the server" in laguna("chat", "x" * 300, "--no-save", "--max-tokens", 3).stderr
+    assert "Using the server" in laguna("run", "-", "--max-tokens", 3, stdin=json.dumps({"prompt": "y" * 300})).stderr
+    it.sleep()
+    assert on_disk() == []
+    laguna("chat", "z" * 300, "--max-tokens", 3)
+    it.sleep()
+    assert on_disk()
+
+
+def test_forget_removes_all_that_a_server_wrote_and_nothing_else(sleeper):
+    it = sleeper(cache_disk=1 << 30)
+    converse(it, [], "x" * 300)
+    it.stop()
+    assert len(on_disk()) > 2
+    (disk.folder() / "mine.txt").touch()
+    assert laguna("stop", "--forget").exit_code == 0
+    assert [path.name for path in disk.folder().iterdir()] == ["mine.txt"]

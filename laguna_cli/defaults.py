@@ -18,6 +18,7 @@ _ONE_CALL = {"help", "json", "continue", "session", "file", "output", "overwrite
 _ONE_CALL |= {"template", "column", "input-format", "encoding", "quotes"}
 _ONE_CALL |= {"agent", "schema", "choices", "n", "logprobs", "constrained"}
 _ONE_CALL |= {"detach", "print"}
+_ONE_CALL |= {"wake"}
 # These mean something else than in chat and run, so only [bench] and LAGUNA_BENCH_* set them.
 _OWN_MEANING = {("bench", "seed"), ("bench", "temperature"), ("bench", "concurrency")}
 Commands = Mapping[str, click.Command]

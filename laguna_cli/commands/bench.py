@@ -24,6 +24,11 @@ SPEED_ONLY = (
     "--rows",
 )
 RECALL_ONLY = ("--compare", "--tasks", "--resident", "--seed")
+NOT_WITH_WAKE = (
+    *RECALL_ONLY,
+    *("--recall", "--agent", "--turns", "--constrained", "--misses"),
+    *("--concurrency", "--temperature", "--profile", "--routing", "--rows"),
+)
 
 
 def _counts(ctx: click.Context, param: click.Parameter, value: str | None) -> tuple[int, ...] | None:
@@ -91,6 +96,11 @@ def _refuse(names: tuple[str, ...], reason: str) -> None:
     "--context tokens (25K on a GPU) and generate --tokens a turn (200).",
 )  # fmt: skip
 @click.option(
+    "--wake", is_flag=True,
+    help="Time a background server instead: a conversation of --context tokens (100K on a GPU) beside a batch, after "
+    "a sleep and after a restart. With --synthetic it writes a checkpoint of the model's full size to TMPDIR.",
+)  # fmt: skip
+@click.option(
     "--turns", type=click.IntRange(min=2), metavar="N", help="Turns in each conversation of --agent: 20 on a GPU."
 )
 @click.option("--added", type=COUNT, help="Tokens that each turn of --agent adds: 1K on a GPU.")
@@ -131,9 +141,18 @@ def command(
     settings: Settings, synthetic: bool, contexts: tuple[int, ...] | None, batches: tuple[int, ...] | None,
     tokens: int | None, temperature: float, profile: bool, as_json: bool, routing: str, rows: bool,
     recall: bool, groups: tuple[str, ...], suites: tuple[str, ...], percents: tuple[float, ...] | None, seed: int,
-    agent: bool, turns: int | None, added: int | None, constrained: bool, misses: bool,
+    agent: bool, turns: int | None, added: int | None, constrained: bool, misses: bool, wake: bool,
 ) -> None:  # fmt: skip
     """Measure prefill, decode and speculation through the engine that chat uses, or recall under paging."""
+    if wake:
+        _refuse(NOT_WITH_WAKE, "does not go with --wake. Drop one of them.")
+        if contexts is not None and len(contexts) != 1:
+            raise UsageError("--wake times one conversation. Give --context one length.")
+        from laguna_cli.bench.wake import run_wake
+
+        start = contexts[0] if contexts else None
+        run_wake(settings, {"start": start, "added": added, "generated": tokens}, synthetic, as_json)
+        return
     if constrained:
         others = ("--recall", "--agent", "--concurrency", "--profile", "--routing", "--rows", "--draft-tokens")
         _refuse(others, "does not go with --constrained. Drop one of them.")

@@ -45,6 +45,13 @@ def holders() -> list[Holder]:
         return [Holder(each.pid, _name(each.pid), each.usedGpuMemory) for each in processes]
 
 
+def used_bytes() -> int | None:
+    """Of all cards, by all programs. None where the driver does not tell."""
+    with suppress(pynvml.NVMLError_LibraryNotFound, MachineError), _cards() as cards:
+        return sum(pynvml.nvmlDeviceGetMemoryInfo(card).used for card in cards)
+    return None
+
+
 def cards_with_display() -> set[str]:
     """Their UUIDs. A driver that cannot tell is taken to have none."""
     with suppress(pynvml.NVMLError, MachineError), _cards() as cards:

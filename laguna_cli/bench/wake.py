@@ -96,6 +96,7 @@ def _measure(flags: list[str], sizes: dict[str, int | None], synthetic: bool, fo
 
     _say("Restarting it")
     stop_seconds = _laguna("stop")
+    wakes = [line for line in Path(asleep["log"]).read_text().splitlines() if line.startswith("Loaded")]
     _laguna(*detach)
     after_restart = conversation.turn()
     return {
@@ -109,6 +110,7 @@ def _measure(flags: list[str], sizes: dict[str, int | None], synthetic: bool, fo
         "asleep_vram": None if setup.card is None or vram_before is None else (vram_asleep or 0) - vram_before,
         "asleep_ram": asleep["ram"],
         "wake_seconds": wake.first_token_seconds,
+        "wake_log": wakes,
         "first_turn": dataclasses.asdict(first),
         "after_wake": dataclasses.asdict(after_wake),
         "after_restart": dataclasses.asdict(after_restart),
@@ -196,6 +198,8 @@ def _print(report: dict[str, Any]) -> None:
     if report["random_weights"]:
         click.echo("The weights are random, so routing is uniform and few drafts are accepted.")
     print_table("A background server", ("", ""), rows.items())
+    for line in report["wake_log"]:
+        click.echo(printable(f"The server's log: {line}"))
 
 
 def _write_random(settings: Settings, folder: Path) -> Settings:

@@ -172,7 +172,6 @@ def main() -> None:
     options = msgspec.json.decode(sys.stdin.buffer.read(), type=Options)
     if os.fork():  # so that it is no child of the agent that the command may become
         os._exit(0)
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # unwinds a load
     try:
         with socket.socket(fileno=int(sys.argv[1])) as listener:
             serve(options, listener, log=sys.argv[2], on_offer=lambda: os.dup2(2, 1))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -47,6 +47,7 @@ class Keeper:
         self._left_at = 0.0
         self._woken_at: float | None = None  # set while it wakes
         self._told_to_load = False
+        self._phases: dict[str, float] = {}  # when each began, in the latest wake
         self._refusal = ""  # why the latest wake failed
         self._used_at = time.monotonic()
         self._numbers = count()
@@ -120,6 +121,7 @@ class Keeper:
         if self._engine is None and self._woken_at is None:
             self._woken_at = time.monotonic()
             self._told_to_load = False
+            self._phases = {"plan": self._woken_at}
 
     def nudge(self) -> None:
         """Ends the wait in `step`. Any thread may call it."""
@@ -169,7 +171,7 @@ class Keeper:
                 time.sleep(seconds)
         elif self._woken_at is not None:
             try:
-                self._go_on_waking(self._woken_at, seconds)
+                self._go_on_waking(seconds)
             except LagunaError as error:
                 self._refuse(error)
 
@@ -185,7 +187,7 @@ class Keeper:
             if was_working:  # one that is killed while idle, perhaps for its memory, waits until it is needed
                 self.wake()
 
-    def _go_on_waking(self, began: float, seconds: float) -> None:
+    def _go_on_waking(self, seconds: float) -> None:
         if not self._told_to_load:
             if self._process is not None and self._process.ended:
                 self._process.end()
@@ -196,12 +198,15 @@ class Keeper:
         assert self._process is not None
         stage = self._process.stage(seconds)
         while stage.progress is not None:
+            if stage.progress.label.startswith("kernels"):
+                self._phases.setdefault("warm-up", time.monotonic())
             stage = self._process.stage(0)
         if stage.setup is not None:
+            self._phases["weights and kernels"] = time.monotonic()
             self.has_card = True
             self.vram = Setup.from_json(stage.setup.encode()).plan.vram_bytes
         if stage.loaded:
-            self.say(f"Loaded the model again in {time.monotonic() - began:.1f} s.", False)
+            self.say(_wake_times(self._phases), False)
             self._serve_with(self._process)
 
     def _serve_with(self, process: EngineProcess) -> None:
@@ -238,3 +243,9 @@ class Keeper:
 
     def _end(self, number: int, reason: FinishReason, error: str | None = None, unavailable: bool = False) -> None:
         self._events.append(Finished(number, (), "", None, (), reason, Stats(), error, unavailable=unavailable))
+
+
+def _wake_times(phases: dict[str, float]) -> str:
+    times = [*phases.values(), time.monotonic()]
+    parts = (f"{name} {end - start:.1f}" for name, (start, end) in zip(phases, pairwise(times), strict=True))
+    return f"Loaded the model again in {times[-1] - times[0]:.1f} s ({', '.join(parts)})."

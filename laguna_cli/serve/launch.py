@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
+import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -57,6 +60,9 @@ def serve(
     policy = options.policy
     board = Board(url_of(listener), options.settings, policy, options.digest(), log)
     with ExitStack() as stack:
+        # Until the server has its own handler, this one unwinds the load, so that no file or process is left.
+        before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+        stack.callback(signal.signal, signal.SIGTERM, before)
         _offer(board, stack)
         if on_offer is not None:
             on_offer()
@@ -69,6 +75,8 @@ def serve(
         server = Server(engine, listener, policy, keeper)
         if keeper is not None:
             keeper.say = server.reporter.say
+        gc.collect()
+        gc.freeze()  # a full collection stops every stream, and what is loaded by now stays
         with stopped_by_signals(server):
             board.server = server
             _greet(server, board)

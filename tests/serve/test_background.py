@@ -71,7 +71,9 @@ def test_a_background_servers_life(owner, tiny):
     until(lambda: has_ended(waiting))
     assert reply() == expected
 
+    assert not any("libtorch" in each.path for each in front.memory_maps())  # so it can hold nothing on a card
     engines = front.children()
+    assert any("libtorch" in each.path for each in engines[0].memory_maps())
     assert "Stopped the server" in laguna("stop").stderr
     assert all(map(has_ended, engines))
     assert servers() == []

@@ -66,9 +66,13 @@ class Service:
         setup.codec.keep_encodings(_ENCODED_CHARACTERS)
 
     def prepare(self, asked: Asked, caller: Caller) -> Prepared:
-        if asked.raw:
+        with self.setup.codec.salted(caller.salt):
+            if not asked.raw:
+                return self._prepare_chat(asked, caller)
             questions = self._plain_questions(asked, caller)
             return Prepared(self._requests(asked, questions, caller), questions[0].n)
+
+    def _prepare_chat(self, asked: Asked, caller: Caller) -> Prepared:
         messages, unread = text_only(asked.fields.messages or [])
         fields = msgspec.structs.replace(asked.fields, messages=messages)
         question = ask(fields, self.setup, self._choices, [*asked.toolbox.deferred.values()], caller.gone)

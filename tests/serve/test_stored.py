@@ -1,5 +1,7 @@
 """What the server remembers between requests, and for whom."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from laguna_cli.api.failures import Failure
@@ -88,6 +90,19 @@ def test_a_prefix_is_cached_only_under_its_own_salt(serve, route):
     for salt in ("a", "b", None, "\ud800", "a"):
         assert fetch(it.url, route, body_for(route, SECRET, max_tokens=1, cache_salt=salt)).status == 200
     assert [reply["cached_tokens"] > 0 for reply in it.replies()] == [False, False, False, False, True]
+
+
+def test_a_text_is_encoded_again_under_another_salt(serve, monkeypatch):
+    it = serve()
+    vocabulary = it.engine.setup.codec._vocabulary
+    encode = Mock(wraps=vocabulary._encode_text)
+    monkeypatch.setattr(vocabulary, "_encode_text", encode)
+    counts = []
+    for salt in ("a", "b", "a"):
+        encode.reset_mock()
+        fetch(it.url, MESSAGES, body_for(MESSAGES, system=SECRET, max_tokens=1, cache_salt=salt))
+        counts.append(encode.call_count)
+    assert counts[0] == counts[1] > counts[2] == 0
 
 
 def test_no_salt_reaches_what_came_through_the_owners_socket(serve):

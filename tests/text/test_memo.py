@@ -15,4 +15,4 @@ def test_kept_encodings_change_no_id_and_stay_within_their_budget(smol_folder):
     for number in range(41):
         messages.append({"role": ("user", "assistant")[number % 2], "content": "".join(chance.choices(bits, k=6))})
         assert keeping.prompt(messages) == plain.prompt(messages)
-    assert 0 < sum(len(text) + 100 for text in keeping._vocabulary._memo._known) <= 3000
+    assert 0 < sum(len(text) + 100 for _, text in keeping._vocabulary._memo._known) <= 3000

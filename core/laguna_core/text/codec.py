@@ -37,7 +37,8 @@ class Codec:
     ) -> None:
         self._vocabulary = vocabulary
         self._template = template
-        self._encode_head = functools.lru_cache(maxsize=4)(vocabulary.encode_rendered)
+        self._encode_head = functools.lru_cache(maxsize=4)(lambda text, salt: vocabulary.encode_rendered(text))
+        self.salted = vocabulary.salted
         self.token_bytes = vocabulary.token_bytes
         self.vocab_size = vocabulary.size
         self.stop_ids = stop_ids
@@ -148,7 +149,7 @@ class Codec:
 
         system = list(itertools.takewhile(lambda turn: turn["role"] == "system", turns))
         probe = "".join(template.render([*system, {"role": "user", "content": _PROBE}], variables))
-        head = self._encode_head(probe.partition(_PROBE)[0])
+        head = self._encode_head(probe.partition(_PROBE)[0], self._vocabulary.salt)
         return Prompt(tuple(ids), _common_length(head, ids), tools=tuple(functions))
 
     def _template_for(self, turns: list[dict[str, Any]], functions: object, think: bool | None) -> Template:

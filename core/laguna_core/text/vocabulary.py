@@ -11,7 +11,8 @@ import re
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -97,20 +98,23 @@ class _Memo:
 
     def __init__(self, budget: int) -> None:
         self._room = budget
-        self._known: OrderedDict[str, array[int]] = OrderedDict()
+        self._known: OrderedDict[tuple[str, str], array[int]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def encode(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
+    def encode(self, text: str, salt: str, encode: Callable[[str], list[int]]) -> list[int]:
+        key = (salt, text)
         with self._lock:
-            if text in self._known:
-                self._known.move_to_end(text)
-                return self._known[text].tolist()
+            if key in self._known:
+                self._known.move_to_end(key)
+                return self._known[key].tolist()
         ids = encode(text)
         with self._lock:
-            self._room -= (len(text) + self._OVERHEAD) * (text not in self._known)
-            self._known[text] = array("I", ids)
+            if key not in self._known:
+                self._room -= len(text) + self._OVERHEAD
+            self._known[key] = array("I", ids)
             while self._room < 0:
-                self._room += len(self._known.popitem(last=False)[0]) + self._OVERHEAD
+                (_, oldest), _ = self._known.popitem(last=False)
+                self._room += len(oldest) + self._OVERHEAD
         return ids
 
 
@@ -139,10 +143,26 @@ class Vocabulary:
         spellings = "|".join(map(re.escape, sorted(self.controls, key=len, reverse=True))) or "(?!)"
         self._control = re.compile(f"({spellings})")
         self._memo: _Memo | None = None
+        self._thread = threading.local()
         # Whether the text between two control tokens has the same ids wherever it stands.
         self._separable = self._byte_level and not any(
             added.get(flag) for added in spec["added_tokens"] for flag in ("lstrip", "rstrip", "single_word")
         )
+
+    @property
+    def salt(self) -> str:
+        """The calling thread's."""
+        return getattr(self._thread, "salt", "")
+
+    @contextmanager
+    def salted(self, salt: str) -> Iterator[None]:
+        """This thread finds only the encodings that were kept under `salt`: their speed would confirm a guess."""
+        before = self.salt
+        self._thread.salt = salt
+        try:
+            yield
+        finally:
+            self._thread.salt = before
 
     def keep_encodings(self, characters: int) -> None:
         if self._separable and self._memo is None:
@@ -178,7 +198,7 @@ class Vocabulary:
         return [self.controls.get(part, part) for part in self._control.split(rendered) if part]
 
     def encode_text(self, text: str) -> list[int]:
-        return self._memo.encode(text, self._encode_text) if self._memo else self._encode_text(text)
+        return self._memo.encode(text, self.salt, self._encode_text) if self._memo else self._encode_text(text)
 
     def _encode_text(self, text: str) -> list[int]:
         encode_batch = self._encode_blind if self._control.search(text) else self._tokenizer.encode_batch

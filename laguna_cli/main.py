@@ -27,6 +27,7 @@ COMMANDS = {
     "pull": "Download a model ahead of time.",
     "models": "List or remove downloaded models.",
     "bench": "Measure speed on this machine.",
+    "measure": "Time any OpenAI-compatible server, to compare it with another.",
 }
 INTERRUPTED = 130
 PIPE_CLOSED = 141

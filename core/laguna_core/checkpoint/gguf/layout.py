@@ -86,7 +86,7 @@ def _match(header: Header, shape: ModelShape) -> dict[str, Entry]:
                 table[stacked_experts(index, name)] = (experts.count, *sides(shape.hidden, experts.width, name))
     left, entries = dict(header.tensors), {}
     for name, wanted in table.items():
-        theirs = _gguf_name(name)
+        theirs = gguf_name(name)
         entry = left.pop(theirs, None) or left.pop(theirs.replace(".attn_gate.", ".attn_g."), None)  # Ollama's name
         if entry is None:
             _refuse(header.path, f"the tensor {theirs!r} is missing")
@@ -98,7 +98,7 @@ def _match(header: Header, shape: ModelShape) -> dict[str, Entry]:
     return entries
 
 
-def _gguf_name(name: str) -> str:
+def gguf_name(name: str) -> str:
     if name in _OUTER:
         return _OUTER[name]
     layer, rest = name.removeprefix("model.layers.").split(".", 1)

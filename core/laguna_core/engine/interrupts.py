@@ -13,8 +13,14 @@ def interrupts_deferred() -> Iterator[None]:
     if not in_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
-    pressed: list[object] = []
-    signal.signal(signal.SIGINT, lambda *_: pressed.append(signal.signal(signal.SIGINT, signal.default_int_handler)))
+    pressed = False
+
+    def remember(*_: object) -> None:
+        nonlocal pressed
+        pressed = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    signal.signal(signal.SIGINT, remember)
     try:
         yield
     finally:

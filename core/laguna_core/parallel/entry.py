@@ -20,7 +20,9 @@ REMOVAL_TRIES = 100
 
 
 def main() -> None:
-    rank, channel, folder = int(sys.argv[1]), Connection(int(sys.argv[2])), Path(sys.argv[3])
+    rank = int(sys.argv[1])
+    channel = Connection(int(sys.argv[2]))
+    folder = Path(sys.argv[3])
     ending = threading.Thread(target=_end_with_parent, args=(folder,), daemon=True)
     ending.start()
     groups: list[Any] = []

@@ -48,7 +48,9 @@ class WritePages:
 
 def join(setup: Setup, folder: Path, rank: int) -> Group:
     """Ranks find each other through a file, so that no port is open to anyone but them."""
-    meeting, size, device = folder / "meeting", setup.plan.ranks, setup.device_of(rank)
+    meeting = folder / "meeting"
+    size = setup.plan.ranks
+    device = setup.device_of(rank)
     if not setup.has_card_each:
         return Gloo(meeting, rank, size)
     return between_cards(meeting, rank, size, device)

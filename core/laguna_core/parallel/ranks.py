@@ -35,7 +35,8 @@ class Ranks:
         self._size = size
         self._steps = 0
         self._loss: EngineError | None = None
-        self._lost, self._outside = threading.Event(), threading.Event()
+        self._lost = threading.Event()
+        self._outside = threading.Event()  # set while this rank is not working in step with the others
         self._outside.set()
         self._ending = threading.Semaphore()  # taken by the first rank to end, or by `stop`
         code = f"import sys; sys.path[:] = {sys.path!r}; from laguna_core.parallel.entry import main; main()"
@@ -44,9 +45,13 @@ class Ranks:
             with theirs, (self.folder / f"{rank}.log").open("wb") as log:
                 command = [sys.executable, "-c", code, str(rank), str(theirs.fileno()), str(self.folder)]
                 process = subprocess.Popen(
-                    command, stdin=subprocess.PIPE, stdout=log, stderr=log, pass_fds=[theirs.fileno()],
+                    command,
+                    stdin=subprocess.PIPE,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[theirs.fileno()],
                     start_new_session=True,
-                )  # fmt: skip
+                )
             self.processes.append(process)
             self._channels.append(ours)
         for rank, process in enumerate(self.processes, 1):

@@ -55,9 +55,9 @@ class ChatFlags:
 def launch(prompt: str | None, flags: ChatFlags, settings: Settings, choices: SamplingChoices) -> int:
     """Hold the chat, and give the exit status."""
     interactive = prompt is None and sys.stdin is not None and sys.stdin.isatty()
-    if is_default("save_kv") and (not flags.save or settings.tp > 1):
+    if is_default("save_kv") and not flags.save:
         flags = dataclasses.replace(flags, save_kv=False)  # a default gives way, where a typed flag is refused
-    _check(flags, settings, interactive)
+    _check(flags, interactive)
     messages = Messages(quiet())
     file = _choose_file(flags, interactive, messages)
     transcript = file.read() if file.exists() else Transcript(settings.model, one_shot=True)
@@ -139,15 +139,13 @@ def _hold(session: Session, display: Display, flags: ChatFlags, message: str | N
     return status
 
 
-def _check(flags: ChatFlags, settings: Settings, interactive: bool) -> None:
+def _check(flags: ChatFlags, interactive: bool) -> None:
     if interactive and flags.as_json:
         raise UsageError("--json prints one reply. Give a PROMPT or pipe one in.")
     if interactive and importlib.util.find_spec("prompt_toolkit") is None:
         raise MachineError("An interactive chat needs prompt_toolkit. Install it with pip, or give a PROMPT.")
     if flags.save_kv and not flags.save:
         raise UsageError("--save-kv stores the KV state beside the saved chat. Drop it, or drop --no-save.")
-    if flags.save_kv and settings.tp > 1:
-        raise UsageError("--save-kv cannot be used with --tp, where each GPU holds a part of it. Drop one of them.")
 
 
 def _ways_out(transcript: Transcript, files: Attachment, interactive: bool) -> str:

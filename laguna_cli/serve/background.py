@@ -23,6 +23,7 @@ from laguna_cli.serve.engine_process import python_command
 from laguna_cli.serve.launch import Options, serve
 from laguna_cli.serve.status import habits
 from laguna_cli.terminal import printable, stderr_console
+from laguna_core.engine.interrupts import interrupts_deferred
 from laguna_core.errors import LagunaError, MachineError, UsageError
 from laguna_core.settings import Settings
 
@@ -99,7 +100,7 @@ def _spawn(options: Options, listener: socket.socket) -> Entry:
     try:
         _remove_old_logs()
         descriptor, log = tempfile.mkstemp(".log", time.strftime("%Y%m%d-%H%M%S-"), registry.folder())
-        with open(descriptor, "wb") as stderr:
+        with _stopped_if_interrupted(log), interrupts_deferred(), open(descriptor, "wb") as stderr:
             subprocess.run(
                 [*python_command(__name__), str(listener.fileno()), log],
                 input=msgspec.json.encode(options.detached()),
@@ -117,6 +118,18 @@ def _spawn(options: Options, listener: socket.socket) -> Entry:
     raise _failure(log)
 
 
+@contextmanager
+def _stopped_if_interrupted(log: str | None) -> Iterator[None]:
+    """Ctrl-C takes back the start of the server with this log, so that no download goes on unseen."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        for entry in registry.running():
+            if entry.log == log:
+                os.kill(entry.pid, signal.SIGTERM)
+        raise
+
+
 def _remove_old_logs() -> None:
     in_use = {entry.log for entry in registry.running()}
     old = [path for path in sorted(registry.folder().glob("*.log")) if str(path) not in in_use]
@@ -132,18 +145,13 @@ def _await(entry: Entry) -> Status:
 
 
 def _await_own(entry: Entry) -> Status:
-    """Ctrl-C takes back the start, so that no download goes on unseen."""
-    try:
+    with _stopped_if_interrupted(entry.log):
         status = find.follow(entry, until=lambda status: status.setup is not None)
         if status is not None:
             for note in status.notes:
                 _say(note, warning=True)
             _say(status.plan)
         status = _await(entry)
-    except KeyboardInterrupt:
-        if entry in registry.running():
-            os.kill(entry.pid, signal.SIGTERM)
-        raise
     _say(f"Serving {status.model} at {entry.url} in the background. `laguna ps` shows it, and `laguna stop` stops it.")
     for line in habits(status):
         _say(line)

@@ -68,6 +68,15 @@ class EngineProcess:
     def ended(self) -> bool:
         return self._process.poll() is not None
 
+    @property
+    def failure(self) -> str | None:
+        """How it ended, unless that was in good order."""
+        status = self._process.poll()
+        if not status:
+            return None
+        how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+        return f"The engine's process {how}. Check that memory did not run out, and run `laguna doctor`."
+
     def load(self) -> None:
         self.channel.send(_LOAD)
 
@@ -76,11 +85,8 @@ class EngineProcess:
         try:
             message = self.channel.receive(seconds)
         except EOFError:
-            status = self._process.wait()
-            how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-            raise MachineError(
-                f"The engine's process {how}. Check that memory did not run out, and run `laguna doctor`."
-            ) from None
+            self._process.wait()
+            raise MachineError(self.failure or "The engine's process ended.") from None
         stage = Stage() if message is None else msgspec.json.decode(message, type=Stage)
         if stage.failure is not None:
             raise stage.failure.error()

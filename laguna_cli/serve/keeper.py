@@ -165,6 +165,8 @@ class Keeper:
             self._relay(self._engine, seconds)
         elif self._leaving is not None:
             if self._leaving.ended or time.monotonic() - self._left_at > _WRITE_SECONDS:
+                if self._leaving.failure is not None:
+                    self.say(self._leaving.failure, True)
                 self._leaving.end()
                 self._leaving = None
             else:

@@ -2,7 +2,9 @@
 
 import json
 import os
+import signal
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -85,6 +87,17 @@ def test_a_start_that_fails_gives_the_servers_own_error(owner, tiny):
     assert done.exit_code == 3
     assert "--max-context is 1,048,576" in done.stderr
     assert servers() == []
+
+
+def test_ctrl_c_takes_back_a_start_that_has_only_just_begun(owner, tiny, monkeypatch):
+    def interrupted(*arguments, run=subprocess.run, **options):
+        run(*arguments, **options)
+        assert servers()
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(subprocess, "run", interrupted)
+    assert laguna("serve", "--detach", "-m", tiny, "--device", "cpu", "--port", 0).exit_code == 130
+    until(lambda: not servers())
 
 
 def test_a_port_in_use_is_refused_before_anything_starts(owner):

@@ -167,11 +167,13 @@ class ExpertCache:
         if streams:
             first = self._row_offset(whole - 1)
             size = borrowed * self.plan.row_bytes
-            self._stream = Stream(self.ops, self.tables, self._spans, self.plan.sizes, self.absent, first, size)
+            self._stream = Stream(self.ops, self.tables, self.plan.sizes, self.absent, first, size)
         self._expect_requests()
         try:
             yield self._lending
         finally:
+            if self._stream is not None:
+                self._stream.close()
             self._stream = None
         if last:
             self._lending = False

@@ -66,7 +66,9 @@ class Stack:
 
         `on_queries` runs before a layer attends, and `on_output` sees the residual after a layer.
         """
-        ops, eps, angles = self.ops, self.shape.norm_eps, self.angles(rows)
+        ops = self.ops
+        eps = self.shape.norm_eps
+        angles = self.angles(rows)
         x = ops.add_norm(residual, None, self.layers[0].input_norm, eps)
         next_norms = [*(layer.input_norm for layer in self.layers[1:]), self.norm]
         for index, (layer, cache, next_norm) in enumerate(zip(self.layers, caches, next_norms, strict=False)):
@@ -95,14 +97,16 @@ class Stack:
         return self.experts.weights[layer.moe.number].gate_up.grid
 
     def _feed_forward(self, layer: Layer, x: Tensor, rows: Rows) -> Tensor:
-        ops, moe = self.ops, layer.moe
+        ops = self.ops
+        moe = layer.moe
         if moe is None:
             return ops.mlp(x, layer.mlp, rows.prefill)
         logits = ops.linear(x, moe.router, rows.prefill, precise=True)
         routing = ops.route(logits, moe.bias, moe.shape.per_token, moe.shape.scale, rows)
         if self.group is not None:
             local = routing.experts - self.group.rank * moe.shape.count
-            routing = Routing(local.masked_fill_(local >= moe.shape.count, -1).clamp_(min=-1), routing.weights, True)
+            local.masked_fill_(local >= moe.shape.count, -1)  # another rank's, as are those below zero
+            routing = Routing(local.clamp_(min=-1), routing.weights, partial=True)
         if moe.routed is None:
             assert self.experts is not None
             return self.experts.multiply(moe.number, x, routing, layer.mlp, rows.prefill)

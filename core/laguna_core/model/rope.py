@@ -14,15 +14,20 @@ def frequencies(rope: Rope) -> Tensor:
     yarn = rope.yarn
     if yarn is None:
         return 1.0 / periods
-    # The dimensions that turn `beta_fast` and `beta_slow` times over the original context bound the blend.
-    low, high = (
-        rope.dims * math.log(yarn.original_positions / (turns * 2 * math.pi)) / (2 * math.log(rope.theta))
-        for turns in (yarn.beta_fast, yarn.beta_slow)
-    )
+
+    def dimension_that_turns(times: float) -> float:
+        """Over the original context."""
+        return rope.dims * math.log(yarn.original_positions / (times * 2 * math.pi)) / (2 * math.log(rope.theta))
+
+    low = dimension_that_turns(yarn.beta_fast)
+    high = dimension_that_turns(yarn.beta_slow)
     if yarn.truncate:
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, rope.dims - 1)
-    kept = 1 - ((torch.arange(len(periods), dtype=torch.float32) - low) / (high - low or 1e-3)).clamp(0, 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, rope.dims - 1)
+    ramp = (torch.arange(len(periods), dtype=torch.float32) - low) / (high - low or 1e-3)
+    kept = 1 - ramp.clamp(0, 1)
     return 1.0 / (yarn.factor * periods) * (1 - kept) + 1.0 / periods * kept
 
 

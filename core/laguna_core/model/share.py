@@ -25,11 +25,13 @@ class Share:
         tensor = self._whole.tensor(name)
         if name.endswith("qkv_proj.weight"):
             keys = self._shape.kv_heads * self._shape.head_dim
-            return torch.cat([self._cut(part, 0) for part in tensor.split([len(tensor) - 2 * keys, keys, keys])])
+            parts = tensor.split([len(tensor) - 2 * keys, keys, keys])
+            return torch.cat([self._cut(part, 0) for part in parts])
         return tensor
 
     def matrix(self, module: str) -> Matrix:
-        matrix, dim = self._whole.matrix(module), _CUTS.get(module.split(".")[-1])
+        matrix = self._whole.matrix(module)
+        dim = _CUTS.get(module.split(".")[-1])
         return matrix if dim is None else matrix.map(lambda tensor: self._cut(tensor, dim))
 
     def experts(self, layer: int, projection: str, which: range) -> Matrix:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count, groupby, islice
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -66,20 +66,19 @@ class Builder:
     def fill(self, cache: ExpertCache, source: TensorSource, shape: ModelShape) -> None:
         """The cache takes nearly all the room that is left, so it comes last and is filled a few experts at a time."""
         slices = _read_experts(source, shape)
-        for number, experts in enumerate(layer.experts for layer in shape.layers if layer.experts):
-            formats = map(experts.format_of, ("gate_proj", "down_proj"))
-            as_stored = all(each != PLAIN and self._level.expert(each, shape.hidden) == each for each in formats)
-            step = max(CACHED_VALUES // (experts.width * shape.hidden * (1 if as_stored else 4)), 1)
-            for first, packed in self._experts(experts, slices, step):
+        sparse_layers = [layer.experts for layer in shape.layers if layer.experts]
+        for number, experts in enumerate(sparse_layers):
+            for first, packed in self._experts(experts, slices, self._experts_at_once(experts, shape.hidden)):
                 cache.load(number, first, packed)
             self._on_layer()
         cache.start()
 
     def stack(self, source: TensorSource, shape: ModelShape, prefix: str, routed: bool = True) -> Stack:
         """The target's names start with "model."; the drafter's have no prefix, and its q, k and v are fused."""
-        experts, layers = _read_experts(source, shape) if routed else None, []
+        slices = _read_experts(source, shape) if routed else None
+        layers = []
         for index, layer in enumerate(shape.layers):
-            layers.append(self._layer(source, shape, layer, f"{prefix}layers.{index}.", not prefix, experts))
+            layers.append(self._layer(source, shape, layer, f"{prefix}layers.{index}.", slices, fused=not prefix))
             if routed or layer.experts is None:
                 self._on_layer()
         norm = self.vector(source.tensor(f"{prefix}norm.weight"))
@@ -90,9 +89,13 @@ class Builder:
 
     def dense(self, *parts: Matrix) -> Weight:
         """One weight from matrices that share their inputs and their format."""
-        joined = parts[0] if len(parts) == 1 else concatenate([self._narrow(part, part.format) for part in parts])
-        slices = (itemgetter(slice(start, start + ROW_SLICE)) for start in range(0, joined.outputs, ROW_SLICE))
-        pieces = [self._ops.pack(self._dense_matrix(joined.map(rows))) for rows in slices]
+        joined = parts[0]
+        if len(parts) > 1:
+            joined = concatenate([self._narrow(part, part.format) for part in parts])
+        pieces = []
+        for start in range(0, joined.outputs, ROW_SLICE):
+            rows = _part(joined, start, ROW_SLICE)
+            pieces.append(self._ops.pack(self._dense_matrix(rows)))
         return replace(self._join(pieces), outputs=joined.outputs)
 
     def _layer(
@@ -101,8 +104,8 @@ class Builder:
         model: ModelShape,
         shape: LayerShape,
         prefix: str,
-        fused: bool,
         slices: ExpertSlices | None,
+        fused: bool,
     ) -> Layer:
         def weight(name: str) -> Tensor:
             return source.tensor(f"{prefix}{name}.weight")
@@ -115,13 +118,20 @@ class Builder:
             q, k, v = map(Matrix, weight("self_attn.qkv_proj").split(sizes))
         else:
             q, k, v = (matrix(f"self_attn.{name}_proj") for name in "qkv")
-        gates = [matrix("self_attn.g_proj")] if model.gated else []
-        q_norm, k_norm = (self.vector(weight(f"self_attn.{name}_norm")) if model.gated else None for name in "qk")
+        projections = [k, v, q]
+        q_norm = None
+        k_norm = None
+        if model.gated:
+            projections.append(matrix("self_attn.g_proj"))
+            q_norm = self.vector(weight("self_attn.q_norm"))
+            k_norm = self.vector(weight("self_attn.k_norm"))
         mlp = "mlp" if shape.experts is None else "mlp.shared_expert"
-        gate, up = (self._dense_matrix(matrix(f"{mlp}.{name}_proj")) for name in ("gate", "up"))
+        gate = self._dense_matrix(matrix(f"{mlp}.gate_proj"))
+        up = self._dense_matrix(matrix(f"{mlp}.up_proj"))
+        runs_of_one_format = groupby(projections, attrgetter("format"))
         return Layer(
             input_norm=self.vector(weight("input_layernorm")),
-            projections=tuple(self.dense(*run) for _, run in groupby((k, v, q, *gates), attrgetter("format"))),
+            projections=tuple(self.dense(*run) for _, run in runs_of_one_format),
             heads=Heads(shape.heads, model.kv_heads, model.head_dim, shape.rope.dims, q_norm, k_norm, model.norm_eps),
             rope=shape.rope,
             output=self.dense(matrix("self_attn.o_proj")),
@@ -134,7 +144,9 @@ class Builder:
         routed = None
         if slices is not None:
             pieces = [packed for _, packed in self._experts(shape, slices, EXPERT_SLICE)]
-            routed = Mlp(self._join([each.gate_up for each in pieces]), self._join([each.down for each in pieces]))
+            gate_up = self._join([each.gate_up for each in pieces])
+            down = self._join([each.down for each in pieces])
+            routed = Mlp(gate_up, down)
         router = self._join([self._ops.pack(Matrix(source.tensor(f"{prefix}mlp.gate.weight")))])
         bias = self.vector(source.tensor(f"{prefix}mlp.experts.e_score_correction_bias"))
         return Moe(shape, router, bias, routed, next(self._moe_numbers))
@@ -144,10 +156,20 @@ class Builder:
         for first in range(0, shape.count, EXPERT_SLICE):
             read = list(islice(slices, 3))
             for start in range(0, len(read[0].data), step):
-                some = (part.map(itemgetter(slice(start, start + step))) for part in read)
-                gate, up, down = (self._narrow(part, self._level.expert(part.format, part.inputs)) for part in some)
+                gate, up, down = (self._expert_matrix(_part(matrix, start, step)) for matrix in read)
                 packed = Mlp(self._rounding(self._ops.pack_gated(gate, up)), self._rounding(self._ops.pack(down)))
-                yield first + start, packed.with_grids() if self._ops.uses_workers else packed
+                if self._ops.uses_workers:
+                    packed = packed.with_grids()
+                yield first + start, packed
+
+    def _experts_at_once(self, experts: Experts, hidden: int) -> int:
+        formats = (experts.format_of("gate_proj"), experts.format_of("down_proj"))
+        become_floats = any(each == PLAIN or self._level.expert(each, hidden) != each for each in formats)
+        values = CACHED_VALUES // 4 if become_floats else CACHED_VALUES
+        return max(values // (experts.width * hidden), 1)
+
+    def _expert_matrix(self, matrix: Matrix) -> Matrix:
+        return self._narrow(matrix, self._level.expert(matrix.format, matrix.inputs))
 
     def _dense_matrix(self, matrix: Matrix) -> Matrix:
         return self._narrow(matrix, self._level.dense(matrix.inputs, matrix.format))
@@ -161,12 +183,16 @@ class Builder:
         return replace(self._rounding(pieces[0]), data=data, scales=self._keep(scales) if scales else None)
 
     def _rounding(self, weight: Weight) -> Weight:
-        return replace(weight, input_group=weight.format.input_group(weight.inputs)) if self._rounds_inputs else weight
+        if not self._rounds_inputs:
+            return weight
+        return replace(weight, input_group=weight.format.input_group(weight.inputs))
 
     def _keep(self, pieces: Sequence[Tensor]) -> Tensor:
         """The pieces, joined, in their place on the device."""
-        lengths, size = [len(piece) for piece in pieces], sum(piece.nbytes for piece in pieces)
-        shape, dtype = (sum(lengths), *pieces[0].shape[1:]), pieces[0].dtype
+        lengths = [len(piece) for piece in pieces]
+        size = sum(piece.nbytes for piece in pieces)
+        shape = (sum(lengths), *pieces[0].shape[1:])
+        dtype = pieces[0].dtype
         if size <= len(self._free):
             out = self._free[:size].view(dtype).view(shape)
             self._free = self._free[-(-size // ALIGNMENT) * ALIGNMENT :]
@@ -175,6 +201,11 @@ class Builder:
         for place, piece in zip(out.split(lengths), pieces, strict=True):
             place.copy_(piece)
         return out
+
+
+def _part(matrix: Matrix, start: int, length: int) -> Matrix:
+    """Some of a matrix's rows, or some of a stack's experts."""
+    return matrix.map(lambda tensor: tensor[start : start + length])
 
 
 def _read_experts(source: TensorSource, shape: ModelShape) -> ExpertSlices:

@@ -20,17 +20,22 @@ class HotSet:
     """It only ever saves time, so a file that cannot be read or written is passed over."""
 
     def __init__(self, identity: str | None, layers: int, experts: int) -> None:
-        folder = cache_folder() / "experts"
-        self._path = identity and folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.safetensors"
-        self._saved_at = -SAVE_EVERY
         self.earlier = torch.zeros(layers, experts)
+        self._saved_at = -SAVE_EVERY
+        self._path = None
+        if identity is None:
+            return
+        name = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        self._path = cache_folder() / "experts" / f"{name}.safetensors"
         with suppress(OSError, SafetensorError, KeyError):
-            if self._path and (stored := load_file(self._path)[KEY]).shape == self.earlier.shape:
+            stored = load_file(self._path)[KEY]
+            if stored.shape == self.earlier.shape:
                 self.earlier = stored
 
     def save(self, uses: Tensor) -> None:
         """Earlier runs count half. It waits for the device, so call it when that is idle."""
-        if not self._path or time.monotonic() < self._saved_at + SAVE_EVERY or not uses.any():
+        due = time.monotonic() >= self._saved_at + SAVE_EVERY
+        if self._path is None or not due or not uses.any():
             return
         self._saved_at = time.monotonic()
         with suppress(OSError, SafetensorError):

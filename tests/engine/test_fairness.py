@@ -1,9 +1,13 @@
 """No request holds up another. The scheduler runs with no model, except where tokens are compared."""
 
+import random
 from dataclasses import replace
 
 import pytest
 
+from laguna_core.engine import Context
+from laguna_core.engine.scheduler import Scheduler
+from laguna_core.engine.sequence import Sequence
 from laguna_core.errors import UsageError
 from laguna_core.events import Finished
 from tests.engine.test_scheduler import scheduler_for, sequence, step
@@ -126,3 +130,55 @@ def test_prompts_that_share_a_pass_share_its_time(tiny):
     assert long.stats.prefill_seconds == pytest.approx(3 * short.stats.prefill_seconds)
     with pytest.raises(UsageError, match="priority must be one of"):
         engine.submit(replace(request([40]), priority="urgent"))
+
+
+def mixed_traffic(seed, pool):
+    """Chats, agents and batch rows that share openings, in a store with little room. Gives the number that finished."""
+    chance = random.Random(seed)
+    scheduler = scheduler_for([], concurrency=4, kv_pool=pool, max_context=2048)
+    layout = scheduler.store.layout
+    plan = replace(scheduler._plan, pages=layout.sequence_pages + chance.choice((0, 20, 90, 200)))
+    plan = replace(plan, host_pages=min(plan.host_pages, layout.max_pages))
+    host_bytes = layout.host_bytes(plan.host_pages) + chance.choice((0, 50, 400)) * layout.page_bytes
+    scheduler = Scheduler(layout, replace(plan, host=replace(plan.host, kv=host_bytes)), scheduler.drafts.tuning)
+    scheduler.store.pages.cheap = chance.choice((0, plan.pages // 2, plan.pages))
+    queues = scheduler.queues
+    histories = [[7] * 700]
+    contexts = [Context(), Context()]
+    arrivals = list(range(30))
+    for _ in range(20_000):
+        present = queues.waiting + queues.running
+        if not present and not arrivals:
+            return 30
+        if arrivals and chance.random() < 0.05:
+            number = arrivals.pop(0)
+            history = chance.choice(histories)
+            prompt = history[: chance.choice((0, 100, 1500, 1500))] + [100 + number] * chance.choice((1, 60, 400))
+            free = [each for each in contexts if all(other.context is not each for other in present)]
+            keeps = chance.choice(("shared", "prompts", "replies"))
+            new = Sequence(
+                number=number,
+                tokens=prompt,
+                prompt_length=len(prompt),
+                final_length=min(len(prompt) + chance.choice((1, 30, 350)), 2048),
+                context=chance.choice((None, *free)),
+                keeps=keeps,
+                inexact=keeps == "replies",
+                batch=chance.random() < 0.4,
+                client=chance.choice("ab"),
+                group=chance.choice("xy"),
+            )
+            histories.append(new.tokens)
+            queues.add(new)
+        elif present and chance.random() < 0.002:
+            queues.retire(chance.choice(present))
+        batch = step(scheduler)
+        assert batch.decode or batch.prefill or not queues.waiting + queues.running
+        if batch.commands:
+            scheduler.store.check()
+    return 30 - len(arrivals) - len(present)
+
+
+@pytest.mark.parametrize("pool", [None, 512])
+def test_any_mix_of_requests_in_a_tight_store_finishes(pool):
+    assert [mixed_traffic(seed, pool) for seed in range(2)] == [30, 30]

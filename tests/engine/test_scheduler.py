@@ -45,7 +45,8 @@ def step(scheduler):
         scheduler.commit_chunk(prompt, chunk)
         growing += [prompt] * chunk.last
     for each in growing:
-        each.tokens.append(1)
+        if each.table.length == len(each.tokens):  # or it is decoding known tokens again
+            each.tokens.append(1)
         if len(each.tokens) == each.final_length:
             scheduler.queues.retire(each)
     scheduler.queues.fairness.note_step(scheduled.decoding + scheduled.prefilling, STEP_SECONDS)

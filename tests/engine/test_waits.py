@@ -19,9 +19,11 @@ def work(engine, folder):
         engine.step()
     steered = request(random_tokens(40, 2), 12, temperature=1.0, logprobs=1, repetition_penalty=1.2)
     replies = run_all(engine, [request(long, 20, context, temperature=1.0), steered])
+    said = (*long, *replies[0].token_ids, 41)
+    replies.append(engine.generate(request(said, 5, context)))
     engine.save_context(context, folder / "kv")
     engine.restore_context(context, folder / "kv")
-    replies.append(engine.generate(request((*long, *replies[0].token_ids, 40), 8, context, logprobs=0)))
+    replies.append(engine.generate(request((*said, *replies[-1].token_ids, 40), 8, context, logprobs=0)))
     return [(reply.token_ids, [each.logprob for each in reply.logprobs]) for reply in replies]
 
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from laguna_core.kv import commands as do
 from laguna_core.platform.ahead import ahead
 
-FILES_AHEAD = 4  # that are read and checked on other threads
+FILES_AHEAD = 8  # that are read and checked on other threads
 
 
 class Allocator:

@@ -157,8 +157,8 @@ def command(
         others = ("--recall", "--agent", "--concurrency", "--profile", "--routing", "--rows", "--draft-tokens")
         _refuse(others, "does not go with --constrained. Drop one of them.")
     if misses:
-        others = ("--recall", "--agent", "--concurrency", "--profile", "--rows", "--constrained")
-        _refuse(others, "does not go with --misses. Drop one of them.")
+        not_with_misses = ("--recall", "--agent", "--concurrency", "--profile", "--rows", "--constrained")
+        _refuse(not_with_misses, "does not go with --misses. Drop one of them.")
     if settings.tp > 1:
         _refuse(("--recall", "--profile", "--misses"), "looks inside one process. Drop it, or drop --tp.")
     if not synthetic or settings.tp > 1:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # Each wake-up takes the interpreter from the engine's thread, so a fast reply is sent a few cycles at a time.
 _FRAME_SECONDS = 0.02
+_OPEN_TOKENS = 1 << 20  # of one request's prompts in the engine, whose thread reads each as it arrives
 
 Events = list[tuple[int, Event]]  # each with the index of its reply
 
@@ -59,7 +60,8 @@ class Replies:
         self._mailbox = Mailbox()
         self._jobs: dict[int, Job] = {}
         self._waiting = deque(enumerate(prepared.requests))
-        self._window = 2 * setup.plan.slots
+        longest = max(len(request.prompt.token_ids) for request in prepared.requests)
+        self._window = max(min(2 * setup.plan.slots, _OPEN_TOKENS // longest), 1)
         self._handovers: dict[int, Handover] = {}
         if prepared.sent is not None:
             for index, request in self._waiting:

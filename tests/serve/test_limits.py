@@ -67,7 +67,9 @@ def test_a_long_text_full_of_commas_is_an_overflow_on_which_agents_compact(serve
     assert answer.json["error"]["code"] == "context_length_exceeded"
 
 
-def test_the_engine_gets_a_few_of_many_replies_at_a_time(serve):
+@pytest.mark.parametrize(("tokens", "most"), [(1 << 20, 4), (1, 1)])
+def test_the_engine_gets_a_few_of_many_replies_at_a_time(serve, monkeypatch, tokens, most):
+    monkeypatch.setattr("laguna_cli.serve.replies._OPEN_TOKENS", tokens)
     it = serve(concurrency=2)
     it.script(rule("</think>ab"))
     open_jobs = []
@@ -75,7 +77,7 @@ def test_the_engine_gets_a_few_of_many_replies_at_a_time(serve):
     it.engine.step = lambda: open_jobs.append(len(it.server.dispatcher.open_jobs())) or step()
     choices = fetch(it.url, CHAT, body_for(CHAT, n=11)).json["choices"]
     assert [(choice["index"], choice["message"]["content"]) for choice in choices] == [(n, "ab") for n in range(11)]
-    assert max(open_jobs) == 4
+    assert max(open_jobs) == most
 
 
 @pytest.mark.parametrize(("heavy", "threads"), [({"padding": "x" * 100_000}, 2), ({"guided_regex": "a"}, 4)])

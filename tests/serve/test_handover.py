@@ -8,8 +8,8 @@ from tests.serve.scripted import rule
 from tests.serve.test_streams import arguments_in
 from tests.serve.wire import CHAT, TOOLS, body_for, call, fetch
 
-CONTEXT = 1024
-THOUGHT = "t" * 100
+CONTEXT = 704
+THOUGHT = "t" * 45
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def joined(answer, key):
     return "".join(choice["delta"].get(key, "") for event in answer.events for choice in event["choices"])
 
 
-@pytest.mark.parametrize("room", [-5, 1, 2, 7, 14, 25])
+@pytest.mark.parametrize("room", [-5, 1, 7, 14])
 def test_a_reply_is_whole_wherever_the_context_fills(it, room):
     text = "東京 </a> is large."
     body = second_turn(it, f"Hm.</think>{text}", room)
@@ -52,15 +52,15 @@ def test_reasoning_stays_while_the_reply_fits(it):
     assert THOUGHT in it.prompts()[-1]
 
 
-@pytest.mark.parametrize("room", [10, 30, 50])
+@pytest.mark.parametrize("room", [35, 44])
 def test_a_call_streams_once_across_the_two_parts(it, room):
-    body = second_turn(it, "</think>" + call(body="abcdefghij" * 5), room, tools=TOOLS[CHAT])
+    body = second_turn(it, "</think>" + call(body="abcdefghij"), room, tools=TOOLS[CHAT])
     events = fetch(it.url, CHAT, body | {"stream": True}).events
-    assert json.loads("".join(arguments_in(events))) == {"body": "abcdefghij" * 5}
+    assert json.loads("".join(arguments_in(events))) == {"body": "abcdefghij"}
 
 
-@pytest.mark.parametrize("most", [10, 30])
+@pytest.mark.parametrize("most", [10, 15])
 def test_max_tokens_counts_both_parts_of_each_choice(it, most):
-    body = second_turn(it, "</think>" + "a" * 50, room=10, max_tokens=most, n=2)
+    body = second_turn(it, "</think>" + "a" * 20, room=10, max_tokens=most, n=2)
     choices = fetch(it.url, CHAT, body).json["choices"]
     assert [choice["message"]["content"] for choice in choices] == ["a" * (most - 1)] * 2

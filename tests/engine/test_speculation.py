@@ -201,6 +201,30 @@ def test_chained_cycles_give_the_plain_tokens_and_the_same_next_turn(tiny, draft
     assert outcomes[0] == outcomes[1] and any(batch.decode and batch.decode.blocks[0].after for batch in batches)
 
 
+@pytest.mark.parametrize("dear", [True, False])
+def test_look_up_alone_lets_cycles_chain_only_while_no_draft_could_pay(tiny, monkeypatch, dear):
+    prompt = random_tokens(40)
+    plain = engine_for(tiny).generate(request(prompt, 100)).token_ids
+    record = WidthControl.record_cost
+
+    def priced(control, sequences, drafts, seconds, miss_seconds):
+        misses = (1 + drafts) if dear else 0
+        record(control, sequences, drafts, 0.1 + misses, misses)
+
+    monkeypatch.setattr(WidthControl, "record_cost", priced)
+    engine = engine_for(tiny, drafter="ngram")
+    batches = recording_batches(engine)
+    reply = engine.generate(request(prompt, 100, proposer=right_up_to(0 if dear else 1, prompt, plain)))
+    assert reply.token_ids == plain
+    blocks = [batch.decode.blocks[0] for batch in batches if batch.decode]
+    chained = [block for block in blocks if block.after]
+    assert all(block.count == 1 for block in chained)
+    if dear:
+        assert len(chained) > 0.7 * len(blocks)
+    else:
+        assert not chained
+
+
 def test_a_wasted_cycle_costs_the_next_page_turn_no_query(tiny):
     engine, seen = engine_for(tiny, kv_pool=512), []
     prompt = (*random_tokens(629), engine.setup.codec.think_start)  # the budget ends just before position 640

@@ -31,8 +31,8 @@ class Drafts:
         cycle leaves no more behind than a rejected block.
         """
         ahead = [block.count for block in running.blocks]
-        if max(ahead) > DRAFTED_ROWS // 2 or (not self._dflash and any(each.proposer for each in sequences)):
-            return None  # n-gram look-up alone needs the very latest tokens
+        if max(ahead) > DRAFTED_ROWS // 2 or self._needs_latest_tokens(sequences):
+            return None
         cycle = self._cycle(sequences, ahead)
         pairs = zip(sequences, cycle.blocks, strict=True)
         fits = all(block.after + block.count <= min(self.room(each) + 1, DRAFTED_ROWS) for each, block in pairs)
@@ -63,6 +63,15 @@ class Drafts:
     def record_block(self, block: Block, accepted: int) -> None:
         if block.count > 1:
             (self._widths if block.drafts else self._host_widths).record_block(block.count - 1, accepted)
+
+    def _needs_latest_tokens(self, sequences: tuple[Sequence, ...]) -> bool:
+        """Look-up alone does, unless no match could be worth a draft, as when missed experts make rows dear."""
+        if self._dflash or not any(sequence.proposer for sequence in sequences):
+            return False
+        if self.tuning.draft_tokens is not None:
+            return self.tuning.draft_tokens > 0
+        best_offers = [self._layout.most_drafts if sequence.proposer else 0 for sequence in sequences]
+        return self._host_widths.choose(best_offers) > 0
 
     def _cycle(self, sequences: tuple[Sequence, ...], ahead: list[int]) -> Decode:
         """A sequence's drafts are the host's if it has any, and else DFlash's. `ahead` rows are still running."""

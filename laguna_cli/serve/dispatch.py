@@ -12,6 +12,7 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from laguna_cli.engines import ChatEngine
+from laguna_cli.serve.pauses import CAPTURE_AFTER
 from laguna_core.errors import LagunaError
 from laguna_core.events import Event, Finished, Generated, Stats
 
@@ -33,13 +34,16 @@ class Job:
 
 
 class Dispatcher:
-    """`keeper` is the engine again, if it is one that can sleep."""
+    """`keeper` is the engine again, if it is one that can sleep. `capture` is `Engine.capture_behind`, if not."""
 
-    def __init__(self, engine: ChatEngine, keeper: Keeper | None = None) -> None:
+    def __init__(
+        self, engine: ChatEngine, keeper: Keeper | None = None, capture: Callable[[], object] | None = None
+    ) -> None:
         self.engine = engine
         self.keeper = keeper
         self.generated = 0  # tokens since start-up
         self.finished = 0  # requests since start-up
+        self._capture = capture
         self._used_at = time.monotonic()
         self._jobs: dict[int, Job] = {}
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -106,6 +110,8 @@ class Dispatcher:
             self._used_at = time.monotonic()
         elif self.keeper is not None:
             self.keeper.rest()
+        elif self._capture is not None and self.idle_seconds >= CAPTURE_AFTER:
+            self._capture()
 
     def _deliver(self, event: Event) -> None:
         job = self._jobs[event.request]

@@ -23,6 +23,7 @@ from laguna_cli.remote.borrower import Borrower
 from laguna_cli.remote.client import Channel
 from laguna_cli.remote.registry import build
 from laguna_cli.serve import disk
+from laguna_cli.serve.pauses import CAPTURE_AFTER, heap_frozen
 from laguna_cli.terminal import printable, stderr_console
 from laguna_core.errors import LagunaError, MachineError, UsageError
 from laguna_core.events import Event, Finished, Progress, Stats
@@ -138,7 +139,7 @@ def work(connection: Connection) -> None:
         except LagunaError as error:
             connection.send_bytes(msgspec.json.encode(Stage(failure=wire.Failure.of(error))))
             return
-        with suppress(EOFError, ConnectionError):
+        with suppress(EOFError, ConnectionError), heap_frozen():
             _Loop(engine, connection).run()
         if engine.fault is None:
             engine.close()
@@ -206,6 +207,7 @@ class _Loop:
         engine = self._engine
         while engine.fault is None:
             if not engine.busy:
+                self._capture_behind()
                 self._write_behind()
             if engine.fault is not None:
                 break
@@ -216,6 +218,12 @@ class _Loop:
                 self._report(events)
         # The server ends the requests that are open as ones that did nothing wrong.
         self._send(wire.News(fault=str(engine.fault)))
+
+    def _capture_behind(self) -> None:
+        """Until every graph is there, or an order comes."""
+        if not self._connection.poll(CAPTURE_AFTER):
+            while self._engine.capture_behind() and not self._connection.poll():
+                pass
 
     def _write_behind(self) -> None:
         """Until the disk cache is whole, or an order comes."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import hashlib
 import signal
 import socket
@@ -19,6 +18,7 @@ from laguna_cli.engines import ChatEngine
 from laguna_cli.remote.find import portable
 from laguna_cli.serve.keeper import Keeper
 from laguna_cli.serve.link import offered
+from laguna_cli.serve.pauses import heap_frozen
 from laguna_cli.serve.server import Policy, Server, stopped_by_signals
 from laguna_cli.serve.sockets import listen, url_of
 from laguna_cli.serve.status import Board, habits
@@ -28,6 +28,7 @@ from laguna_core.events import OnProgress, Progress
 from laguna_core.settings import Settings
 
 if TYPE_CHECKING:
+    from laguna_core.engine import Engine
     from laguna_core.load import Setup
 
 
@@ -67,17 +68,17 @@ def serve(
         if on_offer is not None:
             on_offer()
         keeper = None
+        capture = None
         if policy.idle is not None or policy.cache_disk or log is not None:
             keeper = stack.enter_context(closing(Keeper(options.settings, policy.idle, policy.cache_disk)))
             engine: ChatEngine = _load_apart(keeper, policy, board)
         else:
-            engine = stack.enter_context(closing(_load_here(options, board)))
-        server = Server(engine, listener, policy, keeper)
+            engine = own = stack.enter_context(closing(_load_here(options, board)))
+            capture = own.capture_behind
+        server = Server(engine, listener, policy, keeper, capture)
         if keeper is not None:
             keeper.say = server.reporter.say
-        gc.collect()
-        gc.freeze()  # a full collection stops every stream, and what is loaded by now stays
-        with stopped_by_signals(server):
+        with heap_frozen(), stopped_by_signals(server):
             board.server = server
             _greet(server, board)
             server.run()
@@ -93,7 +94,7 @@ def _offer(board: Board, stack: ExitStack) -> None:
         stderr_console().print(printable(problem), style="yellow")
 
 
-def _load_here(options: Options, board: Board) -> ChatEngine:
+def _load_here(options: Options, board: Board) -> Engine:
     from laguna_core.load import load, prepare
 
     with _showing(board) as on_progress:

@@ -20,6 +20,7 @@ from laguna_cli.serve.app import App
 from laguna_cli.serve.disk import keeping_turns
 from laguna_cli.serve.dispatch import Dispatcher
 from laguna_cli.serve.guard import Guard, Limits, is_loopback
+from laguna_cli.serve.pauses import heap_frozen
 from laguna_cli.serve.report import Reporter
 from laguna_cli.serve.service import Service
 from laguna_cli.serve.sockets import http_server, listen
@@ -47,10 +48,15 @@ class Policy:
 
 class Server:
     def __init__(
-        self, engine: ChatEngine, listener: socket.socket, policy: Policy, keeper: Keeper | None = None
+        self,
+        engine: ChatEngine,
+        listener: socket.socket,
+        policy: Policy,
+        keeper: Keeper | None = None,
+        capture: Callable[[], object] | None = None,
     ) -> None:
         self.policy = policy
-        self.dispatcher = Dispatcher(engine, keeper)
+        self.dispatcher = Dispatcher(engine, keeper, capture)
         self.service = Service(engine.setup, policy.choices, policy.reuse_replies)
         self.reporter = Reporter(self.dispatcher, policy.quiet)
         guard = Guard(is_loopback(listener.getsockname()[0]), policy.api_key, policy.limits, policy.origins)
@@ -113,7 +119,7 @@ def stopped_by_signals(server: Server) -> Iterator[None]:
 def serve_during(engine: ChatEngine, client: Callable[[tuple[str, int]], T]) -> T:
     """Serves on a free port of loopback until `client`, which gets the address, has returned."""
     policy = Policy(grace=0, quiet=True)
-    with listen("127.0.0.1", 0, None, policy.limits) as listener, ThreadPoolExecutor(1) as thread:
+    with listen("127.0.0.1", 0, None, policy.limits) as listener, ThreadPoolExecutor(1) as thread, heap_frozen():
         server = Server(engine, listener, policy)
         result = thread.submit(client, listener.getsockname())
         result.add_done_callback(lambda _: server.stop())

@@ -180,6 +180,19 @@ def test_logits_are_near_float32_on_the_cpu(tiny, flags):
     assert (along.argmax(1) == torch.tensor(reply)).float().mean() > (0.6 if rounds else 0.8)
 
 
+def test_graphs_captured_while_idle_serve_steered_replies():
+    engine = xs(6, concurrency=2)
+    asked = request(random_tokens(9, vocab=VOCAB), 20, logprobs=1)
+    engine.tune(graphs=False)
+    expected = engine.generate(asked).logprobs
+    engine.tune(graphs=True)
+    while engine.capture_behind():
+        pass
+    graphs = len(engine.runner.graphs)
+    assert engine.generate(asked).logprobs == expected
+    assert len(engine.runner.graphs) == graphs
+
+
 def test_a_late_capture_leaves_the_workspace_whole():
     engine = xs(6)
     graphs = len(engine.runner.graphs)

@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from multiprocessing.connection import Connection
 from types import SimpleNamespace
 
@@ -59,6 +59,7 @@ def sleeper(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(engine_process, "_spawn", ThreadProcess)
+    monkeypatch.setattr(engine_process, "heap_frozen", nullcontext)  # the heap is pytest's
     it = SimpleNamespace(engines=[], may_load=threading.Event(), card_is_taken=False)
     it.may_load.set()
     load = loader.load
@@ -305,3 +306,11 @@ def test_forget_removes_all_that_a_server_wrote_and_nothing_else(sleeper):
     (disk.folder() / "mine.txt").touch()
     assert laguna("stop", "--forget").exit_code == 0
     assert [path.name for path in disk.folder().iterdir()] == ["mine.txt"]
+
+
+def test_the_engines_process_captures_its_graphs_while_it_waits(sleeper, monkeypatch):
+    left = [False, True, True]
+    monkeypatch.setattr(engine_process, "CAPTURE_AFTER", 0.01)
+    monkeypatch.setattr("laguna_core.engine.Engine.capture_behind", lambda engine: bool(left) and left.pop())
+    sleeper()
+    until(lambda: not left)

@@ -26,6 +26,7 @@ from laguna_core.kv.disk import DiskCache
 from laguna_core.plan.setup import Setup
 from laguna_core.platform.device import current
 from laguna_core.runner.runner import Runner
+from laguna_core.runner.warmup import graphed_cycles
 from laguna_core.speculate.ngram import ALONE, COPYING, NgramLookup, Proposer
 
 
@@ -46,6 +47,7 @@ class Engine:
         self._pipeline = Pipeline(self.scheduler, runner, self._outputs)
         self._cancelled: set[int] = set()
         self._events: list[Event] = []
+        self._uncaptured = graphed_cycles(runner, setup.plan, tuning.draft_tokens)
 
     # Requests
 
@@ -102,6 +104,18 @@ class Engine:
         if finished.error is not None:
             raise self.fault or EngineError(finished.error)
         return finished
+
+    def capture_behind(self) -> bool:
+        """Captures a steered cycle's graphs, which start-up leaves out, so that no reply has to wait for them.
+
+        Gives whether to call it again, while nothing else is to do. The ranks of `--tp` capture only as they go.
+        """
+        if self.runner.graphs is None or self.setup.plan.ranks > 1 or self.fault is not None:
+            return False
+        if self._uncaptured and not self.busy:
+            with self._guarded():
+                self.runner.capture_steered(self._uncaptured.pop())
+        return bool(self._uncaptured)
 
     # Contexts
 

@@ -31,9 +31,13 @@ class Graphs:
 
     def run(self, key: Hashable, work: Callable[[], object]) -> None:
         """`work` must make no host sync, and must launch the same kernels whenever it has this key."""
+        self.prepare(key, work)
+        self._graphs[key].replay()
+
+    def prepare(self, key: Hashable, work: Callable[[], object]) -> None:
+        """Captures it for a later `run`. The device does none of the work."""
         if key not in self._graphs:
             self._graphs[key] = self._capture(work)
-        self._graphs[key].replay()
 
     def _capture(self, work: Callable[[], object]) -> Any:
         self._api.synchronize()

@@ -1,7 +1,7 @@
 """Launches a batch on the device and later gives its result. It knows nothing of requests."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +19,7 @@ from laguna_core.runner.batch import Batch, Decode, Misses, Prefill, Result, Ste
 from laguna_core.runner.buffers import Buffers
 from laguna_core.runner.cycle import Cycle, Scores
 from laguna_core.runner.packing import GRAPH_ROWS, Packed, Packer, final_rows
-from laguna_core.runner.steering import Sampler
+from laguna_core.runner.steering import Sampler, Work
 from laguna_core.settings import MAX_CONCURRENCY
 from laguna_core.speculate.dflash import DFlash
 from laguna_kernels.layout import MAX_CHUNKS, PAGE, CycleBuffers, Rows, power_of_two
@@ -43,6 +43,11 @@ class Launched:
     awaits_pass: bool
     began: float
     typical: bool  # its time is that of a cycle, with no other work
+
+
+def _graph_key(size: tuple[int, int], decode: Decode, part: str) -> Hashable:
+    drafting = decode.drafting and part != "verify"
+    return size, drafting, decode.feeding, decode.probing, part
 
 
 class Runner:
@@ -148,29 +153,28 @@ class Runner:
     def decode(self, decode: Decode) -> Cycle:
         """Launches a cycle, or the first part of a steered one. Graphs exist for powers of two."""
         graphs = self.graphs if decode.graphed else None
-        size = len(decode.blocks), max(block.count for block in decode.blocks)
-        if graphs is not None:
-            size = power_of_two(size[0]), power_of_two(size[1])
-        if size not in self._buffers:
-            self._buffers[size] = Buffers(*size, self.ops.device)
-        buffers = self._buffers[size]
+        size, buffers = self._buffers_for(decode, padded=graphs is not None)
         cycle = Cycle(buffers, buffers.write(decode.blocks), len(decode.blocks))
 
         def run(part: str, work: Callable[[], object]) -> None:
             if graphs is None:
                 work()
             else:
-                drafting = decode.drafting and part != "verify"
-                graphs.run((size, drafting, decode.feeding, decode.probing, part), work)
+                graphs.run(_graph_key(size, decode, part), work)
 
         if decode.steered:
-            draft = partial(self._draft, buffers.device, decode)
-            verify = partial(self._verify, buffers.device, decode)
-            self.sampler.begin(cycle, run, draft, verify)
+            self.sampler.begin(cycle, run, self._steered_pieces(buffers, decode))
         else:
             run("whole", partial(self.run_cycle, buffers.device, decode))
             cycle.end(self.timeline.mark())
         return cycle
+
+    def capture_steered(self, decode: Decode) -> None:
+        """Captures the graphs that a cycle like this one needs when it is steered. Launches nothing."""
+        assert self.graphs is not None
+        size, buffers = self._buffers_for(decode, padded=True)
+        for part, work in self._steered_pieces(buffers, decode).items():
+            self.graphs.prepare(_graph_key(size, decode, part), work)
 
     def run_cycle(self, buffers: CycleBuffers, decode: Decode) -> None:
         """What a graph holds."""
@@ -224,6 +228,19 @@ class Runner:
         hidden = stack.forward(residual, rows, self.storage.caches, on_queries, on_output)
         self.dflash.extend(taps, tapped, windows)
         return hidden
+
+    def _buffers_for(self, decode: Decode, padded: bool) -> tuple[tuple[int, int], Buffers]:
+        size = len(decode.blocks), max(block.count for block in decode.blocks)
+        if padded:
+            size = power_of_two(size[0]), power_of_two(size[1])
+        if size not in self._buffers:
+            self._buffers[size] = Buffers(*size, self.ops.device)
+        return size, self._buffers[size]
+
+    def _steered_pieces(self, buffers: Buffers, decode: Decode) -> dict[str, Work]:
+        draft = partial(self._draft, buffers.device, decode)
+        verify = partial(self._verify, buffers.device, decode)
+        return self.sampler.pieces(buffers, draft, verify)
 
     def _draft(self, buffers: CycleBuffers, decode: Decode) -> None:
         self.ops.begin_cycle(buffers, self._carry, self.dflash.shape.mask_token if self.dflash else 0)

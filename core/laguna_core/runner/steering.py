@@ -43,10 +43,9 @@ class Sampler:
         self._no_carry = carry.new_zeros(MAX_CONCURRENCY, 2)
         self._bits = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8).to(self._ops.device)
 
-    def begin(self, cycle: Cycle, run: Callable[[str, Work], None], draft: Work, verify: Callable[[], Tensor]) -> None:
-        """Launches the first part, as two pieces of work that `run` may keep as graphs."""
+    def pieces(self, buffers: Buffers, draft: Work, verify: Callable[[], Tensor]) -> dict[str, Work]:
+        """The first part, as two pieces of work that can be kept as graphs. Launches nothing."""
         ops = self._ops
-        buffers = cycle.buffers
         rows = buffers.device.rows
         if buffers not in self._shown:
             self._shown[buffers] = Buffers(len(rows.control), rows.width, ops.device)
@@ -54,16 +53,21 @@ class Sampler:
             width = self._target.stack.shape.hidden
             self._hidden[rows.total] = torch.empty(rows.total, width, dtype=ops.dtype, device=ops.device)
         shown = self._shown[buffers]
-        turn = shown.write(())
         showing = replace(buffers.device, messages=shown.device.messages, turns=shown.device.turns)
 
         def draft_and_show() -> None:
             draft()
             ops.end_cycle(showing, self._no_carry)
 
-        run("draft", draft_and_show)
+        return {"draft": draft_and_show, "verify": lambda: self._hidden[rows.total].copy_(verify())}
+
+    def begin(self, cycle: Cycle, run: Callable[[str, Work], None], pieces: dict[str, Work]) -> None:
+        """Launches the first part."""
+        shown = self._shown[cycle.buffers]
+        turn = shown.write(())
+        run("draft", pieces["draft"])
         cycle.shown = Message(shown, turn, self.timeline.mark())
-        run("verify", lambda: self._hidden[rows.total].copy_(verify()))
+        run("verify", pieces["verify"])
 
     def draw(self, cycle: Cycle, steers: Sequence[Steer]) -> None:
         """Launches the second part."""

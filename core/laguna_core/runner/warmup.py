@@ -47,8 +47,8 @@ def passes(runner: Runner, plan: Plan) -> list[Work]:
     return [*work, partial(_page, runner)] if runner.storage.layout.pages_out else work
 
 
-def captures(runner: Runner, plan: Plan, draft_tokens: int | None) -> list[Work]:
-    """A pass of each size that has a graph. The largest come first, and the rest reuse their memory."""
+def graphed_cycles(runner: Runner, plan: Plan, draft_tokens: int | None) -> list[Decode]:
+    """A cycle of each size that has a graph, the largest first."""
     scored, dflash = runner.storage.layout.scored, runner.dflash
     widest = 1 + (runner.storage.layout.most_drafts if draft_tokens is None else draft_tokens)
     sizes = [
@@ -64,9 +64,14 @@ def captures(runner: Runner, plan: Plan, draft_tokens: int | None) -> list[Work]
     ]
     if scored and dflash:
         cycles.append(Decode((_block(min(dflash.shape.block, DRAFTED_ROWS)),), drafting=True, probing=True))
+    return cycles
+
+
+def captures(runner: Runner, plan: Plan, draft_tokens: int | None) -> list[Work]:
+    """The largest come first, and the rest reuse their memory. Steered cycles wait for `Engine.capture_behind`."""
     # One real row serves for any size: the rest is padding.
     prefills: list[Work] = [partial(_prefill, runner, room) for room in reversed(runner.packer.rooms)]
-    return prefills + [partial(runner.decode, cycle) for cycle in cycles]
+    return prefills + [partial(runner.decode, cycle) for cycle in graphed_cycles(runner, plan, draft_tokens)]
 
 
 def _prefill(runner: Runner, room: Room) -> None:

@@ -16,6 +16,7 @@ OUTPUT_MULTIPLE = 128  # the kernels pad a weight's outputs to their widest tile
 
 # The logit of a token that must not be drawn: finite, and so low that the sampler skips tiles that have no other.
 FORBIDDEN = -3.2e38
+MOST_DRAFT_TOP_K = 64  # a draw among more tokens would cost a cycle more than a better draft gains
 
 # Columns of `Rows.control`. TEMPERATURE to CUTOFF hold float32 bits.
 SLOT, START, COUNT, SHIFT, DRAFTING, TOP_K, SEED_LOW, SEED_HIGH, TEMPERATURE, TOP_P, MIN_P, CUTOFF, CHAINED = range(13)

@@ -129,7 +129,11 @@ class Ops(Protocol):
 
     def propose(self, logits: Tensor, rows: Rows, tokens: Tensor) -> None:
         """For each DRAFTING sequence, writes the likeliest token of rows 1... to `tokens`, and lowers COUNT
-        to where the running product of their probabilities falls under CUTOFF."""
+        to where the running product of their probabilities falls under CUTOFF.
+
+        With a TOP_K of 1 to MOST_DRAFT_TOP_K, row 1 is instead drawn with the noise that the target will use there.
+        Later rows are not: they have not seen the drafts before them, so noise would mix up different continuations.
+        """
         ...
 
     def begin_cycle(self, buffers: CycleBuffers, carry: Tensor, mask_token: int) -> None:

@@ -135,7 +135,7 @@ def test_ngram_lookup_continues_the_latest_match():
 @pytest.mark.parametrize(
     ("rule", "matched", "drafts"),
     [(ALONE, 1, 0), (ALONE, 3, 3), (ALONE, 4, 7), (ALONE, 7, 7), (ALONE, 15, 15), (ALONE, 16, 23)]
-    + [(ALONE, 8, 15), (COPYING, 15, 0), (COPYING, 16, 23)],
+    + [(ALONE, 8, 15), (COPYING, 7, 0), (COPYING, 8, 15), (COPYING, 16, 23)],
 )
 def test_a_longer_match_is_trusted_with_more_drafts(rule, matched, drafts):
     tokens = [*range(60), *range(20 - matched, 20)]

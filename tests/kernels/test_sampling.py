@@ -79,6 +79,39 @@ def test_propose_trims_by_confidence(ops):
         assert tokens.tolist() == [0, 101, 102, 7, 7, 105, 106, 107, 0, 109, 110, 111, 112] + [0] * 11
 
 
+@pytest.mark.parametrize(
+    ("settings", "drawn"),
+    [((2.0, 20), True), ((2.0, 64, 0.95, 0.01), True), ((2.0, 65), False), ((2.0,), False), ((0.0, 20), False)],
+)
+def test_the_first_draft_is_what_a_target_with_the_same_logits_would_draw(ops, settings, drawn):
+    logits = randn(8, VOCAB, dtype=torch.float32)
+    logits[:, 100:2100:100] = torch.linspace(10.1, 10, 20, device=DEVICE)
+    for each in ops:
+        rows = rows_of(4, (0, 77, 4, 0), (1, 90, 3, 0))
+        rows.control[:, layout.TOP_K :] = sampling_rows(1, *settings).control[:, layout.TOP_K :]
+        rows.control[:, layout.DRAFTING] = 1
+        target = draw(each, logits.roll(-1, 0), rows)  # row i of the drafter guesses the draw of the target's row i - 1
+        expected = logits.argmax(1).int()
+        if drawn:
+            assert (target[[0, 4]] != expected[[1, 5]]).all()
+            expected[[1, 5]] = target[[0, 4]]
+        expected[[0, 4, 7]] = 0
+        tokens = torch.zeros(8, device=DEVICE).int()
+        each.propose(logits, rows, tokens)
+        assert torch.equal(tokens, expected)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_drafter_with_bad_logits_proposes_no_token_outside_the_vocabulary(ops):
+    logits = torch.full((2, VOCAB), float("nan"), device=DEVICE)
+    for each in ops:
+        rows = sampling_rows(2, 1.0, 20)
+        rows.control[:, layout.DRAFTING] = 1
+        tokens = torch.zeros(2, device=DEVICE).int()
+        each.propose(logits, rows, tokens)
+        assert 0 <= tokens[1] < VOCAB
+
+
 @pytest.mark.filterwarnings("ignore:overflow")
 @pytest.mark.parametrize("settings", [(0.0,), (0.5, 20), (1.0, 0, 0.9)])
 def test_a_forbidden_token_is_never_drawn(ops, settings):

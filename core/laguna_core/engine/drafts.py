@@ -6,7 +6,7 @@ from laguna_core.engine.sequence import Sequence
 from laguna_core.engine.tuning import Tuning
 from laguna_core.kv.layout import Layout
 from laguna_core.runner.batch import Block, Decode, Result
-from laguna_core.settings import DRAFTED_ROWS, MAX_DRAFT_TOKENS
+from laguna_core.settings import DRAFTED_ROWS, MAX_DRAFT_TOKENS, Sampling
 from laguna_core.speculate.ngram import Proposer
 from laguna_core.speculate.width import CONFIDENCE_CUTOFF, WidthControl
 from laguna_kernels.layout import PAGE, power_of_two
@@ -44,7 +44,7 @@ class Drafts:
         if not self._layout.scored or not (lookahead or self._dflash):
             return None
         drafts = self._propose(lookahead, sequence.tokens[: view.length + 1], self._most) if lookahead else ()
-        block = Block(view, sequence.sampling, (sequence.tokens[view.length], *drafts), 0 if lookahead else self._most)
+        block = Block(view, Sampling(), (sequence.tokens[view.length], *drafts), 0 if lookahead else self._most)
         return Decode((block,), self._dflash, probing=True, graphed=self.tuning.graphs)
 
     def room(self, sequence: Sequence) -> int:

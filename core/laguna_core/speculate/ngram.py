@@ -7,7 +7,7 @@ from typing import Protocol
 
 # A rule gives the most drafts that a match of each length is trusted with.
 ALONE = {2: 3, 4: 7, 8: 15, 16: 31}  # with no drafter: a short match is soon wrong, and wasted rows cost time
-COPYING = {16: sys.maxsize}  # beside DFlash: a match this long means that the reply is copying, as a code edit does
+COPYING = {8: 15, 16: 31}  # beside DFlash: a match this long means that the reply is copying, as a code edit does
 UNLIMITED = {2: sys.maxsize, 4: sys.maxsize}  # where a wrong draft costs nothing, as in a probe
 TOKEN_BYTES = array("i").itemsize
 

@@ -10,6 +10,7 @@ from laguna_kernels.layout import (
     CUTOFF,
     DRAFTING,
     MIN_P,
+    MOST_DRAFT_TOP_K,
     SEED_HIGH,
     SEED_LOW,
     START,
@@ -68,5 +69,8 @@ class SamplingOps:
             if control[DRAFTING] and control[COUNT] > 1:
                 drafts = slice(sequence * rows.width + 1, sequence * rows.width + int(control[COUNT]))
                 tokens[drafts] = logits[drafts].argmax(1)
+                first = logits[drafts.start]
+                if 0 < control[TOP_K] <= MOST_DRAFT_TOP_K and first.isfinite().all():
+                    tokens[drafts.start] = _draw(first, control, int(control[START]))
                 confidence = logits[drafts].softmax(1).amax(1).nan_to_num(0).cumprod(0)
                 control[COUNT] = 1 + (confidence >= control.view(torch.float32)[CUTOFF]).sum()

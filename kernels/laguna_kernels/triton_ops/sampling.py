@@ -18,6 +18,7 @@ DRAFTING, TOP_K, SEED_LOW, SEED_HIGH = map(
 )
 TEMPERATURE, TOP_P, MIN_P, CUTOFF = map(tl.constexpr, (layout.TEMPERATURE, layout.TOP_P, layout.MIN_P, layout.CUTOFF))
 TILE, TILES_AT_ONCE = tl.constexpr(128), tl.constexpr(32)
+MOST_DRAFT_TOP_K = tl.constexpr(layout.MOST_DRAFT_TOP_K)
 LOWEST = tl.constexpr(-(2**31))
 
 
@@ -182,8 +183,8 @@ def _sample(
 
 @triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["tokens"])
 def _propose(
-    summary: tl.tensor, control: tl.tensor, tokens: tl.tensor, width: int,
-    VOCAB: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr,
+    logits: tl.tensor, summary: tl.tensor, listed: tl.tensor, control: tl.tensor, tokens: tl.tensor,
+    stride: int, width: int, VOCAB: tl.constexpr, PADDED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(OVERLAP)
     sequence, offset = tl.program_id(0), tl.arange(0, 16)
@@ -191,7 +192,16 @@ def _propose(
     count = tl.load(control + COUNT)
     if (tl.load(control + DRAFTING) != 0) & (count > 1):
         row, drafts = sequence * width + tl.minimum(offset, count - 1), (offset > 0) & (offset < count)
-        _, token, mass = _likeliest(summary + row[:, None] * 3 * PADDED, VOCAB, PADDED)
+        peak, token, mass = _likeliest(summary + row[:, None] * 3 * PADDED, VOCAB, PADDED)
+        top_k = tl.load(control + TOP_K)
+        first_is_finite = tl.sum(tl.where(offset == 1, mass, 0.0)) > 0
+        if first_is_finite & (tl.load(control + TEMPERATURE) != 0) & (top_k > 0) & (top_k <= MOST_DRAFT_TOP_K):
+            first = sequence * width + 1
+            drawn = _draw(
+                logits + first * stride, summary + first * 3 * PADDED, listed + sequence * PADDED, control,
+                tl.load(control + START), tl.sum(tl.where(offset == 1, peak, 0.0)), VOCAB, PADDED,
+            )  # fmt: skip
+            token = tl.where(offset == 1, drawn, token)
         confidence = tl.cumprod(tl.where(drafts, tl.where(mass > 0, 1 / mass, 0.0), 1.0), 0)
         confident = drafts & (confidence >= tl.load(control.to(tl.pointer_type(tl.float32)) + CUTOFF))
         tl.store(tokens + row, token, drafts)
@@ -209,8 +219,10 @@ class SamplingOps(Launcher):
 
     def propose(self, logits: Tensor, rows: Rows, tokens: Tensor) -> None:
         summary = self._summary(logits)
+        sequences = rows.control.shape[0]
+        listed = self.empty(sequences, summary.shape[2], dtype=torch.int32)
         self.launch(
-            _propose, (rows.control.shape[0],), summary, rows.control, tokens, rows.width,
+            _propose, (sequences,), logits, summary, listed, rows.control, tokens, logits.stride(0), rows.width,
             logits.shape[1], summary.shape[2], num_warps=16,
         )  # fmt: skip
 

@@ -125,3 +125,20 @@ def test_requests_with_different_salts_share_nothing(tiny):
     assert [reply.stats.cached_tokens for reply in together] == [0, 0, 0]
     assert engine.generate(replace(secret, cache_salt="other")).stats.cached_tokens == 0
     assert engine.generate(replace(secret, cache_salt="owner")).stats.cached_tokens == 299
+
+
+def test_a_flood_of_short_prompts_pushes_out_only_its_like(tiny, monkeypatch):
+    monkeypatch.setattr("laguna_core.kv.snapshots.MAX_SNAPSHOTS", 12)
+    monkeypatch.setattr("laguna_core.kv.snapshots.MAX_SHORT", 4)
+    engine = engine_for(tiny)
+
+    def cached(prompt):
+        return engine.generate(replace(request(prompt, 2), cache="replies")).stats.cached_tokens
+
+    long = random_tokens(520)
+    cached(long)
+    for row in range(1, 9):
+        cached(random_tokens(40, row))
+    assert cached((*random_tokens(40, 8), 31)) >= 40
+    assert cached((*random_tokens(40, 1), 31)) == 0
+    assert cached((*long, 31)) >= 520

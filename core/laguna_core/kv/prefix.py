@@ -14,7 +14,7 @@ HASH_BYTES = 16
 
 def common_length(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.ndarray) -> int:
     length = min(len(first), len(second))
-    differing = np.flatnonzero(np.asarray(first[:length]) != np.asarray(second[:length]))
+    differing = (np.asarray(first[:length]) != np.asarray(second[:length])).nonzero()[0]
     return int(differing[0]) if len(differing) else length
 
 
@@ -53,10 +53,13 @@ class Prefix:
             span = slice(page * HASH_BYTES, (page + 1) * HASH_BYTES)
             return self.hashes[span] != other.hashes[span]
 
-        full_pages = min(len(self), len(other)) // PAGE
+        full_pages = min(len(self.hashes), len(other.hashes)) // HASH_BYTES
         start = bisect(range(full_pages), False, key=differs) * PAGE
         return start + common_length(self.tokens[start : start + PAGE], other.tokens[start : start + PAGE])
 
     def begins(self, other: "Prefix") -> bool:
         """Whether `other` starts with all of this."""
-        return len(self) <= len(other) and self.common(other) == len(self)
+        if self.salt != other.salt or not other.hashes.startswith(self.hashes):
+            return False
+        open_page = slice(len(self) // PAGE * PAGE, len(self))
+        return self.tokens[open_page].tobytes() == other.tokens[open_page].tobytes()

@@ -17,6 +17,10 @@ from laguna_kernels.layout import QUERY_HISTORY
 
 MAX_SNAPSHOTS = 256
 MAX_SUPERSEDED = 12
+# A short prompt is soon prefilled again, yet its windows take as much room as a long one's. A flood of them must
+# neither push long conversations out nor have each row copied to the host.
+MAX_SHORT = 32
+SHORT_TOKENS = 512
 MAX_PER_CONTEXT = 8
 NEWEST_PER_CONTEXT = 4  # two turns' worth are never thinned out
 LEAST_TOKENS = 32  # that make a prefix worth keeping, unless a context asks for it
@@ -73,6 +77,11 @@ class Snapshot:
     def superseded(self) -> bool:
         """A turn's prompt has one successor, its reply, and is still needed if the client changes that reply."""
         return self.successors > 1 and not self.terms.branch
+
+    @property
+    def short(self) -> bool:
+        """Only one that nothing but the cache wants."""
+        return len(self.prefix) < SHORT_TOKENS and self.rank <= Rank.CACHED and not self.terms.branch
 
     @property
     def rank(self) -> Rank:
@@ -148,8 +157,9 @@ class Snapshots:
         if terms.context is not None:
             terms.context.snapshots.append(snapshot)
             self._thin(terms.context)
-        self._trim(MAX_SUPERSEDED, Rank.SUPERSEDED)
-        self._trim(MAX_SNAPSHOTS, Rank.LATEST_TURN)
+        self._trim(MAX_SUPERSEDED, lambda each: each.rank is Rank.SUPERSEDED)
+        self._trim(MAX_SHORT, lambda each: each.short)
+        self._trim(MAX_SNAPSHOTS, lambda each: each.rank is not Rank.PREEMPTED)
 
     def touch(self, snapshot: Snapshot) -> None:
         self._clock += 1
@@ -300,8 +310,8 @@ class Snapshots:
         cheapest = min(range(len(older)), key=lambda at: ends[at + 1] - ends[at])
         self.drop(older[cheapest])
 
-    def _trim(self, most: int, highest: Rank) -> None:
-        counted = [snapshot for snapshot in self._all if snapshot.rank <= highest]
+    def _trim(self, most: int, among: Callable[[Snapshot], bool]) -> None:
+        counted = [*filter(among, self._all)]
         counted.sort(key=lambda snapshot: snapshot.value)
         for snapshot in counted[:-most]:
             self.drop(snapshot)

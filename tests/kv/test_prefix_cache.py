@@ -142,3 +142,13 @@ def test_a_flood_of_short_prompts_pushes_out_only_its_like(tiny, monkeypatch):
     assert cached((*random_tokens(40, 8), 31)) >= 40
     assert cached((*random_tokens(40, 1), 31)) == 0
     assert cached((*long, 31)) >= 520
+
+
+def test_a_turn_copies_only_a_few_of_its_conversations_pages_to_the_host_and_the_newest_first(tiny, plain, monkeypatch):
+    engine = engine_for(tiny)
+    ask = asker(engine, plain, "replies")
+    monkeypatch.setattr("laguna_core.kv.store.BACK_UP_BYTES", 2 * engine.store.layout.page_bytes)
+    engine.store._taking_turns = True
+    ask(SYSTEM + random_tokens(130, 1))
+    *_, latest = engine.store.snapshots
+    assert [page.host is not None for page in latest.pages[:5]] == [False, False, False, True, True]

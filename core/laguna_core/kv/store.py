@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 from laguna_core.kv import commands as do
-from laguna_core.kv.layout import Layout, pages_for
+from laguna_core.kv.layout import SLAB_BYTES, Layout, pages_for
 from laguna_core.kv.pages import Page, Pages, UnreadableFile
 from laguna_core.kv.paging.pool import Paging
 from laguna_core.kv.prefix import Prefix
 from laguna_core.kv.snapshots import Match, Rank, Snapshot, Snapshots, Terms
 from laguna_core.kv.tables import Table, Tables
 from laguna_kernels.layout import PAGE
+
+BACK_UP_BYTES = 2 * SLAB_BYTES  # after one turn. More would outrun the host memory that is pinned ahead, and stall
 
 
 class Store:
@@ -200,8 +202,10 @@ class Store:
         if pages.host.owners or not pages.has_room(len(own)):
             self._make_host_room(len(own))
             pages.back_up(own)
-        if self._taking_turns and pages.host.free >= 2 * sum(page.host is None for page in shared):
-            pages.back_up(shared)
+        lacking = [page for page in shared if page.host is None]
+        if self._taking_turns and pages.host.free >= 2 * len(lacking):
+            most = max(BACK_UP_BYTES // self.layout.page_bytes, 1)
+            pages.back_up(lacking[-most:])  # the newest, since other conversations keep a shared start on the device
 
     # Restoring
 

@@ -286,7 +286,7 @@ def test_the_gguf_package_reads_through_the_private_method_that_is_overridden(tm
     assert [(each.offset, each.size) for each in ours.tensors.values()] == [
         (each.data_offset, each.n_bytes) for each in theirs.tensors
     ]
-    monkeypatch.setattr(gguf_header, "_MOST_VALUES", 3 * LAGUNA.vocab)  # each token's length, text and type
+    monkeypatch.setattr(gguf_header, "_MOST_VALUES", 2 * LAGUNA.vocab)  # each token's text and type
     with pytest.raises(ModelError, match="an array does not end"):
         gguf_header.read_header(write_gguf(tmp_path / "b.gguf"))
 
@@ -316,3 +316,11 @@ def test_the_kernels_join_projections_of_several_types(tmp_path):
     engine = engine_for(model, twins()[1], max_context=256)
     assert len(engine.runner.target.stack.layers[0].projections) == 3
     assert engine.generate(ask).token_ids == engine_for(model, max_context=256).generate(ask).token_ids
+
+
+def test_lists_are_read_as_the_gguf_package_reads_them(tmp_path):
+    lists = {"texts": ["", "é", "a b"], "flags": [True, False], "floats": [0.5, -2.0], "nested": [[1, 2], [3]]}
+    path = write_gguf(tmp_path / "a.gguf", keys=lists)
+    expected = {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
+    assert expected["laguna.texts"] == lists["texts"]
+    assert gguf_header.read_header(path).fields == expected

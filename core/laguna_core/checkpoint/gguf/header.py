@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 from laguna_core.checkpoint.gguf.files import MAGIC, parts
 from laguna_core.errors import ModelError
 
-_MOST_VALUES = 5_000_000  # a vocabulary of 262,144 tokens takes 2 million; a damaged length would take all RAM
+_MOST_VALUES = 3_000_000  # a vocabulary of 262,144 tokens takes a million; a damaged length would take all RAM
 
 
 class _ShortHead(Exception):
@@ -96,7 +96,7 @@ def _read_file(file: Path, source: Path, size: int) -> Header:
 
 def _open(file: Path, source: Path, size: int) -> Any:
     import numpy as np
-    from gguf import GGUFReader
+    from gguf import GGUFReader, GGUFValueType
 
     class Reader(GGUFReader):
         """The library reads past the end without noticing, and slices a memmap, which is slow, for every value."""
@@ -104,17 +104,51 @@ def _open(file: Path, source: Path, size: int) -> Any:
         values = 0
 
         def _get(self, offset: int, dtype: Any, count: int = 1, override_order: object = None) -> Any:
-            self.values += 1
+            self._count(1)
+            end = int(offset) + int(count) * np.dtype(dtype).itemsize
+            if "data_offset" in vars(self) and end <= size:  # past the header, the library only maps each tensor
+                return np.broadcast_to(np.zeros(1, dtype), (int(count),))
+            self._require(end)
+            return np.frombuffer(self.data, dtype, int(count), int(offset))
+
+        def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+            """The library makes arrays of each item of a list, which takes seconds for a vocabulary."""
+            if raw_type != GGUFValueType.ARRAY:
+                return super()._get_field_parts(orig_offs, raw_type)
+            kind = GGUFValueType(self._get(orig_offs, np.uint32)[0])
+            count = int(self._get(orig_offs + 4, np.uint64)[0])
+            start = orig_offs + 12
+            if kind == GGUFValueType.ARRAY:
+                return super()._get_field_parts(orig_offs, raw_type)
+            self._count(count)
+            if kind == GGUFValueType.STRING:
+                parts, end = self._strings(start, count)
+            else:
+                parts = [self._get(start, self.gguf_scalar_to_np[kind], count)]
+                end = start + parts[0].nbytes
+            return end - orig_offs, parts, range(len(parts)), [GGUFValueType.ARRAY, kind]
+
+        def _strings(self, end: int, count: int) -> tuple[list[Any], int]:
+            data = self.data.data
+            strings = []
+            for _ in range(count):
+                start = end + 8
+                end = start + int.from_bytes(data[end:start], "little")
+                if end > len(data):
+                    self._require(end)
+                strings.append(data[start:end])
+            return strings, end
+
+        def _count(self, values: int) -> None:
+            self.values += values
             if self.values > _MOST_VALUES:
                 raise ValueError("an array does not end")
-            end = int(offset) + int(count) * np.dtype(dtype).itemsize
+
+        def _require(self, end: int) -> None:
             if end > size:
                 _damaged(file, f"is truncated: it has {size:,} bytes and needs at least {end:,}")
-            if "data_offset" in vars(self):  # the header has been read, and the library only maps each tensor
-                return np.broadcast_to(np.zeros(1, dtype), (int(count),))
             if end > len(self.data):
                 raise _ShortHead
-            return np.frombuffer(self.data, dtype, int(count), int(offset))
 
     return Reader(source)
 

@@ -14,7 +14,7 @@ from laguna_core.errors import ModelError
 from laguna_kernels.formats import PLAIN
 from laguna_kernels.matrix import Matrix
 
-_DEQUANTISED_ROWS = 4096  # at a time, to keep the temporaries small
+_DEQUANTISED_ROWS = 512  # at a time: small temporaries are reused, and large ones are mapped anew for each slice
 
 
 class GgufCheckpoint:

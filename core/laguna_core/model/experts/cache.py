@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from laguna_core.errors import MachineError, ModelError
-from laguna_core.model.experts.host_rows import HostRows
+from laguna_core.model.experts.host_rows import HostRow, HostRows
 from laguna_core.model.experts.hot_set import HotSet
 from laguna_core.model.experts.stream import Stream
 from laguna_core.plan.experts import ExpertPlan
@@ -58,7 +58,7 @@ class ExpertCache:
         self._starts = [0, *accumulate(plan.sizes)]
         self._order = self.hot_set.earlier.argsort(dim=1, descending=True, stable=True)
         self._ranks = self._order.argsort(dim=1)
-        self._host_rows: dict[int, Tensor] = {}
+        self._host_rows: dict[int, HostRow] = {}
         self._stream: Stream | None = None
         self._earlier_uses = self.hot_set.earlier.to(ops.device)
 
@@ -105,8 +105,10 @@ class ExpertCache:
         if experts.shape[1] > self.plan.sizes[layer]:
             raise ModelError("Experts whose scales are not bfloat16 cannot leave the GPU. Use a card that holds them.")
         for expert, rank in zip(experts, self._ranks[layer, first:].tolist(), strict=False):
-            row = self._row(rank) if rank < self.capacity else self._host_rows[rank]
-            row[start : start + len(expert)].copy_(expert, non_blocking=True)
+            if rank < self.capacity:
+                self._row(rank)[start : start + len(expert)].copy_(expert)
+            else:
+                self._host_rows[rank].write(start, expert)
         self.weights[layer] = placed(packed, self._row(0)[start:])
 
     def start(self) -> None:
@@ -118,7 +120,7 @@ class ExpertCache:
                 self.workers = Workers(self.memory.mailbox, layers, origin, self._threads or STAGING_THREADS)
             except (BuildError, OSError) as error:
                 self.problem = f"its workers could not be started: {error}"
-        self._copy_to_host(3 * self.absent)
+        self._copy_to_host(self.absent)
         self._resize(self.capacity)
         self._fit_pages()
 
@@ -280,7 +282,7 @@ class ExpertCache:
         needed = min(self.plan.host_rows_for(absent), self.plan.on_host)
         while self.host.taken < needed or self.host.next_is_ready:
             rank = self._take_host_row()
-            self._host_rows[rank].copy_(self._row(rank), non_blocking=True)
+            self._host_rows[rank].write(0, self._row(rank))
         if self.host.unpinned and self.ops.uses_workers and self.workers is None:
             raise MachineError(
                 f"Experts that are not pinned need the CPU, and {self.problem}. Run `laguna doctor`, or raise --pinned."
@@ -289,7 +291,7 @@ class ExpertCache:
     def _take_host_row(self) -> int:
         row = self.host.take()
         rank = self.fixed
-        self._host_rows[rank] = row.data
+        self._host_rows[rank] = row
         self.memory.buffers.append(row.data)
         experts = self._order[:, rank, None].to(self.ops.device, non_blocking=True)
         self.homes.scatter_(1, experts, self.memory.offset_of(row.data))

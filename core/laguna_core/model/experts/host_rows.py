@@ -3,10 +3,12 @@
 import mmap
 import os
 import tempfile
+import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -15,7 +17,17 @@ from torch import Tensor
 from laguna_core.errors import MachineError
 from laguna_core.plan.experts import ExpertPlan
 from laguna_core.platform.host import cache_folder
-from laguna_core.platform.pinned import HostMemory, PinAllowance
+from laguna_core.platform.pinned import PinAllowance
+
+
+@dataclass(frozen=True)
+class HostRow:
+    data: Tensor  # uint8
+    pinned: bool
+
+    def write(self, start: int, source: Tensor) -> None:
+        """To pinned memory it does not wait for the device."""
+        self.data[start : start + len(source)].copy_(source, non_blocking=True)
 
 
 class HostRows:
@@ -23,14 +35,16 @@ class HostRows:
 
     def __init__(self, plan: ExpertPlan, device: torch.device) -> None:
         size = plan.row_bytes
-        makers: list[Callable[[], HostMemory]] = [partial(PinAllowance(None).take, size, device)] * plan.pinned
+        makers: list[Callable[[], HostRow]] = [partial(_pinned, size, device)] * plan.pinned
         makers += [partial(_pageable, size)] * plan.pageable
-        makers += [partial(_mapped, size)] * plan.mapped
+        if plan.mapped:
+            file = _RowFile(plan.mapped, size)
+            makers += [partial(file.row, number) for number in range(plan.mapped)]
         # Rows are taken from the coldest up. Those that are absent from the start are read most, so they get the best
         # memory, and the hottest of them the very best.
         absent = plan.count - plan.capacity(0)
         self._makers = deque([*reversed(makers[:absent]), *makers[absent:]])
-        self._coming: deque[Future[HostMemory]] = deque()
+        self._coming: deque[Future[HostRow]] = deque()
         self._threads = ThreadPoolExecutor(4, "laguna-pin")
         self.taken = 0
         self.unpinned = 0  # of those taken
@@ -42,9 +56,12 @@ class HostRows:
 
     @property
     def next_is_ready(self) -> bool:
-        return bool(self._coming) and self._coming[0].done() and self._coming[0].exception() is None
+        """It has been made, and is in RAM. A row on disk is not worth its writing until it is needed."""
+        if not self._coming or not self._coming[0].done() or self._coming[0].exception() is not None:
+            return False
+        return not isinstance(self._coming[0].result(), _MappedRow)
 
-    def take(self) -> HostMemory:
+    def take(self) -> HostRow:
         self.prepare(self.taken + 1)
         row = self._coming.popleft().result()
         self.taken += 1
@@ -53,7 +70,12 @@ class HostRows:
         return row
 
 
-def _pageable(size: int) -> HostMemory:
+def _pinned(size: int, device: torch.device) -> HostRow:
+    """Pageable, if the driver refuses."""
+    return HostRow(*PinAllowance(None).take(size, device))
+
+
+def _pageable(size: int) -> HostRow:
     """In huge pages where the system has them, which the CPU reads faster."""
     try:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -61,24 +83,50 @@ def _pageable(size: int) -> HostMemory:
         raise MachineError("The host would not give more memory. Close other programs, or lower --ram.") from error
     with suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return HostMemory(_tensor(memory).zero_(), pinned=False)  # the page faults are taken here, off the engine's thread
+    data = torch.frombuffer(memory, dtype=torch.uint8)
+    return HostRow(data.zero_(), pinned=False)  # the page faults are taken here, off the engine's thread
 
 
-def _mapped(size: int) -> HostMemory:
-    """The file has no name, so it goes with the process. Its blocks are reserved now, so no later write can fail."""
-    folder = cache_folder()
+class _RowFile:
+    """It has no name, so it goes with the process."""
+
+    def __init__(self, rows: int, size: int) -> None:
+        with _explaining_disk_errors():
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=cache_folder()) as file:
+                self.descriptor = os.dup(file.fileno())
+            weakref.finalize(self, os.close, self.descriptor)
+            os.ftruncate(self.descriptor, rows * size)
+            memory = mmap.mmap(self.descriptor, rows * size)
+        self._rows = torch.frombuffer(memory, dtype=torch.uint8).view(rows, size)
+
+    def row(self, number: int) -> HostRow:
+        """Its blocks are reserved now, so that a full disk cannot stop a reply."""
+        data = self._rows[number]
+        position = number * len(data)
+        with _explaining_disk_errors():
+            os.posix_fallocate(self.descriptor, position, len(data))
+        return _MappedRow(data, pinned=False, file=self, position=position)
+
+
+@dataclass(frozen=True)
+class _MappedRow(HostRow):
+    file: _RowFile
+    position: int
+
+    def write(self, start: int, source: Tensor) -> None:
+        """Through the file, since writing to the mapping would fault in every page first."""
+        with _explaining_disk_errors(), open(self.file.descriptor, "wb", closefd=False) as file:
+            file.seek(self.position + start)
+            file.write(source.cpu().numpy().data)
+
+
+@contextmanager
+def _explaining_disk_errors() -> Iterator[None]:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder) as file:
-            os.posix_fallocate(file.fileno(), 0, size)
-            memory = mmap.mmap(file.fileno(), size)
+        yield
     except OSError as error:
         raise MachineError(
-            f"Experts that RAM cannot hold could not be written to {folder}: {error.strerror}. "
+            f"Experts that RAM cannot hold could not be written to {cache_folder()}: {error.strerror}. "
             "Free some space there, or set XDG_CACHE_HOME to a folder on another disk."
         ) from error
-    return HostMemory(_tensor(memory), pinned=False)
-
-
-def _tensor(memory: mmap.mmap) -> Tensor:
-    return torch.frombuffer(memory, dtype=torch.uint8)

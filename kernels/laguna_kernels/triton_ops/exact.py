@@ -42,4 +42,7 @@ def exact_swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
     series = tl.fma(series, rest, 1.0)
     series = tl.fma(series, rest, 1.0)
     power = ((shifted.to(tl.int32, bitcast=True) + 127) << 23).to(tl.float32, bitcast=True)
-    return tl.div_rn(gate * up, tl.fma(series, power, 1.0))
+    product = gate * up
+    # Dividing a zero takes the GPU's slow path, and every padding row is zeros.
+    quotient = tl.div_rn(tl.where(product == 0, 1.0, product), tl.fma(series, power, 1.0))
+    return tl.where(product == 0, product, quotient)

@@ -62,11 +62,18 @@ class Stats:
     drafted: int = 0
     accepted: int = 0
     context_tokens: int = 0
-    resident_tokens: int = 0  # the part of the context that is in the pool
+    resident_tokens: int = 0  # as much of the context as the pool has room for
     host_tokens: int = 0  # the part that has a copy in host memory
     paged: bool = False
     expert_lookups: int = 0  # in this request's passes, while some experts were off the GPU
     expert_misses: int = 0
+    attended_tokens: int = 0  # the most keys that a token of the reply sees
+    kv_lookups: int = 0  # runs of keys that the rows of this request's passes chose, past the pool
+    kv_misses: int = 0  # those that were read from host memory
+
+    @property
+    def kv_miss_rate(self) -> float:
+        return self.kv_misses / self.kv_lookups if self.kv_lookups else 0.0
 
     @property
     def miss_rate(self) -> float:

@@ -45,18 +45,18 @@ def _pages(positions: int) -> int:
     return -(-positions // PAGE)
 
 
-def _first(chunk: Chunk, window: int, streamed: bool) -> int:
-    return window_start(chunk.start, window) if window else 0 if streamed else chunk.shift
+def _first(chunk: Chunk, window: int) -> int:
+    return window_start(chunk.start, window) if window else 0
 
 
-def staged_positions(chunks: Iterable[Chunk], window: int, streamed: bool) -> int:
-    return PAGE * sum(_pages(chunk.start + chunk.count - _first(chunk, window, streamed)) for chunk in chunks)
+def staged_positions(chunks: Iterable[Chunk], window: int) -> int:
+    return PAGE * sum(_pages(chunk.start + chunk.count - _first(chunk, window)) for chunk in chunks)
 
 
-def _table(chunks: Sequence[Chunk], window: int, streamed: bool, segment: int) -> tuple[np.ndarray, int]:
+def _table(chunks: Sequence[Chunk], window: int, segment: int) -> tuple[np.ndarray, int]:
     table, offset = np.zeros((MAX_CHUNKS, FIELDS), np.int32), 0
     for entry, chunk, row in zip(table, chunks, accumulate((each.count for each in chunks), initial=0), strict=False):
-        first = _first(chunk, window, streamed) + segment * SEGMENT
+        first = _first(chunk, window) + segment * SEGMENT
         limit = chunk.start + chunk.count - first
         limit = limit if window else min(limit, SEGMENT)
         pages = _pages(chunk.start - first if window else limit)  # a window's own keys come straight from the pass
@@ -66,20 +66,19 @@ def _table(chunks: Sequence[Chunk], window: int, streamed: bool, segment: int) -
 
 
 def prefill_rows(
-    chunks: Sequence[Chunk], windows: Iterable[int], streamed: bool, upload: Callable[[np.ndarray], Tensor],
-    room: Room | None = None,
-) -> Rows:  # fmt: skip
-    """`windows` are the model's, and `streamed` says that full attention reads host pages too."""
+    chunks: Sequence[Chunk], windows: Iterable[int], upload: Callable[[np.ndarray], Tensor], room: Room | None = None
+) -> Rows:
+    """`windows` are the model's."""
     total = room.rows if room else sum(chunk.count for chunk in chunks)
     control, row = np.zeros((total, FIELDS), np.int32), 0
     for number, chunk in enumerate(chunks):
         own, row = control[row : row + chunk.count], row + chunk.count
         own[:, SLOT], own[:, SHIFT], own[:, CHUNK] = chunk.slot, chunk.shift, number
         own[:, START], own[:, COUNT] = np.arange(chunk.start, chunk.start + chunk.count), np.arange(chunk.count, 0, -1)
-    segments = -(-staged_positions(chunks, 0, streamed) // SEGMENT)
+    segments = -(-staged_positions(chunks, 0) // SEGMENT)
     assert segments == 1 or len(chunks) == 1
     kinds = [*((window, 0) for window in windows), *((0, segment) for segment in range(segments))]
-    tables = [_table(chunks, window, streamed, segment) for window, segment in kinds]
+    tables = [_table(chunks, window, segment) for window, segment in kinds]
     uploaded = upload(np.concatenate([control, *(table for table, _ in tables)]))
     stagings: dict[int, list[Staging]] = {}
     for (window, _), (_, positions), table in zip(kinds, tables, uploaded[total:].split(MAX_CHUNKS), strict=True):

@@ -11,7 +11,6 @@ from torch import Tensor
 from laguna_kernels.formats import Grid, WeightFormat
 
 PAGE = 64  # positions in a page
-QUERY_HISTORY = 32  # latest positions whose queries are kept to score pages
 OUTPUT_MULTIPLE = 128  # the kernels pad a weight's outputs to their widest tile, so that loads need no mask
 
 # The logit of a token that must not be drawn: finite, and so low that the sampler skips tiles that have no other.
@@ -20,6 +19,7 @@ MOST_DRAFT_TOP_K = 64  # a draw among more tokens would cost a cycle more than a
 
 # Columns of `Rows.control`. TEMPERATURE to CUTOFF hold float32 bits.
 SLOT, START, COUNT, SHIFT, DRAFTING, TOP_K, SEED_LOW, SEED_HIGH, TEMPERATURE, TOP_P, MIN_P, CUTOFF, CHAINED = range(13)
+PINNED = CHAINED + 1
 FIELDS = 16
 BLOCK = 32  # the most rows of one sequence in a cycle
 OFFSET_UNIT = 64  # bytes; see `ExpertTable`
@@ -54,6 +54,8 @@ class Chunk:
     start: int
     count: int
     shift: int = 0
+    pinned: int = 1  # leading pages that every row sees
+    question: int | None = None  # from this position on, rows see everything
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ class Staging:
 class Rows:
     """The rows of one forward pass: `width` for each sequence, of which the first COUNT are real.
 
-    Row i of a sequence is at position START + i. SHIFT is the number of earlier positions that are not in the pool.
+    Row i of a sequence is at position START + i. SHIFT is the number of leading positions that its page table
+    leaves out. It is 0 until the sequence outgrows the pool.
 
     A prefill has its own arithmetic however short it is. Its `chunks` lie end to end, and every row has a control of
     its own, whose COUNT is the rows left in its chunk.
@@ -322,7 +325,7 @@ class HostPages:
 
 
 class Sketch(NamedTuple):
-    """Two bits for each dimension of every key of every host page: [full layers, host pages, kv heads, ...].
+    """Two bits for each dimension of every key of every host page in one layer: [host pages, kv heads, ...].
 
     Keys are rotated by a Hadamard matrix. A key is about mean + size * (code - 1.5).
     """
@@ -330,6 +333,27 @@ class Sketch(NamedTuple):
     means: Tensor  # [..., dim]
     sizes: Tensor  # [..., PAGE]
     codes: Tensor  # uint8 [..., PAGE, dim / 4]; byte j holds dimensions j, j + dim / 4, ... from its lowest bits
+
+
+@dataclass(frozen=True)
+class Selection:
+    """How one layer's rows past the pool choose their keys, and which runs the pool holds. See `flash.py`.
+
+    While a reply is written, its table's pages after the tail are *lines*, each with room for one run of each head.
+    """
+
+    attended: int  # keys that a reply's row sees
+    sketch: Sketch | None  # without one, the PINNED pages and the newest keys are chosen
+    owners: Tensor  # int32 [slots, kv heads, lines]: one more than the run that the line holds, or 0
+    worth: Tensor  # int32, the same: that run's best recent rank
+    counts: Tensor  # int64 [2], shared by the layers: runs that rows chose, and runs that were read from the host
+
+
+class Choice(NamedTuple):
+    """What the rows of a cycle chose. It is undefined for a sequence that is within the pool."""
+
+    runs: Tensor  # int32 [rows, kv heads, chosen runs], rising
+    ranks: Tensor  # int16 [rows, kv heads, runs], of all that the row chose among
 
 
 @dataclass(frozen=True)
@@ -345,15 +369,15 @@ class WindowCache:
 class PagedCache:
     """A full-attention layer's cache.
 
-    Resident pages are listed in order, so a paged sequence looks like a shorter one: its newest logical page p is
-    `records[table[slot, head, p - SHIFT / PAGE], head]`.
+    A table lists a sequence's newest pages: page p is `records[table[slot, p - SHIFT / PAGE]]`. Earlier ones are on
+    the host.
     """
 
     records: Tensor  # [physical pages, kv heads, record]
-    table: Tensor  # int32 [slots, kv heads, pages]
+    table: Tensor  # int32 [slots, pages]
     layer: int  # among the full layers
-    history: Tensor | None = None  # [slots, QUERY_HISTORY, heads, dim]: queries, by position
-    streamed: HostPages | None = None  # when set, attention also reads the first SHIFT positions from here
+    host: HostPages | None = None
+    selection: Selection | None = None  # without one, every row sees every key
 
 
 Cache = WindowCache | PagedCache

@@ -14,16 +14,16 @@ from torch import Tensor
 from laguna_kernels.formats import Grid
 from laguna_kernels.layout import (
     Cache,
+    Choice,
     CycleBuffers,
     ExpertMemory,
     ExpertTable,
     Heads,
-    HostPages,
     Mlp,
+    PagedCache,
     Queries,
     Routing,
     Rows,
-    Sketch,
     Weight,
 )
 from laguna_kernels.matrix import Matrix
@@ -120,7 +120,10 @@ class Ops(Protocol):
         ...
 
     def attend(self, queries: Queries, cache: Cache, rows: Rows) -> Tensor:
-        """Gated causal attention over the cache, [rows, heads * dim]."""
+        """Gated causal attention over the cache, [rows, heads * dim].
+
+        Where the cache has a selection, rows past the pool see only what they choose. It calls the last three ops.
+        """
         ...
 
     def sample(self, logits: Tensor, rows: Rows, out: Tensor) -> None:
@@ -145,26 +148,25 @@ class Ops(Protocol):
         first rejected draft and the sample there."""
         ...
 
-    def move_pages(
-        self, records: Tensor, host: HostPages, slot: int, layer: int, logical: Tensor, physical: Tensor, to_host: bool
-    ) -> None:
-        """Copies between `records` [pages, layers, kv heads, record] and host memory, bit for bit.
+    def sketch_pages(self, cache: PagedCache, pages: Tensor, host_pages: Tensor) -> None:
+        """Sketches the keys in the device's `pages` as those of the `host_pages`. Both are int32 [n]."""
+        ...
 
-        The `logical` and `physical` pages are int32 [layers from `layer`, kv heads, n]; page -1 is skipped.
+    def choose_runs(self, queries: Tensor, cache: PagedCache, rows: Rows) -> Choice:
+        """For each row of a cycle and each KV head, the older runs with the best ranks. Ties go to the later run.
+
+        Each query head takes a softmax over all its keys: the first run and the local ones as they are, and the rest
+        by the sketch. A run's share is the sum over its keys and over the KV head's queries.
         """
         ...
 
-    def sketch_pages(self, records: Tensor, sketch: Sketch, host_pages: Tensor, physical: Tensor) -> None:
-        """Sketches the keys in the `physical` pages [layers, kv heads, n] into `host_pages` [n]."""
+    def fetch_runs(self, choice: Choice, cache: PagedCache, rows: Rows, dim: int) -> None:
+        """Copies the chosen runs that the pool lacks into the unchosen lines of least worth, as far as those go."""
         ...
 
-    def page_mass(self, queries: Tensor, sketch: Sketch, layer: int, host_pages: Tensor) -> Tensor:
-        """float32 [kv heads, rows * group, pages]: the log of each page's unnormalised attention, by its sketch."""
-        ...
+    def choose_pages(self, queries: Tensor, cache: PagedCache, rows: Rows) -> Tensor:
+        """`flash.pages_to_read` for a prefill of one chunk, whose own pages it sketches first.
 
-    def top_shares(self, mass: Tensor) -> Tensor:
-        """float32 [2, kv heads, pages], from `page_mass`: the log of the largest share that any query gives a page.
-
-        The second half leaves the first page out of the shares, and gives it minus infinity.
+        A page's share is the sum of its runs' shares over the tile's sampled rows.
         """
         ...

@@ -42,4 +42,5 @@ def stats_fields(stats: Stats) -> dict[str, Any]:
         figures["expert_miss_rate"] = round(stats.miss_rate, 4)
     if stats.paged:
         figures |= {"resident_tokens": stats.resident_tokens, "context_tokens": stats.context_tokens}
+        figures |= {"attended_tokens": stats.attended_tokens, "kv_miss_rate": round(stats.kv_miss_rate, 4)}
     return figures

@@ -21,7 +21,6 @@ _SET_BY = {
     "dtype": ("dtype", "device"),
     "backend": ("dtype", "device"),
     "tp": ("tp",),
-    "lookahead": ("drafter",),
 }
 # What a result means by leaving a key out.
 _UNRECORDED = {"prefill_bits": 16, "tp": 1, "choosing": "sampled", "logprobs_scope": "the whole reply"}

@@ -11,10 +11,10 @@ from laguna_cli.bench.speed import describe, print_table
 from laguna_cli.startup import announce, start
 from laguna_cli.terminal import printable, stderr_console
 from laguna_core.bench.codebase import CODING_KINDS, Codebase
-from laguna_core.bench.haystack import KINDS, Haystack
+from laguna_core.bench.divergence import Predictions
+from laguna_core.bench.haystack import KINDS, Haystack, Turn
 from laguna_core.bench.recall import (
     LEAST_CONTEXT,
-    OWN,
     SUITES,
     Answer,
     Outcome,
@@ -54,7 +54,8 @@ def run_recall(settings: Settings, wanted: Comparison, as_json: bool) -> None:
     for index, ((suite, length), trials) in enumerate(plans.items()):
         announce(replace(trials[0].setup, notes=() if index else setup.notes))
         tasks = SUITES[suite].build(trials[0].setup, length, wanted.seed)
-        outcomes = [_run(trial, tasks, f"{suite} at {length:,} tokens") for trial in trials]
+        first: dict[Turn, Predictions] = {}
+        outcomes = [_run(trial, tasks, first, f"{suite} at {length:,} tokens") for trial in trials]
         results[JSON_KEYS[suite]].append({"prompt_tokens": length, "rows": [*map(asdict, outcomes)]})
         if not as_json:
             _print(suite, trials[0], length, outcomes)
@@ -64,16 +65,16 @@ def run_recall(settings: Settings, wanted: Comparison, as_json: bool) -> None:
         click.echo(json.dumps(report, indent=2))
 
 
-def _run(trial: Trial, tasks: Haystack | Codebase, subject: str) -> Outcome:
+def _run(trial: Trial, tasks: Haystack | Codebase, first: dict[Turn, Predictions], subject: str) -> Outcome:
     stderr_console().print(f"Asking, {subject}: {trial.name}", style="dim")
-    outcome = measure(start(trial.setup), trial, tasks)
+    outcome = measure(start(trial.setup), trial, tasks, first)
     gc.collect()  # the next engine needs this one's memory
     release_cache()
     return outcome
 
 
-def _answers(outcome: Outcome, kind: str, probe: str = OWN) -> list[Answer]:
-    return [answer for answer in outcome.answers if (answer.kind, answer.probe) == (kind, probe)]
+def _answers(outcome: Outcome, kind: str) -> list[Answer]:
+    return [answer for answer in outcome.answers if answer.kind == kind]
 
 
 def _whole(answers: Sequence[Answer]) -> str:
@@ -92,45 +93,31 @@ def _by_depth(outcome: Outcome) -> str:
 def _print(suite: str, full: Trial, length: int, outcomes: Sequence[Outcome]) -> None:
     about, base = describe(full.setup), outcomes[0].perplexity
     click.echo(printable(f"{about['model']} on {about['device']}: {about['plan']}"))
-    own = "DFlash" if full.setup.drafter == "dflash" else "no probe"
-    (_print_coding if suite == "coding" else _print_passcodes)(length, outcomes, own)
-    print_table(
-        "Perplexity of the document's second half",
-        ("", "perplexity", "change"),
-        ((row.name, f"{row.perplexity:.3f}", f"{row.perplexity / base - 1:+.2%}") for row in outcomes),
-    )
-
-
-def _probes(outcome: Outcome) -> list[str]:
-    return list(dict.fromkeys(answer.probe for answer in outcome.answers))
-
-
-def _print_passcodes(length: int, outcomes: Sequence[Outcome], own: str) -> None:
-    print_table(
-        f"Passcodes recalled from {length:,} tokens",
-        ("", "by depth", *KINDS),
-        ((row.name, _by_depth(row), *(_whole(_answers(row, kind)) for kind in KINDS)) for row in outcomes),
-    )
-    for row in (row for row in outcomes if len(_probes(row)) > 1):
+    if suite == "coding":
         print_table(
-            "Late in reply, by the drafts in the lookahead probe (the true reply is a perfect drafter's)",
-            ("", own, *_probes(row)[1:]),
-            [(row.name, *(_whole(_answers(row, KINDS[-1], probe)) for probe in _probes(row)))],
-        )
-
-
-def _print_coding(length: int, outcomes: Sequence[Outcome], own: str) -> None:
-    def cells(row: Outcome, probe: str) -> list[str]:
-        return [_tokens_and_whole(_answers(row, kind, probe)) for kind in CODING_KINDS]
-
-    print_table(
-        f"Coding from {length:,} tokens: tokens right, and whole answers right",
-        ("", *CODING_KINDS),
-        ((row.name, *cells(row, OWN)) for row in outcomes),
-    )
-    for row in (row for row in outcomes if len(_probes(row)) > 1):
-        print_table(
-            f"{row.name}, by the drafts in the lookahead probe (the true reply is a perfect drafter's)",
+            f"Coding from {length:,} tokens: tokens right, and whole answers right",
             ("", *CODING_KINDS),
-            ((own if probe == OWN else probe, *cells(row, probe)) for probe in _probes(row)),
+            ((row.name, *(_tokens_and_whole(_answers(row, kind)) for kind in CODING_KINDS)) for row in outcomes),
         )
+    else:
+        print_table(
+            f"Passcodes recalled from {length:,} tokens",
+            ("", "by depth", *KINDS),
+            ((row.name, _by_depth(row), *(_whole(_answers(row, kind)) for kind in KINDS)) for row in outcomes),
+        )
+    print_table(
+        "The replies' KL divergence from full attention, and the perplexity of the document's second half",
+        ("", "attended", "missed", "KL", "perplexity", "change"),
+        (_distance(row, base) for row in outcomes),
+    )
+
+
+def _distance(row: Outcome, base: float) -> Sequence[str]:
+    return (
+        row.name,
+        f"{100 * row.attended:.3g}%",
+        f"{row.miss_rate:.1%}",
+        f"{row.divergence:.4f}",
+        f"{row.perplexity:.3f}",
+        f"{row.perplexity / base - 1:+.2%}",
+    )

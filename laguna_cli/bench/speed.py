@@ -18,6 +18,7 @@ from laguna_core.bench.profile import Line, measure_ceilings
 from laguna_core.bench.routing import skewed
 from laguna_core.bench.speed import (
     ContextResult,
+    PagingResult,
     first_tokens_ms,
     longest_stall_ms,
     measure_batch,
@@ -151,6 +152,11 @@ def _print(report: dict[str, Any], results: Sequence[ContextResult], profiles: d
         (_misses(result) for result in results if result.experts_on_gpu < 1),
     )
     print_table(
+        "KVFlash" + " (simulated reuse)" * any(each.paging and each.paging.simulated_reuse for each in results),
+        ("prompt", "attended", "missed", "missed in cycles", "decode ms, no reuse", "cycle ms, no reuse"),
+        (_paging(result, result.paging) for result in results if result.paging),
+    )
+    print_table(
         "Several sequences at 1K, plain decode",
         ("concurrency", "running", "step ms", "total tok/s"),
         map(_throughput, report["concurrency"]),
@@ -200,6 +206,17 @@ def _misses(result: ContextResult) -> Sequence[str]:
         f"{result.decode_missed_mb:,.0f}",
         f"{result.cycle_miss_rate:.1%}",
         f"{result.cycle_missed_mb:,.0f}",
+    )
+
+
+def _paging(result: ContextResult, paging: PagingResult) -> Sequence[str]:
+    worst = (paging.no_reuse_decode_ms, paging.no_reuse_cycle_ms)
+    return (
+        _prompt(result),
+        f"{paging.attended:,}",
+        f"{paging.decode_miss_rate:.1%}",
+        f"{paging.cycle_miss_rate:.1%}",
+        *("-" if ms is None else f"{ms:.2f}" for ms in worst),
     )
 
 

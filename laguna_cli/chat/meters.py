@@ -17,6 +17,8 @@ _SUMMED = (
     "accepted",
     "expert_lookups",
     "expert_misses",
+    "kv_lookups",
+    "kv_misses",
 )
 
 
@@ -122,7 +124,10 @@ def _decode(stats: Stats) -> list[str]:
 
 
 def _context(stats: Stats, room: Room) -> list[str]:
-    return [f"context {stats.context_tokens:,}/{room.limit:,}", _kv(stats, room)]
+    fields = [f"context {stats.context_tokens:,}/{room.limit:,}", _kv(stats, room)]
+    if stats.kv_lookups:
+        fields.append(f"sees {stats.attended_tokens:,}, {stats.kv_miss_rate:.0%} fetched")
+    return fields
 
 
 def _kv(stats: Stats, room: Room) -> str:

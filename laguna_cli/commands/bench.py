@@ -11,7 +11,7 @@ from laguna_cli.options import COUNT, model_options, parse_count
 from laguna_core.errors import UsageError
 from laguna_core.settings import KV_POLICIES, Sampling, Settings
 
-GROUPS = (*KV_POLICIES, "lookahead", "precision")
+GROUPS = (*KV_POLICIES, "precision")
 SUITES = ("passcodes", "coding")
 SPEED_ONLY = (
     "--synthetic",
@@ -57,13 +57,6 @@ def _percents(ctx: click.Context, param: click.Parameter, value: str | None) -> 
     return percents
 
 
-def _groups(ctx: click.Context, param: click.Parameter, value: str) -> tuple[str, ...]:
-    groups = _some_of(GROUPS, value)
-    if "lookahead" in groups and "scored" not in groups:
-        raise click.BadParameter("lookahead is a part of the scored policy, so give scored too.")
-    return groups
-
-
 def _refuse(names: tuple[str, ...], reason: str) -> None:
     context = click.get_current_context()
     for param in context.command.params:
@@ -77,7 +70,8 @@ def _refuse(names: tuple[str, ...], reason: str) -> None:
     help="Measure what paging forgets instead of speed: passcodes, coding tasks and perplexity, beside full attention.",
 )  # fmt: skip
 @click.option(
-    "--compare", "groups", metavar="LIST", default=",".join(GROUPS), callback=_groups,
+    "--compare", "groups", metavar="LIST", default=",".join(GROUPS),
+    callback=lambda _, __, text: _some_of(GROUPS, text),
     help=f"What --recall sets beside full attention: any of {', '.join(GROUPS)}. The default is all.",
 )  # fmt: skip
 @click.option(

@@ -10,9 +10,10 @@ from click.testing import CliRunner
 
 from laguna_cli.main import main
 from laguna_core.bench.codebase import CODING_KINDS, FAR, NEW_NAME, Codebase
-from laguna_core.bench.forcing import Forcing
+from laguna_core.bench.forcing import Followed, Forcing
 from laguna_core.bench.haystack import ROOM
 from laguna_core.bench.recall import SUITES, plan_trials
+from laguna_core.events import Stats
 from laguna_core.load import prepare
 from laguna_core.settings import Settings
 from laguna_kernels.layout import PAGE
@@ -75,15 +76,16 @@ def test_the_command_reports_tokens_and_whole_answers(small, setup, codebase, mo
 
     def follow(forcing, prompt, reply):
         forcing.perplexity.add(LENGTH // 2, torch.zeros(1, setup.shape.hidden))
-        return dict(enumerate([-1] * len(reply) if prompt == names[0].prompt else reply, len(prompt.token_ids)))
+        choices = dict(enumerate([-1] * len(reply) if prompt == names[0].prompt else reply, len(prompt.token_ids)))
+        return Followed(choices, torch.zeros(len(reply), 4), Stats(completion_tokens=len(reply)))
 
     monkeypatch.setattr(Forcing, "follow", follow)
     monkeypatch.setitem(SUITES, "coding", replace(SUITES["coding"], build=lambda *_: codebase))
     flags = ["bench", "--model", str(small), "--device", "cpu", "--recall", "--tasks", "coding"]
-    flags += ["--compare", "scored,lookahead"]
+    flags += ["--compare", "scored"]
     counts = [len(turn.asked[0].tokens) for turn in names]
     lines = [" ".join(line.split()) for line in CliRunner().invoke(main, flags).stdout.splitlines()]
-    for row in ("full attention", "scored 12.5%", "no probe", "n-gram", "true reply"):
+    for row in ("full attention", "scored 12.5%"):
         assert f"{row} 100% 5/5 100% 5/5 {sum(counts[1:]) / sum(counts):.0%} 5/6 100% 6/6 100% 4/4" in lines
     report = json.loads(CliRunner().invoke(main, [*flags, "--json"]).stdout)
     answers = [answer for answer in report["coding"][0]["rows"][0]["answers"] if answer["kind"] == "name"]

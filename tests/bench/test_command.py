@@ -71,11 +71,14 @@ def test_recall_gives_json_in_which_exact_agrees_with_full_attention(small):
 
 
 def test_recall_prints_tables(small):
-    result = bench(small, "--recall", "--tasks", "passcodes", "--compare", "scored,lookahead")
+    result = bench(small, "--recall", "--tasks", "passcodes", "--compare", "scored", "--resident", "12.5")
     assert result.exit_code == 0, result.output
     lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
     assert "scored 12.5% ............ 0/12 0/4 0/6 0/6 0/4" in lines
-    assert "no probe n-gram true reply" in lines and "scored 25% 0/4 0/4 0/4" in lines
+    full, scored = (line.split()[2:5] for line in lines[lines.index("attended missed KL perplexity change") + 1 :])
+    assert full == ["100%", "0.0%", "0.0000"]
+    assert scored[0] == "12.5%"
+    assert float(scored[2]) > 0
 
 
 @pytest.mark.parametrize(
@@ -86,7 +89,6 @@ def test_recall_prints_tables(small):
         (["--recall", "--synthetic"], "--synthetic is for the speed benchmark"),
         (["--recall", "--kv-pool", "1K"], "--kv-pool is set by --recall"),
         (["--recall", "--compare", "best"], "one or more of scored"),
-        (["--recall", "--compare", "lookahead"], "give scored too"),
         (["--recall", "--tasks", "poems"], "one or more of passcodes, coding"),
         (["--recall", "--resident", "0.125"], "percentages from 1 to 50"),
         (["--recall", "--resident", "nan"], "percentages from 1 to 50"),

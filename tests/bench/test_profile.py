@@ -20,12 +20,11 @@ def test_every_op_of_a_pass_gets_its_line(small, monkeypatch, pool):
     engine = engine_for(small, kv_pool=pool)
     profiles = profiled(engine, monkeypatch, profile.Ceilings(1e9, 1e12))
     lines = {line.op: line for line in next(iter(profiles.values()))}
-    if pool:
-        assert lines["page_mass"].bytes and lines["move_pages"].calls
-    else:
-        head = engine.runner.target.head
-        assert len(profiles) == 3 and lines["store"].calls == 2 and lines["full attention"].bytes
-        assert lines[f"linear {head.inputs} to {head.outputs}, 16-bit"].bytes >= head.data.nbytes
+    head = engine.runner.target.head
+    assert len(profiles) == 3
+    assert lines["store"].calls == 2
+    assert lines["full attention"].bytes
+    assert lines[f"linear {head.inputs} to {head.outputs}, 16-bit"].bytes >= head.data.nbytes
 
 
 def test_a_prefill_reads_each_key_once_and_scores_each_pair_once(small, monkeypatch):

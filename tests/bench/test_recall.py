@@ -3,9 +3,11 @@
 import pytest
 import torch
 
-from laguna_core.bench.forcing import Forcing
+from laguna_core.bench.divergence import Predictions
+from laguna_core.bench.forcing import Followed, Forcing
 from laguna_core.bench.haystack import DELAY, ROOM, Haystack
-from laguna_core.bench.recall import OWN, Answer, Trial, measure
+from laguna_core.bench.recall import Answer, Trial, measure
+from laguna_core.events import Stats
 from laguna_core.load import load, prepare
 from laguna_core.settings import Settings
 from laguna_kernels.layout import PAGE
@@ -45,14 +47,20 @@ def test_a_rewound_document_gives_the_choices_of_a_fresh_prompt(small, haystack,
     for first, *_ in haystack.conversations[-6:-3] + haystack.conversations[:2]:
         reply = fresh.generate(request(first.prompt.token_ids, PAGE + 6)).token_ids
         forcing.restart()
-        assert tuple(forcing.follow(first.prompt, reply).values()) == reply
+        assert tuple(forcing.follow(first.prompt, reply).choices.values()) == reply
 
 
 def test_the_document_is_prefilled_once_and_replies_are_decoded(small, haystack):
     engine, stats = engine_for(small), []
     generate = engine.generate
-    engine.generate = lambda request: stats.append(generate(request).stats)
-    measure(engine, Trial("full", engine.setup), haystack)
+
+    def recording(request):
+        finished = generate(request)
+        stats.append(finished.stats)
+        return finished
+
+    engine.generate = recording
+    measure(engine, Trial("full", engine.setup), haystack, {})
     assert stats[0].cached_tokens == 0 and min(each.cached_tokens for each in stats[1:]) >= len(haystack.document)
     assert stats[-1].completion_tokens > DELAY
 
@@ -63,12 +71,24 @@ def test_one_wrong_digit_is_a_miss(setup, haystack, monkeypatch):
     def follow(forcing, prompt, reply):
         forcing.perplexity.add(LENGTH // 2, torch.zeros(1, setup.shape.hidden))
         choices = dict(enumerate(reply, len(prompt.token_ids)))
-        return choices | ({missed.tokens[-1]: 0} if prompt == haystack.conversations[2][0].prompt else {})
+        if prompt == haystack.conversations[2][0].prompt:
+            choices[missed.tokens[-1]] = 0
+        return Followed(choices, torch.zeros(len(reply), 4), Stats(completion_tokens=len(reply)))
 
     monkeypatch.setattr(Forcing, "follow", follow)
-    answers = measure(load(setup), Trial("full", setup), haystack).answers
+    answers = measure(load(setup), Trial("full", setup), haystack, {}).answers
     count = len(missed.tokens)
-    assert [a for a in answers if not a.recalled] == [Answer("single", OWN, missed.position, False, count, count - 1)]
+    assert [a for a in answers if not a.recalled] == [Answer("single", missed.position, False, count, count - 1)]
+
+
+def test_divergence_is_kl_with_the_unlikely_tokens_as_one():
+    generator = torch.Generator().manual_seed(0)
+    full = 4 * torch.randn(20, 3000, generator=generator)
+    other = full + 0.3 * torch.randn(20, 3000, generator=generator)
+    exact = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=each) for each in (full, other)))
+    predictions = Predictions.of(full)
+    assert 0.95 * exact.sum() < predictions.divergence(other) <= exact.sum()
+    assert predictions.divergence(full) == 0
 
 
 def test_perplexity_is_that_of_the_second_half(small, haystack):

@@ -110,6 +110,24 @@ def test_paging_is_bit_identical_at_every_width(policy, bits):
     assert check_widths(engine, 950, 200, [(15, True)], **SAMPLED)[0].stats.paged  # paging starts in the reply
 
 
+def test_paged_and_unpaged_sequences_have_in_one_batch_the_logits_that_they_have_alone():
+    engine = xs(6, kv_pool=1024, kv_bits=8, concurrency=4, max_context=8192)
+    lengths = (3000, 200, 1010, 2100)
+    rows = [
+        request(random_tokens(length, seed, VOCAB), 80, seed=seed, logprobs=0, **SAMPLED)
+        for seed, length in enumerate(lengths)
+    ]
+    engine.tune(draft_tokens=0)
+    alone = [engine.generate(cold(each)) for each in rows]
+    engine.tune(draft_tokens=15)
+    batches = recording_batches(engine)
+    together = run_all(engine, map(cold, rows))
+    assert [each.logprobs for each in together] == [each.logprobs for each in alone]
+    assert [each.stats.paged for each in together] == [True, False, True, True]
+    assert max(len(batch.decode.blocks) for batch in batches if batch.decode) == 4
+    assert xs(6, kv_bits=8, max_context=8192).generate(rows[1]).logprobs == alone[1].logprobs
+
+
 @pytest.mark.parametrize("bits", [8, 16])
 def test_exact_paging_has_the_bits_of_a_full_cache(bits):
     whole = check_widths(xs(6, kv_bits=bits), 17000, 100, [], **SAMPLED)

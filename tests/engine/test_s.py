@@ -75,14 +75,14 @@ def recording_residuals(stack, first):
     """The target's residual after each layer, by position. A rejected row is replaced when it is computed again."""
     forward, residuals = stack.forward, {}
 
-    def recording(residual, rows, caches, on_queries, on_output):
+    def recording(residual, rows, caches, on_output):
         layers, start = [], int(rows.control[0, START])
 
         def keep(layer, residual):
             layers.append(residual.clone())
             on_output(layer, residual)
 
-        hidden = forward(residual, rows, caches, on_queries, keep)
+        hidden = forward(residual, rows, caches, keep)
         if start + rows.total > first:
             residuals.update(enumerate(torch.stack(layers, 1), start))
         return hidden

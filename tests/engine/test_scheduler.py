@@ -11,7 +11,6 @@ from laguna_core.plan.memory import plan_memory
 from laguna_core.plan.plan import layout_of
 from laguna_core.platform.device import GIB
 from laguna_core.platform.machine import Machine
-from laguna_core.runner.batch import Decode
 from laguna_core.settings import Settings
 from tests.support.stores import assert_empty
 
@@ -98,17 +97,24 @@ def test_the_newest_sequence_is_swapped_out_when_pages_run_out_and_comes_back():
     assert_empty(scheduler.store)
 
 
-def test_no_block_crosses_a_page_turn_and_the_probe_comes_before_the_choice():
-    scheduler = scheduler_for([sequence(0, 570)], kv_pool=512)
-    batches = [step(scheduler) for _ in range(9)][2:]
-    assert [(each.decode.blocks[0].view.length, each.decode.blocks[0].count) for each in batches] == [
-        (570, 6), (571, 5), (572, 4), (573, 3), (574, 2), (575, 1), (576, 8)
-    ]  # fmt: skip
-    assert [type(each) for each in batches[-1].commands if not isinstance(each, do.TableCommand)] == [
-        Decode,
-        do.Archive,
-        do.Evict,
-        do.ChooseForReply,
+def blocks_of(batches):
+    return [(each.decode.blocks[0].view.length, each.decode.blocks[0].count) for each in batches if each.decode]
+
+
+def test_a_block_stops_at_the_end_of_the_pool_and_at_no_later_page():
+    scheduler = scheduler_for([sequence(0, 508)], kv_pool=512)
+    blocks = blocks_of([step(scheduler) for _ in range(80)])
+    assert blocks[:5] == [(508, 4), (509, 3), (510, 2), (511, 1), (512, 8)]
+    assert {count for _, count in blocks[4:]} == {8}
+    assert blocks[-1][0] > 576
+
+
+def test_a_prompt_past_the_pool_is_read_in_chunks_nearly_as_long_as_the_pool():
+    scheduler = scheduler_for([sequence(0, 2000)], kv_pool=768, kv_policy="exact")
+    assert [chunks_of(step(scheduler)) for _ in range(3)] == [
+        [(0, 768, False)],
+        [(768, 704, False)],
+        [(1472, 528, True)],
     ]
 
 

@@ -26,10 +26,8 @@ def test_scripted_drafters_give_the_plain_tokens(tiny, sampling, monkeypatch):
         assert reply.stats.passes in passes and reply.stats.drafted
 
 
-@pytest.mark.parametrize(
-    ("flags", "widest"), [({}, 32), ({"kv_pool": 512, "kv_policy": "recent"}, 32), ({"kv_pool": 512}, 16)]
-)
-def test_a_copy_that_holds_runs_longer_blocks_and_leaves_the_same_next_turn(tiny, drafter, monkeypatch, flags, widest):
+@pytest.mark.parametrize("flags", [{}, {"kv_pool": 512, "kv_policy": "recent"}, {"kv_pool": 512}])
+def test_a_copy_that_holds_runs_longer_blocks_and_leaves_the_same_next_turn(tiny, drafter, monkeypatch, flags):
     engine, prompt, outcomes = engine_for(tiny, drafter=drafter, **flags), random_tokens(400), []
     plain = engine_for(tiny, **flags).generate(request(prompt, 150, temperature=1.0)).token_ids
     monkeypatch.setattr(WidthControl, "choose", lambda _, offers: max(offers))
@@ -43,7 +41,8 @@ def test_a_copy_that_holds_runs_longer_blocks_and_leaves_the_same_next_turn(tiny
         engine.close_context(context)
     assert outcomes[0] == outcomes[1] == outcomes[2]
     blocks = [batch.decode.blocks[0] for batch in batches if batch.decode]
-    assert max(block.count for block in blocks) == widest and max(block.drafts for block in blocks) <= 15
+    assert max(block.count for block in blocks) == 32
+    assert max(block.drafts for block in blocks) <= 15
 
 
 def test_rollback_across_the_wrap_of_the_real_window(tmp_path):
@@ -126,7 +125,7 @@ def test_limits_are_refused_or_reported(tiny):
 
 
 def test_ngram_lookup_continues_the_latest_match():
-    lookup = NgramLookup()
+    lookup = NgramLookup({2: 99, 4: 99})
     assert lookup.propose([1, 2, 3], 4) == ()
     assert lookup.propose([1, 2, 3, 4, 1, 2], 5) == [3, 4, 1, 2, 3]
     assert lookup.propose([1, 2, 3, 4, 1, 2, 9, 1, 2], 1) == [9]
@@ -223,18 +222,6 @@ def test_look_up_alone_lets_cycles_chain_only_while_no_draft_could_pay(tiny, mon
         assert len(chained) > 0.7 * len(blocks)
     else:
         assert not chained
-
-
-def test_a_wasted_cycle_costs_the_next_page_turn_no_query(tiny):
-    engine, seen = engine_for(tiny, kv_pool=512), []
-    prompt = (*random_tokens(629), engine.setup.codec.think_start)  # the budget ends just before position 640
-    choose = engine.runner.pager.choose_for_reply
-    engine.runner.pager.choose_for_reply = lambda view: (seen.append(view.queries), choose(view))
-    for overlap in (False, True):
-        engine.tune(overlap=overlap)
-        reply = engine.generate(request(prompt, 20, engine.open_context(), think_budget=6))
-        assert reply.token_ids[6] == engine.setup.codec.think_end
-    assert seen == [range(598, 630), range(608, 640)] * 2
 
 
 def widths_chosen(control, accepted, per_draft, offer=15):

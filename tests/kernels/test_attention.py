@@ -1,21 +1,11 @@
-"""RoPE, cache writes, attention and paging against their torch twins."""
+"""RoPE, cache writes, and attention against their torch twins."""
 
 import pytest
 import torch
 
 from laguna_kernels.chunks import Room
-from laguna_kernels.layout import (
-    PAGE,
-    QUERY_HISTORY,
-    Heads,
-    HostPages,
-    PagedCache,
-    Sketch,
-    WindowCache,
-    record_length,
-    split_records,
-)
-from laguna_kernels.reference.attention import decode_records
+from laguna_kernels.layout import PAGE, Heads, HostPages, PagedCache, WindowCache, record_length, split_records
+from laguna_kernels.reference.records import decode_records
 from tests.support.backends import DEVICE, DTYPE, ON_GPU, TOLERANCE, WINDOW, assert_near, randn, rows_of
 
 # Query group, head size, rotated dimensions, gated. The interpreter gets two KV heads instead of eight.
@@ -33,13 +23,13 @@ def heads_of(shape):
 def random_records(*shape, dim, dtype):
     records = torch.zeros(*shape, record_length(dim, dtype), dtype=dtype, device=DEVICE)
     values, scales = split_records(records, dim)
-    values.copy_(randn(*values.shape) if scales is None else torch.randint(-127, 128, values.shape))
+    values.copy_(randn(*values.shape) if scales is None else torch.randint_like(values, -127, 128))
     if scales is not None:
         scales.uniform_(0.01, 0.02)
     return records
 
 
-def caches(kind, heads, pages=16):
+def caches(kind, heads, pages=18):
     """Two equal caches of two slots."""
     if kind == "ring":
         ring = (WINDOW + 15) // PAGE + 1
@@ -47,9 +37,8 @@ def caches(kind, heads, pages=16):
         table = torch.randperm(2 * ring, device=DEVICE).view(2, ring).int()
         return [WindowCache(records.clone()[:, 1], table, WINDOW) for _ in range(2)]
     records = random_records(2 * pages, 2, KV, dim=heads.dim, dtype=torch.int8 if kind == "int8" else DTYPE)
-    table = torch.rand(KV, 2 * pages, device=DEVICE).argsort(1).view(KV, 2, pages).transpose(0, 1).int().contiguous()
-    history = randn(2, QUERY_HISTORY, heads.queries, heads.dim)
-    return [PagedCache(records.clone()[:, 1], table, 1, history.clone()) for _ in range(2)]
+    table = torch.randperm(2 * pages, device=DEVICE).view(2, pages).int()
+    return [PagedCache(records.clone()[:, 1], table, 1) for _ in range(2)]
 
 
 def projection(heads, rows, terms=1):
@@ -75,13 +64,11 @@ def check_twins(ops, shape, kind, rows, real):
     tolerance = max(TOLERANCE, 2e-3) if kind == "int8" else TOLERANCE  # a rounding tie moves a code by one
     assert_near(actual[real], expected[real], tolerance)
     assert_near(*(decode_records(cache.records, heads.dim).flatten(-2) for cache in pair), tolerance)
-    if kind != "ring":
-        assert_near(pair[1].history, pair[0].history)
 
 
 @pytest.mark.parametrize(("shape", "kind"), CASES)
 def test_step(ops, shape, kind):
-    rows = rows_of(4, (1, 2 * WINDOW + 62, 4, 2 * PAGE), (0, 0, 2, 0), (0, 0, 0, 0))
+    rows = rows_of(4, (1, 2 * WINDOW + 62, 4, 0), (0, 0, 2, 0), (0, 0, 0, 0))
     check_twins(ops, shape, kind, rows, slice(6))
 
 
@@ -89,7 +76,7 @@ def test_step(ops, shape, kind):
 def test_chunk(ops, shape, kind, monkeypatch):
     monkeypatch.setattr("laguna_kernels.chunks.SEGMENT", 128)
     count = 700 if ON_GPU else 140 if shape == "xs" else 45
-    check_twins(ops, shape, kind, rows_of(count, (1, 170, count, PAGE), prefill=True), slice(None))
+    check_twins(ops, shape, kind, rows_of(count, (1, 170, count, 0), prefill=True), slice(None))
 
 
 @pytest.mark.parametrize(("shape", "kind"), [("full", "int8"), ("xs", "ring")])
@@ -119,11 +106,13 @@ def test_keys_and_values_alone(ops):
     assert not torch.equal(pair[1].records, before)
 
 
-def host_pages_for(records, count):
-    host_pages = torch.zeros(count, *records.shape[1:], dtype=records.dtype, pin_memory=ON_GPU)
-    addresses = torch.tensor([entry.data_ptr() for entry in host_pages], device=DEVICE)
-    pages = torch.stack([torch.randperm(count) for _ in range(2)]).int().to(DEVICE)
-    return HostPages(pages, addresses, dict(enumerate(host_pages)))
+def host_pages_of(whole, pages):
+    """The first pages of both slots of a cache, in host memory and in another order."""
+    table = torch.randperm(2 * pages).view(2, pages)
+    records = torch.zeros(2 * pages, 2, *whole.records.shape[1:], dtype=whole.records.dtype, pin_memory=ON_GPU)
+    records[table, whole.layer] = whole.records[whole.table[:, :pages]].cpu()
+    addresses = torch.tensor([record.data_ptr() for record in records], device=DEVICE)
+    return HostPages(table.int().to(DEVICE), addresses, dict(enumerate(records)))
 
 
 @pytest.mark.parametrize("prefill", [False, True])
@@ -133,64 +122,11 @@ def test_streaming_from_the_host_equals_a_full_cache(ops, kind, prefill):
     parts = projection(heads, 3)
     for each, whole in zip(ops, caches(kind, heads), strict=True):
         expected = attention(each, parts, heads, whole, rows_of(3, (1, 300, 3, 0), prefill=prefill))
-        records = torch.stack((whole.records * 0, whole.records), 1)
-        host = host_pages_for(records, 3)
-        pages, physical = torch.arange(3, device=DEVICE).int().expand(1, KV, 3), whole.table[1, None, :, :3]
-        each.move_pages(records, host, 1, 1, pages, physical, to_host=True)
-        paged = PagedCache(records[:, 1], whole.table[..., 3:].contiguous(), 1, whole.history, host)
+        paged = PagedCache(whole.records, whole.table[:, 3:].contiguous(), 1, host_pages_of(whole, 3))
+        whole.records[whole.table[1, :3]] = 0
         assert torch.equal(
-            attention(each, parts, heads, paged, rows_of(3, (1, 300, 3, 3 * PAGE), prefill=prefill, streamed=True)),
-            expected,
+            attention(each, parts, heads, paged, rows_of(3, (1, 300, 3, 3 * PAGE), prefill=prefill)), expected
         )
-
-
-def test_pages_return_bit_for_bit(ops):
-    for each in ops:
-        records = random_records(5, 3, KV, dim=64, dtype=torch.int8)
-        before, host = records.clone(), host_pages_for(records, 4)
-        pages = torch.tensor([2, -1, 0], device=DEVICE).int().expand(2, KV, 3)
-        physical = torch.tensor([0, 1, 2], device=DEVICE).int().expand(2, KV, 3)
-        each.move_pages(records, host, 1, 1, pages, physical, to_host=True)
-        each.move_pages(records, host, 1, 1, pages, physical + 2, to_host=False)
-        before[[2, 4], 1:] = before[[0, 2], 1:]
-        assert torch.equal(records, before)
-
-
-@pytest.mark.filterwarnings("ignore:overflow encountered in exp2")
-@pytest.mark.parametrize(("shape", "dtype"), [("full", torch.int8), ("smol", DTYPE)])
-def test_sketch_and_mass(ops, shape, dtype):
-    heads, count = heads_of(shape), 66 if ON_GPU else 18
-    records, queries = random_records(count, 1, KV, dim=heads.dim, dtype=dtype), randn(12, heads.queries, heads.dim)
-    host_pages = torch.randperm(count + 2)[:count].int().to(DEVICE)
-    physical = torch.arange(count, device=DEVICE).int().expand(1, KV, count)
-    codes = torch.zeros(1, count + 2, KV, PAGE, heads.dim // 4, dtype=torch.uint8, device=DEVICE)
-    sketches = [Sketch(randn(1, count + 2, KV, heads.dim), randn(1, count + 2, KV, PAGE), codes.clone()) for _ in ops]
-    for each, sketch in zip(ops, sketches, strict=True):
-        each.sketch_pages(records, sketch, host_pages, physical)
-    assert (sketches[0].codes != sketches[1].codes).float().mean() < (0.03 if ON_GPU else 1e-3)
-    assert_near(*(sketch.means[0, host_pages] for sketch in sketches))
-    assert_near(*(sketch.sizes[0, host_pages] for sketch in sketches))
-    expected, actual = (each.page_mass(queries, sketches[0], 0, host_pages) for each in ops)
-    assert_near(actual, expected)
-    sharp = randn(48 if ON_GPU else 2, heads.queries, heads.dim) * 12
-    sharp[-1] *= 100  # past the cap on a page's mass
-    wanted, given = (each.page_mass(sharp, sketches[0], 0, host_pages) for each in ops)
-    assert given.isfinite().all()
-    assert_near(given[:, : -heads.queries // KV], wanted[:, : -heads.queries // KV])
-
-    keys = decode_records(records[:, 0], heads.dim)[:, :, 0].float()
-    grouped = queries.float().unflatten(1, (KV, -1)).transpose(0, 1).flatten(1, 2)
-    true = (torch.einsum("hqd,phkd->hqpk", grouped, keys) * heads.dim**-0.5).logsumexp(3)
-    assert torch.corrcoef(torch.stack((true.flatten(), actual.flatten())))[0, 1] > 0.9
-
-
-@pytest.mark.parametrize(("pairs", "count"), [(3, 2), (35, 70), (2, 2100)])
-def test_top_shares(ops, pairs, count):
-    mass = 10 * randn(KV, pairs, count).float()
-    mass[0, :, 0] += 200  # a sink that leaves the other pages no share that float32 could hold
-    expected, actual = (each.top_shares(mass) for each in ops)
-    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
-    assert torch.equal(expected[0], mass.log_softmax(2).amax(1)) and expected[1, :, 1:].amax(1).min() > -8
 
 
 @pytest.mark.gpu
@@ -215,5 +151,5 @@ def test_offsets_past_two_to_the_31(ops):
     records = torch.zeros(physical + len(near.records), *near.records.shape[1:], dtype=torch.int8, device=DEVICE)
     records[physical:] = near.records
     parts, rows = projection(heads, 2), rows_of(2, (1, 300, 2, 0))
-    far = attention(ops[1], parts, heads, PagedCache(records, near.table + physical, 1, near.history), rows)
+    far = attention(ops[1], parts, heads, PagedCache(records, near.table + physical, 1), rows)
     assert torch.equal(far, attention(ops[1], parts, heads, near, rows))

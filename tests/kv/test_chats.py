@@ -1,15 +1,15 @@
 """A chat's context across turns, retries, undos and cancels."""
 
 import pytest
+import torch
 
 from laguna_core.errors import EngineError
 from laguna_core.events import Finished, Prefilled
 from laguna_core.text import grammar
 from tests.support.engines import cold, engine_for, random_tokens, request, right_up_to, run_all
-from tests.support.stores import assert_empty, drop_snapshots, pages_left
+from tests.support.stores import assert_empty, drop_snapshots, kv_left
 
 POOL = 512
-QUESTION = 128  # the longest last chunk of a paged prompt
 
 
 def ask(engine, context, prompt, tokens=12, **options):
@@ -34,13 +34,13 @@ def engine(request, tiny, drafter):
 
 
 def test_a_cancelled_prefill_goes_on_where_it_stopped(engine):
-    prompt, context = random_tokens(1200), engine.open_context()
+    prompt, context = random_tokens(1600), engine.open_context()
     expected = engine.generate(request(prompt, 12, temperature=1.0))
     finished, events = cancel_after(engine, request(prompt, 12, context), 3)
-    assert [event.stats.prefilled_tokens for event in events if isinstance(event, Prefilled)] == [512, 640, 768]
+    assert [event.stats.prefilled_tokens for event in events if isinstance(event, Prefilled)] == [512, 960, 1408]
     assert not finished.token_ids and not engine.busy
     reply = ask(engine, context, prompt)
-    assert reply.token_ids == expected.token_ids and reply.stats.cached_tokens == 768
+    assert reply.token_ids == expected.token_ids and reply.stats.cached_tokens == 1408
     engine.close_context(context)
     cancel_after(engine, request(prompt), 3)
     drop_snapshots(engine.store)
@@ -51,14 +51,15 @@ def test_a_cancelled_prefill_goes_on_where_it_stopped(engine):
 def test_retry_and_cancel_give_the_same_reply_and_prefill_little(engine, length):
     prompt, context = random_tokens(length), engine.open_context()
     first = ask(engine, context, prompt, 40)
-    pages = pages_left(engine, context)
+    kv = kv_left(engine, context)
     for cancel in (False, True):
         if cancel:
             cut, _ = cancel_after(engine, request(prompt, 40, context, temperature=1.0), 9)
             assert cut.token_ids == first.token_ids[:9]
         again = ask(engine, context, prompt, 40)
-        assert again.token_ids == first.token_ids and pages_left(engine, context) == pages
-        assert again.stats.prefilled_tokens <= QUESTION and again.stats.paged
+        assert again.token_ids == first.token_ids
+        torch.testing.assert_close(kv_left(engine, context), kv, atol=1e-3, rtol=0)
+        assert again.stats.prefilled_tokens == 1 and again.stats.paged
 
 
 @pytest.mark.parametrize("length", [300, 900])
@@ -97,9 +98,8 @@ def test_rejected_drafts_do_not_reach_the_next_turn(tiny, cut):
         proposer = right_up_to(0, prompt, truth)
         said, _ = cancel_after(engine, request(prompt, 40, context, proposer, temperature=1.0), 9 + 20)
         reply = ask(engine, context, prompt + said.token_ids[: len(said.token_ids) - cut] + (40, 41), 8)
-        pages = pages_left(engine, context)
         engine.close_context(context)
-        outcomes.append((len(said.token_ids), reply.token_ids, reply.stats.cached_tokens, pages))
+        outcomes.append((len(said.token_ids), reply.token_ids, reply.stats.cached_tokens))
     assert outcomes[0] == outcomes[1] and outcomes[0][0] > 16
 
 
@@ -135,7 +135,7 @@ def test_a_chat_that_rewinds_does_not_overwrite_a_prefix_that_others_share(tiny,
     expected = engine.generate(cold(request(last, 16)))
     run_all(engine, [request(first, 2), request(second, 2)])
     context = engine.open_context()
-    assert ask(engine, context, third).stats.cached_tokens == 1024
+    assert ask(engine, context, third).stats.cached_tokens == 1088
     ask(engine, context, random_tokens(1200, 9))
     engine.close_context(context)
     reply = engine.generate(request(last, 16))

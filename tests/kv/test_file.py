@@ -110,7 +110,7 @@ def test_the_file_is_private_safetensors_and_survives_a_failed_save(tiny, tmp_pa
     assert path.read_bytes() == good and list(tmp_path.iterdir()) == [path] and path.stat().st_mode & 0o777 == 0o600
     with safe_open(path, "pt") as saved:
         assert saved.get_tensor("tokens").view(torch.int32).tolist() == context.tokens
-    monkeypatch.setattr(file, "VERSION", "2")
+    monkeypatch.setattr(file, "READABLE", ("3",))
     with pytest.raises(UsageError, match="another version"):
         engine.restore_context(context, path)
 

@@ -5,17 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from laguna_core.engine import instruments
+from laguna_core.bench.trace import reply_logits
 from laguna_core.errors import ContextError
-from laguna_core.kv.layout import QUESTION_QUERIES, pages_for
-from laguna_core.kv.paging.policy import NEWEST_PAGES
-from laguna_core.runner.batch import Block, Decode
-from laguna_core.text.codec import Prompt
-from laguna_kernels.layout import QUERY_HISTORY
+from laguna_core.load import load
+from laguna_kernels.flash import RUN
+from laguna_kernels.layout import PAGE
 from tests.support.backends import ON_GPU, twins
-from tests.support.engines import engine_for, prompt_logits, random_tokens, request, right_up_to
-from tests.support.stores import assert_tables, pages_left, resident_pages, running_table
-from tests.support.tiny import FULL, SLIDING, tiny_laguna
+from tests.support.engines import cold, engine_for, prompt_logits, random_tokens, request, right_up_to
+from tests.support.stores import kv_left, running_table
 
 POOL = 512
 POLICIES = ("scored", "recent", "exact")
@@ -46,89 +43,97 @@ def test_exact_matches_a_full_cache(tiny, bits):
 
 
 @pytest.mark.parametrize("length", [490, 1000], ids=["paging starts in the reply", "paged prompt"])
-@pytest.mark.parametrize("dflash", [False, True], ids=["plain", "dflash"])
 @pytest.mark.parametrize("policy", POLICIES)
-def test_draft_width_changes_neither_tokens_nor_pages(tiny, drafter, policy, dflash, length):
-    engine = engine_for(tiny, drafter=drafter if dflash else "none", kv_pool=POOL, kv_policy=policy)
-    prompt, context = random_tokens(length), engine.open_context()
+def test_neither_the_drafter_nor_its_width_changes_a_token(tiny, drafter, policy, length):
+    prompt = random_tokens(length)
 
-    def run(width, proposer=None):
+    def run(engine, width, proposer=None):
         engine.tune(draft_tokens=width)
+        context = engine.open_context()
         reply = engine.generate(request(prompt, 92, context, proposer, temperature=1.0))
-        pages = pages_left(engine, context)
-        engine.close_context(context)
-        return reply, pages
+        return reply, kv_left(engine, context)
 
-    plain, pages = run(0)
+    plain, kv = run(engine_for(tiny, kv_pool=POOL, kv_policy=policy), 0)
     assert plain.stats.paged
-    for width, right in ((3, 3), (7, 4), (15, 15), (15, 9)):
-        reply, chosen = run(width, right_up_to(right, prompt, plain.token_ids))
-        assert (reply.token_ids, chosen) == (plain.token_ids, pages) and reply.stats.accepted > 50
-    if dflash and policy == "scored":
-        reply, chosen = run(5)
-        assert (reply.token_ids, chosen) == (plain.token_ids, pages) and reply.stats.drafted
-
-
-def test_a_probe_ends_early_with_the_queries_of_a_whole_pass(tmp_path):
-    tiny_laguna(tmp_path, quantised=False, layer_types=[FULL, SLIDING, FULL, SLIDING, SLIDING])
-    engine = engine_for(tmp_path, kv_pool=POOL)
-    runner, asked = engine.runner, request(random_tokens(100), 5)
-    engine.submit(asked)
-    engine.step()
-    block, seen = Block(running_table(engine).view(), asked.sampling, random_tokens(16, 1)), []
-    for probing in (True, False):
-        runner.decode(Decode((block,), probing=probing))
-        seen.append([part.clone() for part in (*runner.storage.histories, runner.storage.caches[-1].records)])
-    assert [torch.equal(*pair) for pair in zip(*seen, strict=True)] == [True, True, False]
+    engine = engine_for(tiny, drafter=drafter, kv_pool=POOL, kv_policy=policy)
+    for width, right in ((3, 3), (7, 4), (15, 9)):
+        reply, other = run(engine, width, right_up_to(right, prompt, plain.token_ids))
+        assert reply.token_ids == plain.token_ids
+        assert reply.stats.accepted > 50
+        torch.testing.assert_close(other, kv, atol=2e-2, rtol=0)  # a near-tie between two runs may go the other way
 
 
 @pytest.mark.parametrize("policy", ["scored", "recent"])
+def test_the_size_of_a_chunk_changes_no_logit(tiny, policy):
+    engine = engine_for(tiny, kv_pool=POOL, kv_policy=policy)
+    shorter = load(replace(engine.setup, plan=replace(engine.setup.plan, chunk=3 * PAGE)))
+    prompt = random_tokens(1500)
+    error = (prompt_logits(shorter, prompt) - prompt_logits(engine, prompt)).abs().amax(1)
+    assert error.quantile(0.99) < 1e-3
+
+
+def test_a_long_prompt_is_sparse_but_for_its_question(tiny):
+    """In the first layer, so that no difference is inherited."""
+    seen = {}
+    for name, engine in (("whole", engine_for(tiny)), ("paged", engine_for(tiny, kv_pool=POOL))):
+        outputs = seen[name] = []
+        first, attend = engine.runner.storage.caches[0], engine.runner.ops.attend
+
+        def recording(queries, cache, rows, first=first, attend=attend, outputs=outputs):
+            out = attend(queries, cache, rows)
+            outputs += [out] * (cache is first)
+            return out
+
+        engine.runner.ops.attend = recording
+        engine.generate(request(random_tokens(1500), 1))
+    differs = (torch.cat(seen["whole"]) - torch.cat(seen["paged"])).abs().amax(1) > 1e-4
+    assert differs.nonzero().flatten().tolist() == list(range(2 * POOL, 1408))
+
+
+def resident_runs(engine):
+    """Those that each head of each full layer holds."""
+    caches = engine.runner.storage.full_caches
+    slot = running_table(engine).slot
+    return [set((head[head > 0] - 1).tolist()) for cache in caches for head in cache.selection.owners[slot]]
+
+
 @pytest.mark.parametrize("system", [0, 150])
-def test_first_page_system_prompt_and_newest_pages_stay(tiny, policy, system):
-    engine = engine_for(tiny, kv_pool=POOL, kv_policy=policy, overlap=False)
-    storage, differing = engine.runner.storage, 0
-    engine.submit(request(random_tokens(1520), 25, system_tokens=system))
-    while engine.step() and engine.busy:
-        engine.store.pages.flush()
-        table = running_table(engine)
-        assert_tables(storage, table)
-        heads = [set(head) for head in resident_pages(storage, table).flatten(0, 1).tolist()]
-        pages = pages_for(table.length)
-        assert set.intersection(*heads) >= {0, *range(pages_for(system)), *range(pages - 1 - NEWEST_PAGES, pages)}
-        differing = max(differing, len(set(map(frozenset, heads))))
-    assert differing == (4 if policy == "scored" else 1)
+def test_recent_sees_the_system_prompt_and_the_newest_keys(tiny, system):
+    engine = engine_for(tiny, kv_pool=POOL, kv_policy="recent", overlap=False, draft_tokens=0)
+    engine.submit(request(random_tokens(1520), 3, system_tokens=system))
+    while running_table_length(engine) <= 1520:
+        engine.step()
+    first = max(-(-system // PAGE), 1) * PAGE // RUN
+    older = 1520 // RUN + 1 - 16
+    assert resident_runs(engine) == [{*range(first), *range(older - 40 + first, older)}] * 4
 
 
-@pytest.mark.parametrize("length", [490, 1000], ids=["paging starts in the reply", "paged prompt"])
-def test_the_question_lasts_through_the_reply_and_its_continuation(tiny, length):
-    engine, prompt = engine_for(tiny, kv_pool=POOL), random_tokens(length)
-    storage, context = engine.runner.storage, engine.open_context()
-
-    def stored():
-        with instruments.opened(engine, context) as table:
-            return torch.stack([question[table.slot] for question in storage.questions])
-
-    engine.generate(request(prompt, 1, context))
-    slots = [position % QUERY_HISTORY for position in range(length - QUESTION_QUERIES, length)]
-    with instruments.opened(engine, context) as table:
-        asked = torch.stack([history[table.slot, slots] for history in storage.histories])
-    said = engine.generate(request(prompt, 70, context)).token_ids
-    assert torch.allclose(stored(), asked, atol=1e-4)  # a retry may compute the last row alone
-    asked = stored()
-    more = engine.generate(replace(request(prompt, 5, context), prompt=Prompt(prompt + said, 0, len(said)))).token_ids
-    assert torch.equal(stored(), asked)
-    engine.generate(request(prompt + said + more + (40, 41), 1, context))
-    assert not torch.equal(stored(), asked)
+def running_table_length(engine):
+    return sum(table.length for table in engine.store.tables.running)
 
 
-def test_a_paged_prompt_ends_with_the_choice_for_its_reply(tiny):
-    engine = engine_for(tiny, kv_pool=POOL)
-    storage, context = engine.runner.storage, engine.open_context()
-    engine.generate(request(random_tokens(1500), 1, context))
-    with instruments.opened(engine, context) as table:
-        pages = resident_pages(storage, table)
-        engine.runner.pager.choose_for_reply(table.view())
-        assert torch.equal(resident_pages(storage, table), pages)
+def test_what_is_resident_changes_the_miss_rate_and_no_logit(tiny):
+    engine = engine_for(tiny, kv_pool=2 * POOL, overlap=False, draft_tokens=0)
+    each = request(random_tokens(1300), 30)
+    usual = engine.generate(cold(each)).stats
+    expected = reply_logits(engine, cold(each))
+
+    fetch = engine.runner.ops.fetch_runs
+
+    def forgetful(choice, cache, rows, dim):
+        cache.selection.owners.zero_()
+        fetch(choice, cache, rows, dim)
+
+    engine.runner.ops.fetch_runs = forgetful
+    assert torch.equal(reply_logits(engine, cold(each)), expected)
+    assert engine.generate(cold(each)).stats.kv_miss_rate == 1
+    assert 0 < usual.kv_miss_rate < 0.5
+    assert usual.kv_lookups == 29 * 4 * (POOL // RUN - 16)
+
+
+@pytest.mark.parametrize(("pool", "attended"), [(512, 512), (1024, 512), (3072, 768)])
+def test_a_row_sees_a_quarter_of_the_pool_and_at_least_512_keys(tiny, pool, attended):
+    assert engine_for(tiny, kv_pool=pool, max_context=4096).store.layout.attended == attended
 
 
 def test_stats_count_what_is_resident_and_what_is_on_the_host(tiny):
@@ -140,7 +145,8 @@ def test_stats_count_what_is_resident_and_what_is_on_the_host(tiny):
     assert [each.paged for each in stats] == [each.context_tokens > POOL for each in stats]
     assert all(each.resident_tokens <= POOL for each in stats)
     last = stats[-1]
-    assert (last.context_tokens, last.resident_tokens, last.host_tokens) == (1029, 7 * 64 + 5, 1024)
+    assert (last.context_tokens, last.resident_tokens, last.host_tokens) == (1029, POOL, 1024)
+    assert last.attended_tokens == POOL
 
 
 @pytest.mark.parametrize("limit", [1000, 1024])
@@ -153,10 +159,9 @@ def test_the_context_limit(tiny, drafter, limit):
 
 
 @pytest.mark.skipif(ON_GPU, reason="needs Triton's interpreter")
-def test_triton_back_end_pages_like_the_reference(tiny, monkeypatch):
+def test_triton_back_end_pages_like_the_reference(tiny):
     """The interpreter is slow, so the reference reads most of the prompt. Both lay their caches out alike."""
-    tiles = pytest.importorskip("laguna_kernels.triton_ops.tiles")
-    monkeypatch.setattr(tiles, "scoring_tile", lambda card: (tiles.Tile(16, 256, 4, 3), 128))  # few programs
+    pytest.importorskip("triton")
     prompt, outcomes = random_tokens(703), []
     reference = engine_for(tiny, kv_pool=POOL, kv_bits=8)
     kernels = engine_for(tiny, twins()[1], kv_pool=POOL, kv_bits=8)
@@ -166,11 +171,17 @@ def test_triton_back_end_pages_like_the_reference(tiny, monkeypatch):
         own, (runner.target, runner.ops) = (runner.target, runner.ops), fast
         engine.generate(request(prompt[:-3], 1, context))
         runner.target, runner.ops = own
-        reply = engine.generate(request(prompt, 3, context))
-        outcomes.append((reply.token_ids, pages_left(engine, context), reply.stats.prefilled_tokens))
-    assert outcomes[0] == outcomes[1] and outcomes[0][2] == 3
+        reply = engine.generate(request(prompt, 2, context, logprobs=0))
+        assert reply.stats.prefilled_tokens == 3
+        outcomes.append(reply)
+    expected, actual = outcomes
+    assert actual.token_ids == expected.token_ids
+    assert actual.stats.kv_lookups == expected.stats.kv_lookups > 0
+    assert [each.logprob for each in actual.logprobs] == pytest.approx(
+        [each.logprob for each in expected.logprobs], abs=2e-2
+    )
 
 
 def test_results_record_which_page_selection_made_them(tiny):
-    marks = [engine_for(tiny, kv_pool=POOL, kv_policy=policy).setup.fingerprint for policy in ("scored", "recent")]
-    assert [mark.record().get("page_selection") for mark in marks] == [2, None]
+    marks = [engine_for(tiny, kv_pool=POOL, kv_policy=policy).setup.fingerprint for policy in ("scored", "exact")]
+    assert [mark.record().get("page_selection") for mark in marks] == [3, None]

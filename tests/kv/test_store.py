@@ -13,15 +13,15 @@ from laguna_core.kv.disk import DiskCache
 from laguna_core.kv.layout import Layout
 from laguna_core.kv.pages import Pages
 from laguna_core.kv.paging.chunks import Chunks
-from laguna_core.kv.paging.policy import Pager
 from laguna_core.kv.prefix import Prefix, common_length
 from laguna_core.kv.snapshots import Match, Search, Snapshot, Terms
 from laguna_core.kv.storage import Storage
 from laguna_core.kv.store import Store
 from laguna_core.kv.tables import Table
+from laguna_kernels.flash import TAIL_PAGES
 from laguna_kernels.layout import PAGE, split_records
 from laguna_kernels.reference import ReferenceOps
-from tests.support.stores import assert_empty, assert_tables, drop_snapshots, resident_pages
+from tests.support.stores import assert_empty, assert_tables, drop_snapshots, keys_and_values
 from tests.support.tiny import CONFIG
 
 SHAPE = replace(parse_model(CONFIG), head_dim=16)
@@ -39,7 +39,6 @@ class Device:
     def __init__(self, layout, pages):
         arena = torch.empty(pages * layout.page_bytes, dtype=torch.uint8)
         self.storage = Storage(ReferenceOps(torch.device("cpu"), torch.float32), layout, arena, 3, pages, 2 * LIMIT)
-        self.pager = Pager(self.storage)
         self.seen = set()
 
     def apply(self, commands):
@@ -47,8 +46,6 @@ class Device:
             self.seen.add(f"from the {command.place}" if isinstance(command, do.CopyIn) else type(command).__name__)
             if isinstance(command, do.Resize):  # experts take what is past it
                 self.storage.pages[command.pages :] = 255
-            elif isinstance(command, do.PagingCommand):
-                self.pager.apply(command)
             else:
                 self.storage.apply(command)
 
@@ -68,7 +65,6 @@ class Conversation:
     tokens: list = field(default_factory=list)
     table: Table = field(default_factory=Table)
     suspended: Snapshot | None = None
-    resident: torch.Tensor | None = None  # when it was preempted
 
 
 class Operations:
@@ -85,23 +81,24 @@ class Operations:
         self.talks = [Conversation(Context()), Conversation(Context()), Conversation(None)]
         self.random = random.Random(seed)
 
-    def write(self, talk, count, kept):
+    def write(self, talk, count, kept, block=False):
         table = talk.table
         end = table.length + count
         if not self.store.reserve(table, end):
             self.seen.add("refuse")
             return False
-        if self.layout.overflows(end):
-            self.store.paging.evict(table, end)
+        if block:
+            self.store.paging.before_block(table)
+        else:
+            self.store.paging.before_chunk(table, end)
         self.store.pages.flush()
-        if self.layout.overflows(end) and self.layout.scored:
-            queries = KEYS[self.random.sample(range(1000), 32), 0, :, 0].repeat(1, 3, 1)
-            for layer, sign in zip(self.layout.full_layers, (1, -1), strict=True):
-                self.device.pager.choose_for_chunk(table.view(), True, layer, sign * queries)
+        if table.pool.caches_runs:
+            self.seen.add("cache runs")
+            self.storage.pages[table.pages[TAIL_PAGES:]] = 255
 
         tokens = self.random.choices(range(1000), k=count)
         positions = torch.arange(table.length, end)
-        physical = self.storage.tables[table.slot][..., positions // PAGE - table.pool.dropped]
+        physical = self.storage.tables[table.slot, positions // PAGE - table.pool.dropped]
         self.pool[physical, LAYERS, HEADS, :, positions % PAGE] = KEYS[tokens].permute(1, 2, 0, 3, 4)
         ring = self.storage.caches[1].table[table.slot]
         last = positions[-PAGE * len(ring) :]
@@ -121,7 +118,7 @@ class Operations:
         said = self.talks[source].tokens
         self.finish(which)
         prompt = Prefix.of([*said[: max(len(said) - back, 0)], -1])
-        match = self.store.snapshots.find(Search(prompt, talk.context, True, 0, len(prompt) - 1, 1))
+        match = self.store.snapshots.find(Search(prompt, talk.context, True, 0, 1))
         if not self.store.fits(match, match.position + 1):
             self.seen.add("refuse")
             return
@@ -134,7 +131,7 @@ class Operations:
 
     def prefill(self, which, count):
         talk = self.talks[which]
-        if talk.table.slot is None and talk.suspended is None:
+        if talk.table.pool.caches_runs or (talk.table.slot is None and talk.suspended is None):
             self.start(which, which, 0)
         end = min(talk.table.length + count, LIMIT * PAGE - 2)
         while talk.table.slot is not None and talk.table.length < end:
@@ -145,9 +142,10 @@ class Operations:
 
     def verify_and_roll_back(self, which, width, accepted):
         talk = self.talks[which]
-        width = min(width, PAGE - talk.table.length % PAGE, LIMIT * PAGE - 2 - talk.table.length)
+        end = POOL * PAGE if talk.table.length < POOL * PAGE else LIMIT * PAGE - 2
+        width = min(width, end - talk.table.length)
         if talk.table.slot is not None and width:
-            self.write(talk, width, min(accepted, width))
+            self.write(talk, width, min(accepted, width), block=True)
 
     def finish(self, which):
         talk = self.talks[which]
@@ -161,7 +159,6 @@ class Operations:
         talk = self.talks[which]
         if talk.table.length:
             self.store.pages.flush()
-            talk.resident = resident_pages(self.storage, talk.table)
             talk.suspended = self.store.keep(talk.table, Prefix.of(talk.tokens), Terms(single_use=True), final=True)
             self.store.free(talk.table)
         elif talk.suspended in self.store.snapshots:
@@ -169,7 +166,6 @@ class Operations:
             if self.store.fits(match, len(talk.tokens)):
                 self.store.start(talk.table, match, 1)
                 self.store.pages.flush()
-                assert torch.equal(resident_pages(self.storage, talk.table), talk.resident)
                 self.seen.add("resume" + " paged" * talk.table.paged)
 
     def write_to_disk(self, pieces):
@@ -184,7 +180,7 @@ class Operations:
             lambda: self.start(which, which, back=choose((0, 1, 20, 200))),
             lambda: self.prefill(which, choose((1, 63, 64, 200))),
             lambda: self.prefill(which, choose((200, 512, 700))),
-            lambda: self.verify_and_roll_back(which, choose(range(1, 17)), choose(range(1, 17))),
+            lambda: [self.verify_and_roll_back(which, choose(range(1, 17)), choose(range(1, 33))) for _ in range(9)],
             lambda: self.finish(which),
             lambda: self.preempt_or_resume(which),
             lambda: self.preempt_or_resume(which),
@@ -203,12 +199,7 @@ class Operations:
                 continue
             assert_tables(self.storage, table)
             tokens = torch.tensor(talk.tokens)
-            pages = resident_pages(self.storage, table).long()
-            positions = (pages[..., None] * PAGE + torch.arange(PAGE)).flatten(2)
-            positions = positions[..., : table.length - table.pool.dropped * PAGE]
-            physical = self.storage.tables[table.slot][..., torch.arange(positions.shape[-1]) // PAGE]
-            stored = self.pool[physical, LAYERS, HEADS, :, positions % PAGE]
-            assert torch.equal(stored, KEYS[tokens[positions], LAYERS, HEADS])
+            assert torch.equal(keys_and_values(self.storage, table), KEYS[tokens].permute(1, 2, 3, 0, 4))
 
             window = torch.arange(max(table.length - CONFIG["sliding_window"] + 1, 0), table.length)
             ring = self.storage.caches[1].table[table.slot]
@@ -235,7 +226,8 @@ def test_invariants_hold_in_any_order(tmp_path, policy, host_pages):
         machine.contents()
     machine.teardown()
     seen = machine.seen
-    assert seen >= {"Evict", "refuse", "own paged", "resume paged", "from a file"}
+    assert seen >= {"Archive", "refuse", "own paged", "resume paged", "from a file"}
+    assert ("cache runs" in seen) == (policy != "exact")
     assert "shared paged" in seen or not host_pages
     assert ("from the host" in seen) == (host_pages > 0)
 

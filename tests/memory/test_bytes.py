@@ -39,7 +39,7 @@ def test_the_store(bits, policy):
     arena = torch.empty(plan.device.rings + plan.device.pool, dtype=torch.uint8)
     storage = Storage(ReferenceOps(CPU, torch.bfloat16), layout, arena, plan.slots, plan.pages, plan.host_pages)
     assert storage.pages.nbytes == len(arena) and size(storage.slots) == plan.device.page_tables
-    assert size(storage.archive.sketch) == plan.device.sketch
+    assert size(storage.archive.sketches) == plan.device.sketch
     assert not storage.archive.pages.records
     storage.archive.allocate(list(range(plan.host_pages)))
     pinned = sum(entry.nbytes for entry in storage.archive.pages.records.values())

@@ -87,7 +87,7 @@ def test_the_fingerprint_keeps_its_stored_keys_and_leaves_out_what_changes_no_to
     elsewhere = on(replace(SMALL_PC, pinned=GIB, host=64 * GIB), max_context=8192, cpu_threads=3, draft_tokens=2)
     assert elsewhere.fingerprint == plain.fingerprint
     paged = on(SMALL_PC, max_context=8192, kv_pool=1024, prefill_bits=8).fingerprint.record()
-    added = {"prefill_bits", "kv_policy", "prefill_chunk", "lookahead", "page_selection"}
+    added = {"prefill_bits", "kv_policy", "page_selection"}
     assert paged.keys() - plain.fingerprint.record().keys() == added
 
 

@@ -28,17 +28,11 @@ FLAGS = ("--drafter", "./drafter", "--device", "cpu", "--kv-bits", "8", "--max-c
 SAVED = json.loads((FILES / "jars.json").read_text())
 (TURN,) = SAVED["turns"]
 SAVED_TOKENS = 708  # paged, since the pool held 512
-# The release's reasoning and answer to "Why?", by --kv-pool. With 1024 attention sees every saved page.
-REPLIES = {
-    "512": (
-        " nu le bane babo ku bane bapi babo",
-        " bane babo bame nu baro bano bane babo go bane babo bame bala ti ho",
-    ),
-    "1024": (
-        " di bane babo pu bama bane babo bame",
-        " bane babo bame nu bala ha re pu bapi bala bako bali bane babo bame",
-    ),
-}
+# The release's reasoning and answer to "Why?" with a pool of 1024, in which attention sees every saved page.
+REPLY = (
+    " di bane babo pu bama bane babo bame",
+    " bane babo bame nu bala ha re pu bapi bala bako bali bane babo bame",
+)
 
 
 @pytest.fixture
@@ -60,20 +54,22 @@ def ask(message, *flags):
     return (result["reasoning"], result["text"]), result["usage"]["cached_tokens"]
 
 
-@pytest.mark.parametrize("pool", REPLIES)
-def test_a_saved_chat_goes_on_with_no_prefill_and_the_same_reply(chats, pool):
-    assert ask("Why?", "--continue", "--kv-pool", pool) == (REPLIES[pool], SAVED_TOKENS)
+def test_a_saved_chat_goes_on_with_no_prefill_and_the_same_reply(chats):
+    assert ask("Why?", "--continue", "--kv-pool", "1024") == (REPLY, SAVED_TOKENS)
     first, second = json.loads((chats / "jars.json").read_text())["turns"]
-    assert first.items() >= TURN.items() and second["reply"]["text"] == REPLIES[pool][1]
+    assert first.items() >= TURN.items()
+    assert second["reply"]["text"] == REPLY[1]
 
 
-def test_a_retry_starts_from_a_saved_rewind_point_and_gives_the_saved_reply(chats, user):
+def test_a_paged_retry_starts_from_a_saved_rewind_point(chats, user):
     pytest.importorskip("prompt_toolkit")
     terminal = user.terminal("chat", "--continue", *FLAGS, "--kv-pool", "512", columns=200)
     terminal.enter("/retry")
     terminal.enter("/stats")
     assert "This chat has no tools" in terminal.text
-    assert "576 cached" in terminal.text and user.turns() == [(TURN["message"], TURN["reply"]["text"])]
+    assert "An earlier version of laguna paged this chat" in terminal.text
+    assert "576 cached" in terminal.text
+    assert [message for message, _ in user.turns()] == [TURN["message"]]
 
 
 def test_a_saved_kv_state_can_be_saved_again(chats):

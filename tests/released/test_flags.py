@@ -21,7 +21,7 @@ VALUES = {
     "--device": ["auto", "cpu", "cuda", "cuda:1"],
     "--drafter": ["auto", "ngram", "none"],
     "--model": ["auto", "xs", "xs-bf16", "s", "smol", "smol-135m", "owner/repo@rev"],
-    "--compare": ["scored,recent,exact,lookahead,precision"],
+    "--compare": ["scored,recent,exact,precision"],
     "--context": ["1K,8K"],
 }
 COMMANDS = [name.removeprefix("laguna ") for name in RELEASED if name != "laguna"]

@@ -2,7 +2,7 @@
 
 `python -m tests.released.workloads` prints their tokens, from a tiny model on the CPU. With `--gpu` it prints a hash of
 all their logits, from XS's shapes with random weights. It uses nothing that the release lacks, so it runs there too.
-The "scored" results are those of today's page selection, and are recorded again when that is changed on purpose.
+The "scored" and "recent" results are those of today's `SELECTION_VERSION`.
 The hashes are those of today's `KERNELS_VERSION`.
 """
 

@@ -28,13 +28,14 @@ def randn(*shape, dtype=DTYPE):
     return torch.randn(shape, device=DEVICE).to(dtype)
 
 
-def rows_of(width, *sequences, prefill=False, streamed=False, room=None):
-    """Each sequence is (slot, start, count, shift)."""
+def rows_of(width, *sequences, prefill=False, room=None):
+    """Each sequence is (slot, start, count, shift), and in a prefill any other fields of a `Chunk`."""
     if prefill:
         chunks = [Chunk(*each) for each in sequences]
-        return prefill_rows(chunks, [WINDOW], streamed, lambda array: torch.tensor(array, device=DEVICE), room)
+        return prefill_rows(chunks, [WINDOW], lambda array: torch.tensor(array, device=DEVICE), room)
     control = torch.zeros(len(sequences), layout.FIELDS, dtype=torch.int32)
     control[:, :4] = torch.tensor(sequences)
+    control[:, layout.PINNED] = 1
     return Rows(control.to(DEVICE), width)
 
 

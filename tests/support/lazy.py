@@ -61,7 +61,6 @@ def make_lazy(engine):
     runner.graphs = LazyGraphs(stream)
     runner.packer.rooms = []
     runner.storage.apply = stream.deferring(runner.storage.apply)
-    runner.pager.apply = stream.deferring(runner.pager.apply)
     runner.ops.end_cycle = stream.deferring(runner.ops.end_cycle)
     runner.storage.write = stream.in_order(runner.storage.write)
     runner.prefill = stream.in_order(runner.prefill)

@@ -1,7 +1,10 @@
 """Looks into the KV store."""
 
+import torch
+
 from laguna_core.engine import instruments
-from laguna_core.kv.layout import pages_for
+from laguna_kernels.layout import Chunk
+from laguna_kernels.reference.records import read_paged
 
 
 def assert_empty(store):
@@ -17,30 +20,25 @@ def drop_snapshots(store):
 
 
 def assert_tables(storage, table):
-    """Each head lists the table's physical pages once, and its logical pages in order, ending with the newest."""
-    count = len(table.pages)
-    physical = storage.tables[table.slot, ..., :count]
-    assert (physical.sort().values == physical.new_tensor(sorted(table.pages))).all()
-    if table.length and storage.layout.pages_out:
-        held = storage.held[table.slot, ..., :count]
-        newest = pages_for(table.length) - 1
-        assert (held >= 0).all()
-        assert (held.diff() > 0).all()
-        assert (held[..., newest - table.pool.dropped] == newest).all()
+    """The device's tables are the host's."""
+    assert storage.tables[table.slot, : len(table.pages)].tolist() == table.pages
     archive = table.pool.archive
     assert storage.archive.pages.table[table.slot, : len(archive)].tolist() == archive
 
 
-def resident_pages(storage, table):
-    """[full layers, kv heads, pages]."""
-    return storage.held[table.slot, ..., : pages_for(table.length) - table.pool.dropped].clone()
+def keys_and_values(storage, table):
+    """[full layers, kv heads, 2, positions, dim], from the pool and the archive."""
+    view = table.view()
+    whole = Chunk(view.slot, 0, view.length, view.shift)
+    return torch.stack([read_paged(cache, whole, storage.layout.shape.head_dim) for cache in storage.full_caches])
 
 
-def pages_left(engine, context):
-    """The resident pages with which the context's last turn ended."""
+def kv_left(engine, context):
+    """The keys and values with which the context's last turn ended."""
     with instruments.opened(engine, context) as table:
+        engine.runner.wait()
         assert_tables(engine.runner.storage, table)
-        return resident_pages(engine.runner.storage, table).tolist()
+        return keys_and_values(engine.runner.storage, table)
 
 
 def running_table(engine):

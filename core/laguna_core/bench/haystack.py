@@ -75,13 +75,13 @@ class Frame:
         self.system_tokens, self._close = one.system_tokens, one.token_ids[len(self.head) + 1 :]
 
     def prompt(self, document: Sequence[int], padding: Sequence[int], question: str, extra: int) -> Prompt:
-        """Padded to end a page and `extra` tokens after `document`, so that its last chunk begins where that ends."""
+        """Padded to end a page and `extra` tokens after `document`, so that all before its last pages is that."""
         ending = (*self._codec.encode(f"\n\n{question}"), *self._close)
         return Prompt((*document, *padding[: max(PAGE + extra - len(ending), 0)], *ending), self.system_tokens)
 
 
 class Haystack:
-    """Every first turn's last prefill chunk begins where `document` ends, so one prefill of it serves them all."""
+    """Every first turn's last two pages begin where `document` ends, so one prefill of it serves them all."""
 
     def __init__(self, setup: Setup, length: int, seed: int) -> None:
         self._codec, self._chance = setup.codec, random.Random(seed)

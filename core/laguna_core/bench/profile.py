@@ -44,10 +44,8 @@ def measure_ceilings(device: torch.device) -> Ceilings:
     return Ceilings(2 * source.nbytes / copy, 2 * 8192**3 / product)
 
 
-def profile_pass(
-    engine: Engine, run: Callable[[], object], ceilings: Ceilings, reset: Callable[[], object] = lambda: None
-) -> list[Line]:
-    """`run` must do the same work each time it is called, and `reset` comes before the timed call.
+def profile_pass(engine: Engine, run: Callable[[], object], ceilings: Ceilings) -> list[Line]:
+    """`run` must do the same work each time it is called.
 
     Kernels overlap, so each is charged the time from the end of the one before it to its own end.
     """
@@ -76,7 +74,7 @@ def profile_pass(
     with watching(engine, {"launch": launch} | {name: partial(op, name) for name in OPS}):
         run()
     other, pending = lines.setdefault("torch ops and copies", Line("torch ops and copies")), launches[::-1]
-    for name, microseconds in _timeline(run, reset, engine.runner.wait):
+    for name, microseconds in _timeline(run, engine.runner.wait):
         if pending and pending[-1][0] == name:
             _, line, index = pending.pop()
             line.kernels += [0.0] * (index + 1 - len(line.kernels))
@@ -89,9 +87,9 @@ def profile_pass(
     return sorted(lines.values(), key=lambda line: line.floor_microseconds - line.microseconds)
 
 
-def _timeline(run: Callable[[], object], *before: Callable[[], object]) -> list[tuple[str, float]]:
-    for step in (run, *before):
-        step()
+def _timeline(run: Callable[[], object], wait: Callable[[], object]) -> list[tuple[str, float]]:
+    run()
+    wait()
     warnings.filterwarnings("ignore", ".*Profiler clears events")
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         run()
@@ -118,11 +116,14 @@ def _mlp_cost(mlp: Mlp, copies: int, rows: int) -> tuple[int, int]:
 def _attention_cost(queries: Queries, cache: Cache, rows: Rows) -> tuple[int, int]:
     size = pairs = 0
     for block in rows.chunks or [Chunk(*each) for each in rows.control[:, [SLOT, START, COUNT, SHIFT]].tolist()]:
-        before, count = block.start - block.shift, block.count
-        seen = torch.arange(before, before + count) + 1
+        most = block.start + block.count
         if isinstance(cache, WindowCache):
-            seen, before = (seen + block.shift).clamp(max=cache.window), min(block.start, cache.window)
-        pairs, size = pairs + int(seen.sum()), size + (before + count) * bool(count)
+            most = cache.window
+        elif cache.selection is not None and block.shift:
+            most = cache.selection.attended * (2 if rows.prefill and cache.selection.sketch else 1)
+        pairs += int(torch.arange(block.start + 1, block.start + block.count + 1).clamp(max=most).sum())
+        if block.count:
+            size += min(block.start, most) + block.count
     page = cache.records.shape[-2] * cache.records.shape[-1] * cache.records.element_size()
     return size * page // PAGE, 4 * pairs * queries.values[0].numel()
 
@@ -145,10 +146,6 @@ def _cost(name: str, arguments: tuple[Any, ...]) -> tuple[str, int, int]:
         return "window attention" if isinstance(arguments[1], WindowCache) else "full attention", *_attention_cost(
             *arguments
         )
-    if name == "page_mass":
-        _, sketch, _, entries = arguments
-        size = len(entries) * sum(part[0, 0].nbytes for part in (sketch.means, sketch.sizes, sketch.codes))
-        return name, size, 2 * first.numel() * len(entries) * PAGE
     if name == "add_norm":
         return name, first.nbytes * 2 + (0 if arguments[1] is None else arguments[1].nbytes), 0
-    return name, first.nbytes if name in ("store", "route", "sample", "propose", "top_shares") else 0, 0
+    return name, first.nbytes if name in ("store", "route", "sample", "propose") else 0, 0

@@ -1,24 +1,22 @@
 """What one engine recalls from a long document, and the engines that are worth comparing."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from laguna_core.bench.codebase import CODING_KINDS, Codebase
+from laguna_core.bench.divergence import Predictions
 from laguna_core.bench.forcing import Forcing
 from laguna_core.bench.haystack import KINDS, ROOM, Haystack, Turn
-from laguna_core.bench.proposers import Scripted
 from laguna_core.engine import Engine
 from laguna_core.errors import UsageError
+from laguna_core.plan.plan import layout_of
 from laguna_core.plan.prepare import prepare
 from laguna_core.plan.setup import Setup
-from laguna_core.settings import MAX_DRAFT_TOKENS, MIN_KV_POOL, Settings
-from laguna_core.speculate.ngram import NgramLookup, Proposer
+from laguna_core.settings import MIN_KV_POOL, Settings
 from laguna_kernels.layout import PAGE
 
 STEP = 8 * PAGE  # an eighth of a prompt is whole pages
 LEAST_CONTEXT = 8 * MIN_KV_POOL
-OWN, EMPTY, NGRAM, TRUTH = "own", "empty", "n-gram", "true reply"  # the drafts in the lookahead probe
-PROBED = ("late in reply", *CODING_KINDS)
 
 
 @dataclass(frozen=True)
@@ -40,13 +38,11 @@ class Trial:
     name: str
     setup: Setup
     kinds: Sequence[str] = KINDS
-    probes: Sequence[str] = ()  # to try beside the engine's own, on the replies that have time for them
 
 
 @dataclass(frozen=True)
 class Answer:
     kind: str
-    probe: str
     position: int  # where the document has it
     recalled: bool  # every token is right
     tokens: int
@@ -58,6 +54,9 @@ class Outcome:
     name: str
     plan: str
     perplexity: float
+    attended: float  # the share of the prompt's length that a reply's token sees
+    divergence: float  # the replies' mean KL divergence from full attention's, in nats
+    miss_rate: float  # of the runs that the replies chose
     answers: list[Answer]
 
 
@@ -81,13 +80,12 @@ def plan_trials(
 ) -> list[Trial]:
     """Full attention first. The others differ from it in one thing each.
 
-    A pool is whole pages and never under the least pool, so each row is named for the share that it really keeps.
+    A pool is whole pages and never under the least pool, so each row is named for the share that is really resident.
     """
     whole = length + ROOM
     full = prepare(replace(settings, max_context=whole, kv_pool=whole, kv_bits=settings.kv_bits or 16))
     base = replace(full.settings, weights=full.plan.weights)
     trials = [Trial("full attention", full, suite.kinds)]
-    probes = (*([EMPTY] if full.drafter == "dflash" else []), NGRAM, TRUTH) if "lookahead" in groups else ()
     pages = (round(length * percent / 100 / PAGE) for percent in percents or suite.percents)
     pools = list(dict.fromkeys(max(count * PAGE, MIN_KV_POOL) for count in pages))
     for policy, sizes, kinds in (
@@ -97,8 +95,7 @@ def plan_trials(
     ):
         for pool in sizes if policy in groups else ():
             setup = prepare(replace(base, kv_policy=policy, kv_pool=pool))
-            tried = probes if (policy, pool) == ("scored", pools[0]) else ()
-            trials.append(Trial(f"{policy} {100 * pool / length:.3g}%", setup, kinds, tried))
+            trials.append(Trial(f"{policy} {100 * pool / length:.3g}%", setup, kinds))
     if "precision" in groups and base.kv_bits == 16:
         trials.append(Trial("8-bit KV", prepare(replace(base, kv_bits=8)), suite.kinds[:1]))
     if "precision" in groups and base.weights == "shipped":
@@ -109,28 +106,41 @@ def plan_trials(
     return trials
 
 
-def measure(engine: Engine, trial: Trial, tasks: Haystack | Codebase) -> Outcome:
-    """The engine is of no use afterwards."""
-    forcing, answers = Forcing(engine, tasks.document), list[Answer]()
+def measure(engine: Engine, trial: Trial, tasks: Haystack | Codebase, first: dict[Turn, Predictions]) -> Outcome:
+    """`first` has the predictions of the first engine to be asked each turn. The engine is of no use afterwards."""
+    forcing = Forcing(engine, tasks.document)
+    answers = []
+    divergence = 0.0
+    replies = []
     for talk in tasks.conversations:
-        turns = [turn for turn in talk if turn.kind in trial.kinds]
-        for probe in (OWN, *(trial.probes if talk[0].kind in PROBED else ())):
-            forcing.restart()
-            for turn in turns:
-                answers += _ask(forcing, turn, probe)
-    return Outcome(trial.name, trial.setup.plan.summary(), forcing.perplexity.value, answers)
+        forcing.restart()
+        for turn in talk:
+            if turn.kind not in trial.kinds:
+                continue
+            followed = forcing.follow(turn.prompt, turn.reply)
+            answers += _answers(turn, followed.choices)
+            if turn not in first:
+                first[turn] = Predictions.of(followed.logits)
+            divergence += first[turn].divergence(followed.logits)
+            replies.append(followed.stats)
+
+    setup = trial.setup
+    attended = layout_of(setup.plan, setup.shape, setup.drafter_shape).attended
+    return Outcome(
+        name=trial.name,
+        plan=setup.plan.summary(),
+        perplexity=forcing.perplexity.value,
+        attended=min(attended / (len(tasks.document) + PAGE), 1.0),
+        divergence=divergence / sum(stats.completion_tokens for stats in replies),
+        miss_rate=sum(stats.kv_misses for stats in replies) / max(sum(stats.kv_lookups for stats in replies), 1),
+        answers=answers,
+    )
 
 
-def _ask(forcing: Forcing, turn: Turn, probe: str) -> Iterator[Answer]:
-    script, vocab = turn.script, forcing.engine.setup.shape.vocab
-    proposers: dict[str, Proposer | None] = {
-        OWN: None,
-        EMPTY: Scripted((), vocab, lambda: 0),
-        NGRAM: NgramLookup(),
-        TRUTH: Scripted(script, vocab, lambda: MAX_DRAFT_TOKENS),
-    }
-    forcing.engine.tune(lookahead=proposers[probe])
-    choices = forcing.follow(turn.prompt, turn.reply)
+def _answers(turn: Turn, choices: dict[int, int]) -> list[Answer]:
+    script = turn.script
+    answers = []
     for asked in turn.asked:
         right = sum(choices[position] == script[position] for position in asked.tokens)
-        yield Answer(turn.kind, probe, asked.position, right == len(asked.tokens), len(asked.tokens), right)
+        answers.append(Answer(turn.kind, asked.position, right == len(asked.tokens), len(asked.tokens), right))
+    return answers

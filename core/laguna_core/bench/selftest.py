@@ -14,7 +14,6 @@ from laguna_core.plan.prepare import prepare
 from laguna_core.plan.setup import Setup
 from laguna_core.settings import Sampling
 from laguna_core.text.codec import Prompt
-from laguna_kernels.layout import PAGE
 
 QUESTION, ANSWER = "What is the capital of France?", "Paris"
 TASKS = (
@@ -25,7 +24,7 @@ TASKS = (
 PUBLISHED = "published for Laguna XS: 3.6 to 3.8, and about 2.7 on prose"
 GOOD_TOKENS_PER_PASS, LEAST_TOKENS_PER_PASS = 2.5, 1.5  # a drafter of another checkpoint gives about 1.0
 SHORT_HAYSTACK, LONG_HAYSTACK, POOL_SHARE = 3072, 8192, 4
-LEAST_RECALL = 0.5  # a pool that recalls no page can answer for 1 / POOL_SHARE at most
+LEAST_RECALL = 0.5  # attention to the newest keys alone can answer for 1 / POOL_SHARE at most
 _REPORT = "Report it as a bug, with this output."
 
 
@@ -100,7 +99,9 @@ def needle_recall(engine: Engine) -> Result:
         return Result("skip", "--kv-policy recent never recalls an old page")
     haystack, context = Haystack(setup, length, seed=0), engine.open_context()
     turns = [talk[0] for talk in haystack.conversations if talk[0].kind == KINDS[0]]
-    hits = [_recalls(engine, context, haystack.document, turn) for turn in turns]
+    before = engine.tune(pause=len(haystack.document))  # so that each question starts from the document's end
+    hits = [_recalls(engine, context, turn) for turn in turns]
+    engine.tune(pause=before.pause)
     engine.close_context(context)
     detail = (
         f"{sum(hits)} of {len(hits)} passcodes from {length:,} tokens through a pool of {setup.plan.kv_pool_tokens:,}; "
@@ -125,13 +126,11 @@ def _haystack_length(setup: Setup) -> int | None:
     return next((length for length in lengths if length + ROOM <= setup.shape.max_positions), None)
 
 
-def _recalls(engine: Engine, context: Context, document: tuple[int, ...], turn: Turn) -> bool:
+def _recalls(engine: Engine, context: Context, turn: Turn) -> bool:
     """The reply is begun for the model, up to the passcode, so that its manner of answering does not matter."""
     (asked,) = turn.asked
     code = engine.setup.codec.decode([turn.script[position] for position in asked.tokens]).strip(" .")
-    # A question of under two pages is one chunk, which lets the context go back to the document for the next one.
-    question = turn.script[len(document) : asked.tokens[0]][1 - 2 * PAGE :]
-    prompt = Prompt(document + question, turn.prompt.system_tokens)
+    prompt = Prompt(turn.script[: asked.tokens[0]], turn.prompt.system_tokens)
     request = Request(prompt, Sampling(max_tokens=len(code) + 2), context=context)
     return code in _generate(engine, request, 0).text
 

@@ -12,13 +12,13 @@ from statistics import mean, median
 
 from laguna_core.bench.corpus import code_tokens
 from laguna_core.bench.profile import Ceilings, Line, profile_pass
-from laguna_core.bench.proposers import Scattered, Scripted, published_acceptance
+from laguna_core.bench.proposers import Scripted, published_acceptance
+from laguna_core.bench.reuse import simulated_reuse
 from laguna_core.bench.routing import forget_recent_experts, load_gini
 from laguna_core.bench.trace import distinct_experts, reply_logits
 from laguna_core.engine import Engine, Request, instruments
 from laguna_core.errors import EngineError
 from laguna_core.events import Finished, Generated
-from laguna_core.kv.tables import Table
 from laguna_core.runner.batch import Block, Decode, Prefill
 from laguna_core.settings import MAX_DRAFT_TOKENS, Sampling
 from laguna_core.text.codec import Prompt
@@ -27,6 +27,16 @@ from laguna_kernels.layout import OFFSET_UNIT, PAGE
 CYCLE_DRAFTS = 7
 COMPARED_TOKENS, GINI_TOKENS = 12, 2048
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
+
+
+@dataclass(frozen=True)
+class PagingResult:
+    attended: int
+    decode_miss_rate: float  # of the chosen runs
+    cycle_miss_rate: float
+    simulated_reuse: bool  # in every figure but the next two, which are random weights' own
+    no_reuse_decode_ms: float | None
+    no_reuse_cycle_ms: float | None
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,7 @@ class ContextResult:
     decode_missed_mb: float  # in the mean step
     cycle_miss_rate: float
     cycle_missed_mb: float  # in the mean cycle
+    paging: PagingResult | None  # where rows chose their keys
 
 
 @dataclass(frozen=True)
@@ -78,8 +89,6 @@ class RowsResult:
 @contextmanager
 def drafting(engine: Engine, drafts: int | None, always: bool = False) -> Iterator[None]:
     before = engine.tune(draft_tokens=drafts, always_draft=always)
-    if engine.setup.location is None and engine.runner.dflash is not None:
-        engine.tune(lookahead=Scattered(engine.setup.shape.vocab))
     try:
         yield
     finally:
@@ -115,8 +124,19 @@ def measure_context(
     engine: Engine, context: int, tokens: int, sampling: Sampling, routing: str = "uniform"
 ) -> ContextResult:
     """One prefill, then the same reply by plain decode and with each kind of draft."""
+    with ExitStack() as simulation:
+        return _measure_context(engine, context, tokens, sampling, routing, simulation)
+
+
+def _measure_context(
+    engine: Engine, context: int, tokens: int, sampling: Sampling, routing: str, simulation: ExitStack
+) -> ContextResult:
     setup, synthetic = engine.setup, engine.setup.location is None
     prompt = code_tokens(setup, min(context, setup.plan.max_context - tokens), context)
+    layout = engine.store.layout
+    simulated = synthetic and layout.scored and layout.overflows(len(prompt)) and setup.plan.ranks == 1
+    if simulated:
+        simulation.enter_context(simulated_reuse(engine, len(prompt), tokens))
     request = Request(Prompt(prompt), replace(sampling, max_tokens=tokens, ignore_eos=True, seed=0))
     # Untimed: the allocator's first chunk of this size, and the capture of the graph.
     warm = Prompt(code_tokens(setup, min(len(prompt), setup.plan.chunk if setup.device != "cpu" else 8), context + 1))
@@ -138,13 +158,26 @@ def measure_context(
         experts = distinct_experts(
             engine, replace(wrong, sampling=replace(wrong.sampling, max_tokens=16)), 1 + CYCLE_DRAFTS
         )
-    same_logits = _same_logits(engine, request, truth)
+    plain_request = request
     if synthetic:
         request = replace(request, proposer=Scripted(truth, vocab, published_acceptance(), fresh))
     drafts = setup.settings.draft_tokens
     fast, steps, cycle_mb = timed(
         engine, request, CYCLE_DRAFTS if synthetic and drafts is None else drafts, always=synthetic
     )
+    simulation.close()
+    paging = None
+    if plain.stats.kv_lookups:
+        brief = replace(plain_request, sampling=wrong.sampling)
+        paging = PagingResult(
+            attended=plain.stats.attended_tokens,
+            decode_miss_rate=plain.stats.kv_miss_rate,
+            cycle_miss_rate=fast.stats.kv_miss_rate,
+            simulated_reuse=simulated,
+            no_reuse_decode_ms=median(timed(engine, brief, 0)[1]) if simulated else None,
+            no_reuse_cycle_ms=median(timed(engine, wrong, CYCLE_DRAFTS, always=True)[1]) if simulated else None,
+        )
+    same_logits = _same_logits(engine, plain_request, truth)
     engine.close_context(kept)
     gini = (
         load_gini(engine, Request(Prompt(prompt[-GINI_TOKENS:]), Sampling(max_tokens=1), context=kept))
@@ -160,7 +193,7 @@ def measure_context(
         1000 * fast.stats.tokens_per_pass / mean(steps), fast.stats.tokens_per_pass, fast.stats.acceptance, synthetic,
         same_logits and all(reply.token_ids == plain.token_ids[: len(reply.token_ids)] for reply in replies), experts,
         routing if synthetic else "own", gini, on_gpu, mean(decode), plain.stats.miss_rate, decode_mb,
-        fast.stats.miss_rate, cycle_mb,
+        fast.stats.miss_rate, cycle_mb, paging,
     )  # fmt: skip
 
 
@@ -248,21 +281,32 @@ def longest_stall_ms(engine: Engine, context: int, sampling: Sampling) -> float 
 
 
 def profile_context(engine: Engine, context: int, ceilings: Ceilings) -> dict[str, list[Line]]:
-    """Profiles a plain step, a cycle and a prefill chunk, none of which commits anything; or a page turn."""
+    """Profiles a plain step, a cycle and a prefill chunk, none of which commits anything.
+
+    Past the pool, a step that is repeated finds all its runs resident, so fetching is left out.
+    """
     setup = engine.setup
     runner = engine.runner
-    if setup.plan.kv_pool_tokens < context - PAGE:
-        return _profile_page_turn(engine, context // PAGE * PAGE - PAGE, ceilings)
-    context = min(context, setup.plan.kv_pool_tokens - 32)
-    tokens = code_tokens(setup, context + 16)
+    chunks = engine.scheduler.caching.chunks
+    if context - PAGE > chunks.pool:
+        context = max(chunks.floor(min(context, setup.plan.max_context) - chunks.size), chunks.pool)
+        start = context
+        end = chunks.end(start, setup.plan.max_context)
+    else:
+        context = min(context, chunks.pool - 32)
+        start = max(context - chunks.size, 0)
+        end = context
+    tokens = code_tokens(setup, max(context + 16, end))
     sampling = Sampling(max_tokens=1)
     kept = engine.open_context()
     engine.generate(Request(Prompt(tokens[:context]), sampling, context=kept))
 
-    with instruments.opened(engine, kept, room=16) as table:
+    with instruments.opened(engine, kept, room=len(tokens) - context) as table:
+        engine.store.paging.before_chunk(table, len(tokens))
+        engine.store.pages.flush()
         view = table.view()
-        chunk = tokens[max(context - setup.plan.chunk, 0) : context]
-        earlier = Prefill(Block(replace(view, length=context - len(chunk)), sampling, chunk))
+        chunk = tokens[start:end]
+        earlier = Prefill(Block(replace(view, length=start), sampling, chunk))
 
         def cycle(rows: int, drafting: bool) -> object:
             block = Block(view, sampling, tokens[context : context + rows])
@@ -276,26 +320,3 @@ def profile_context(engine: Engine, context: int, ceilings: Ceilings) -> dict[st
         profiles = {f"{name}, context {context:,}": profile_pass(engine, run, ceilings) for name, run in passes.items()}
     engine.close_context(kept)
     return profiles
-
-
-def _profile_page_turn(engine: Engine, context: int, ceilings: Ceilings) -> dict[str, list[Line]]:
-    """Each turn begins with the newest pages resident, so nearly all are recalled: the worst case."""
-    kept = engine.open_context()
-    request = Request(Prompt(code_tokens(engine.setup, context)), Sampling(max_tokens=1), context=kept)
-    tokens = [*request.prompt.token_ids, *engine.generate(request).token_ids]
-
-    with ExitStack() as stack, drafting(engine, None):
-        tables: list[Table] = []
-
-        def reset() -> None:
-            stack.close()
-            tables[:] = [stack.enter_context(instruments.opened(engine, kept, room=1, as_left=False))]
-
-        def turn() -> None:
-            instruments.turn_page(engine, tables[0], tokens)
-
-        reset()
-        turn()
-        lines = profile_pass(engine, turn, ceilings, reset)
-    engine.close_context(kept)
-    return {f"page turn, context {context:,}": lines}

@@ -44,8 +44,9 @@ def distinct_experts(engine: Engine, request: Request, rows: int) -> float | Non
     return mean(seen) if seen else None
 
 
-def reply_logits(engine: Engine, request: Request) -> Tensor:
-    """The logits behind each token of the reply. A row that was rejected is computed again, and replaces its entry."""
+@contextmanager
+def recording_logits(engine: Engine) -> Iterator[dict[int, Tensor]]:
+    """By the position that they predict. A row that was rejected is computed again, and replaces its entry."""
     seen: dict[int, Tensor] = {}
 
     def sample(method: Callable[..., None], logits: Tensor, rows: Rows, out: Tensor) -> None:
@@ -54,5 +55,11 @@ def reply_logits(engine: Engine, request: Request) -> Tensor:
         method(logits, rows, out)
 
     with watching(engine, {"sample": sample}):
+        yield seen
+
+
+def reply_logits(engine: Engine, request: Request) -> Tensor:
+    """The logits behind each token of the reply."""
+    with recording_logits(engine) as seen:
         reply = engine.generate(request)
     return torch.stack([seen[reply.stats.prompt_tokens + index] for index in range(len(reply.token_ids))])

@@ -38,14 +38,11 @@ class Caching:
             suspended = record.suspended
             return Match(suspended, len(suspended.prefix), suspended.terms.exact, as_left=True)
         length = sequence.prompt_length
-        paged = length > self.chunks.pool
         search = Search(
             prompt=sequence.prefix,
             context=sequence.context,
             inexact=sequence.inexact,
             exact_limit=self.chunks.reusable(length),
-            # A paged prompt's whole last chunk must choose the pages, as it did before.
-            retry_limit=self.chunks.question(length) if paged else length - 1,
             pinned=self._pinned(sequence),
         )
         found = snapshots.find(search)
@@ -79,14 +76,12 @@ class Caching:
         return next((pause for pause in self._records[sequence].pauses if pause > sequence.table.length), None)
 
     def before_chunk(self, sequence: Sequence, end: int) -> None:
-        """Keeps the places from which the prompt can be asked again, or with another question at its end."""
+        """Keeps a place from which the prompt can be asked again with another question at its end."""
         if sequence.keeps != "replies":
             return
         start = sequence.table.length
         length = sequence.prompt_length
-        retry_starts_here = end == length and self._store.layout.overflows(end)
-        question_starts_here = self.cached(sequence) < start <= length - LONGEST_QUESTION < end
-        if retry_starts_here or question_starts_here:
+        if self.cached(sequence) < start <= length - LONGEST_QUESTION < end:
             self.keep(sequence)
 
     def after_chunk(self, sequence: Sequence) -> None:
@@ -138,9 +133,9 @@ class Caching:
             return False
         if not table.paged:
             return True
-        # Past the pool, only the ends of the fixed chunks are the same in any longer prompt.
-        ends_a_chunk = table.length == self.chunks.floor(table.length)
-        return ends_a_chunk and table.length <= self.chunks.reusable(sequence.prompt_length)
+        # Past the pool, only whole pages before the question are the same in any longer prompt.
+        ends_a_page = table.length == self.chunks.floor(table.length)
+        return ends_a_page and table.length <= self.chunks.reusable(sequence.prompt_length)
 
     def _pauses(self, sequence: Sequence, common: int, neighbours: Iterable[Sequence]) -> list[int]:
         """The end of what the prompt shares with a snapshot or with a prompt near it, and of its system prompt."""

@@ -1,15 +1,26 @@
 """Decides each sequence's block in a cycle: whose drafts it holds, and how many."""
 
+from dataclasses import dataclass
 from itertools import takewhile
 
 from laguna_core.engine.sequence import Sequence
 from laguna_core.engine.tuning import Tuning
 from laguna_core.kv.layout import Layout
 from laguna_core.runner.batch import Block, Decode, Result
-from laguna_core.settings import DRAFTED_ROWS, MAX_DRAFT_TOKENS, Sampling
+from laguna_core.settings import DRAFTED_ROWS, MAX_DRAFT_TOKENS
 from laguna_core.speculate.ngram import Proposer
 from laguna_core.speculate.width import CONFIDENCE_CUTOFF, WidthControl
 from laguna_kernels.layout import PAGE, power_of_two
+
+
+@dataclass(frozen=True)
+class _Offer:
+    """What one sequence could draft in a cycle."""
+
+    sequence: Sequence
+    after: int  # rows of its block that is still running
+    proposal: tuple[int, ...]  # the host's drafts, from that block's anchor on; if there are none, DFlash drafts
+    count: int
 
 
 class Drafts:
@@ -19,7 +30,8 @@ class Drafts:
         self._step_rows = step_rows
         self._dflash = layout.drafter is not None
         self._most = min(layout.drafter.block - 1, MAX_DRAFT_TOKENS) if layout.drafter else MAX_DRAFT_TOKENS
-        self._widths, self._host_widths = WidthControl(), WidthControl()  # DFlash's drafts, and the host's
+        self._dflash_widths = WidthControl()
+        self._host_widths = WidthControl()
 
     def cycle(self, sequences: tuple[Sequence, ...]) -> Decode:
         return self._cycle(sequences, [0] * len(sequences))
@@ -34,35 +46,32 @@ class Drafts:
         if max(ahead) > DRAFTED_ROWS // 2 or self._needs_latest_tokens(sequences):
             return None
         cycle = self._cycle(sequences, ahead)
-        pairs = zip(sequences, cycle.blocks, strict=True)
-        fits = all(block.after + block.count <= min(self.room(each) + 1, DRAFTED_ROWS) for each, block in pairs)
-        return cycle if fits else None
-
-    def probe(self, sequence: Sequence) -> Decode | None:
-        """A pass over the likely next tokens, which leaves their queries beside those of the last committed ones."""
-        view, lookahead = sequence.table.view(), self.tuning.lookahead
-        if not self._layout.scored or not (lookahead or self._dflash):
-            return None
-        drafts = self._propose(lookahead, sequence.tokens[: view.length + 1], self._most) if lookahead else ()
-        block = Block(view, Sampling(), (sequence.tokens[view.length], *drafts), 0 if lookahead else self._most)
-        return Decode((block,), self._dflash, probing=True, graphed=self.tuning.graphs)
+        for sequence, block in zip(sequences, cycle.blocks, strict=True):
+            if block.after + block.count > min(self.room(sequence) + 1, DRAFTED_ROWS):
+                return None
+        return cycle
 
     def room(self, sequence: Sequence) -> int:
-        """Drafts that fit. No block crosses a boundary where the resident pages change."""
+        """Drafts that fit. A block lies either within the pool or past it."""
         position = sequence.table.length
-        room, boundary = sequence.final_length - position - 2, position - position % PAGE + PAGE
-        return min(room, boundary - position - 1) if self._layout.overflows(boundary + 1) else room
+        room = sequence.final_length - position - 2
+        pool = self._layout.pool_pages * PAGE
+        return min(room, pool - position - 1) if position < pool else room
 
     def record_cost(self, cycle: Decode, result: Result) -> None:
-        drafts, by_dflash = max(b.count for b in cycle.blocks) - 1, any(b.drafts for b in cycle.blocks)
-        missed = result.experts.nanoseconds / 1e9
-        for widths, applies in ((self._widths, by_dflash), (self._host_widths, not by_dflash)):
-            if applies or not drafts:
-                widths.record_cost(len(cycle.blocks), drafts, result.seconds if result.typical else None, missed)
+        drafts = max(block.count for block in cycle.blocks) - 1
+        seconds = result.seconds if result.typical else None
+        miss_seconds = result.experts.nanoseconds / 1e9
+        by_dflash = any(block.drafts for block in cycle.blocks)
+        if by_dflash or not drafts:
+            self._dflash_widths.record_cost(len(cycle.blocks), drafts, seconds, miss_seconds)
+        if not by_dflash or not drafts:
+            self._host_widths.record_cost(len(cycle.blocks), drafts, seconds, miss_seconds)
 
     def record_block(self, block: Block, accepted: int) -> None:
         if block.count > 1:
-            (self._widths if block.drafts else self._host_widths).record_block(block.count - 1, accepted)
+            widths = self._dflash_widths if block.drafts else self._host_widths
+            widths.record_block(block.count - 1, accepted)
 
     def _needs_latest_tokens(self, sequences: tuple[Sequence, ...]) -> bool:
         """Look-up alone does, unless no match could be worth a draft, as when missed experts make rows dear."""
@@ -75,27 +84,45 @@ class Drafts:
 
     def _cycle(self, sequences: tuple[Sequence, ...], ahead: list[int]) -> Decode:
         """A sequence's drafts are the host's if it has any, and else DFlash's. `ahead` rows are still running."""
-        tuning, fixed = self.tuning, self.tuning.draft_tokens
+        tuning = self.tuning
+        fixed = tuning.draft_tokens
         most = min(self._layout.most_drafts, self._step_rows // power_of_two(len(sequences)) - 1)
-        most = most if fixed is None else min(most, fixed, self._most)
-        offers, proposals = [], []
-        for sequence, after in zip(sequences, ahead, strict=True):
-            room = most if after else min(most, self.room(sequence))
-            proposal = self._proposal(sequence, after + room) if room else ()
-            offers.append(len(proposal[after : after + room]) or (room if self._dflash else 0))
-            proposals.append(proposal if len(proposal) > after else ())
-        if by_dflash := self._dflash and (tuning.always_draft or not all(proposals)):
-            offers = [min(offer, self._most) for offer in offers]
-        drafts, cutoff = most, 0.0
+        if fixed is not None:
+            most = min(most, fixed, self._most)
+        offers = [self._offer(sequence, after, most) for sequence, after in zip(sequences, ahead, strict=True)]
+        counts = [offer.count for offer in offers]
+        by_dflash = self._dflash and (tuning.always_draft or not all(offer.proposal for offer in offers))
+        if by_dflash:
+            counts = [min(count, self._most) for count in counts]
+
+        cutoff = 0.0
         if fixed is None:
-            drafts, cutoff = (self._widths if by_dflash else self._host_widths).choose(offers), CONFIDENCE_CUTOFF
-        blocks = []
-        for sequence, after, offer, proposal in zip(sequences, ahead, offers, proposals, strict=True):
-            view, count = sequence.table.view(), min(offer, drafts)
-            tokens = (sequence.tokens[view.length], *proposal[: after + count])
-            blocks.append(Block(view, sequence.sampling, tokens, 0 if proposal else count, cutoff, after))
+            widths = self._dflash_widths if by_dflash else self._host_widths
+            most = widths.choose(counts)
+            cutoff = CONFIDENCE_CUTOFF
+        blocks = [self._block(offer, min(count, most), cutoff) for offer, count in zip(offers, counts, strict=True)]
         drafting = any(block.drafts for block in blocks) or (tuning.always_draft and self._dflash)
-        return Decode(tuple(blocks), drafting, fixed != 0 or self._layout.scored, graphed=tuning.graphs)
+        return Decode(tuple(blocks), drafting, fixed != 0, graphed=tuning.graphs)
+
+    def _offer(self, sequence: Sequence, after: int, most: int) -> _Offer:
+        room = most if after else min(most, self.room(sequence))
+        proposal = self._proposal(sequence, after + room) if room else ()
+        if len(proposal) > after:
+            return _Offer(sequence, after, proposal, count=len(proposal[after : after + room]))
+        return _Offer(sequence, after, (), count=room if self._dflash else 0)
+
+    def _block(self, offer: _Offer, count: int, cutoff: float) -> Block:
+        sequence = offer.sequence
+        view = sequence.table.view()
+        anchor = sequence.tokens[view.length]
+        return Block(
+            view=view,
+            sampling=sequence.sampling,
+            tokens=(anchor, *offer.proposal[: offer.after + count]),
+            drafts=0 if offer.proposal else count,
+            cutoff=cutoff,
+            after=offer.after,
+        )
 
     def _proposal(self, sequence: Sequence, count: int) -> tuple[int, ...]:
         first = sequence.table.length + 1
@@ -105,4 +132,6 @@ class Drafts:
 
     def _propose(self, proposer: Proposer, tokens: list[int], count: int) -> tuple[int, ...]:
         """An id outside the vocabulary would be rejected like any wrong guess, so the block ends before it."""
-        return tuple(takewhile(range(self._layout.shape.vocab).__contains__, proposer.propose(tokens, count)[:count]))
+        vocab = self._layout.shape.vocab
+        proposed = proposer.propose(tokens, count)[:count]
+        return tuple(takewhile(lambda token: 0 <= token < vocab, proposed))

@@ -59,7 +59,7 @@ class Engine:
         """Queues a request and gives the number that its events carry."""
         self._check(request)
         sequence = self._sequence(request)
-        output = Output(sequence, request, self.setup.codec)
+        output = Output(sequence, request, self.setup.codec, self.store.layout)
         constraint = request.sampling.constraint
         with interrupts_deferred():
             self._outputs[sequence.number] = output

@@ -6,24 +6,19 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from laguna_core.engine.engine import Engine
-from laguna_core.engine.sequence import Sequence
 from laguna_core.kv.context import Context
 from laguna_core.kv.snapshots import Match
 from laguna_core.kv.tables import Table
-from laguna_core.runner.batch import Batch
 from laguna_kernels.layout import Rows
 
 
 @contextmanager
-def opened(engine: Engine, context: Context, room: int = 0, as_left: bool = True) -> Iterator[Table]:
-    """A page table with the context's last turn and `room` more positions, for passes that commit nothing.
-
-    A paged one has the resident pages that the turn left, or without `as_left` the newest.
-    """
+def opened(engine: Engine, context: Context, room: int = 0) -> Iterator[Table]:
+    """A page table with the context's last turn and `room` more positions, for passes that commit nothing."""
     store = engine.store
     snapshot = context.snapshots[-1]
     table = Table()
-    store.start(table, Match(snapshot, context.length, as_left=as_left), snapshot.pinned)
+    store.start(table, Match(snapshot, context.length), snapshot.pinned)
     try:
         reserved = store.reserve(table, context.length + room)
         assert reserved, "the plan has room for any one context"
@@ -36,19 +31,21 @@ def opened(engine: Engine, context: Context, room: int = 0, as_left: bool = True
 @contextmanager
 def disguising(engine: Engine, disguise: Callable[[Tensor, Rows], Tensor]) -> Iterator[None]:
     """Has the target read other tokens than a pass's own. `disguise` runs on the device, inside the graphs."""
-    runner = engine.runner
-
-    def change(function: Callable[[Tensor, Rows], Tensor] | None) -> None:
-        runner.wait()
-        runner.disguise = function
-        if runner.graphs is not None:
-            runner.graphs.clear()
-
-    change(disguise)
+    engine.runner.disguise = disguise
+    forget_graphs(engine)
     try:
         yield
     finally:
-        change(None)
+        engine.runner.disguise = None
+        forget_graphs(engine)
+
+
+def forget_graphs(engine: Engine) -> None:
+    """They are captured again as they are needed."""
+    runner = engine.runner
+    runner.wait()
+    if runner.graphs is not None:
+        runner.graphs.clear()
 
 
 def rewind(engine: Engine, context: Context, length: int) -> None:
@@ -56,11 +53,3 @@ def rewind(engine: Engine, context: Context, length: int) -> None:
     for snapshot in list(context.snapshots):
         if len(snapshot.prefix) > length:
             engine.store.snapshots.drop(snapshot)
-
-
-def turn_page(engine: Engine, table: Table, tokens: list[int]) -> None:
-    """Chooses the resident pages as decoding does at a page boundary, and waits. `tokens` end with the anchor."""
-    sequence = Sequence(0, tokens, table.length, len(tokens), table=table)
-    commands = engine.scheduler.turn_page(sequence)
-    engine.runner.launch(Batch((*commands, *engine.store.pages.take_commands())))
-    engine.runner.wait()

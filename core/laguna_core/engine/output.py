@@ -12,7 +12,8 @@ from laguna_core.engine.rules import Rules
 from laguna_core.engine.sequence import Sequence
 from laguna_core.engine.verdict import Verdict, judge
 from laguna_core.events import Event, Finished, FinishReason, Generated, Logprob, Stats
-from laguna_core.runner.batch import Misses, Prefill, Score
+from laguna_core.kv.layout import Layout
+from laguna_core.runner.batch import Prefill, Result, Score
 from laguna_core.text.codec import Codec
 from laguna_core.text.reply import ReplyParser
 from laguna_kernels.layout import PAGE
@@ -47,7 +48,7 @@ class AnswerScores:
 
 
 class Output:
-    def __init__(self, sequence: Sequence, request: Request, codec: Codec) -> None:
+    def __init__(self, sequence: Sequence, request: Request, codec: Codec, layout: Layout) -> None:
         prompt = request.prompt
         sampling = request.sampling
         tools = prompt.tools if request.tools is None else request.tools
@@ -68,6 +69,9 @@ class Output:
         self._accepted = 0
         self._lookups = 0
         self._misses = 0
+        self._run_lookups = 0
+        self._run_misses = 0
+        self._layout = layout
         self._paged = False
         self._submitted_at = time.perf_counter()
         self._first_token_at = 0.0  # until there is one
@@ -149,15 +153,19 @@ class Output:
             prefill_seconds=so_far.prefill_seconds + seconds,
         )
 
-    def count_pass(self, drafted: int, accepted: int, experts: Misses) -> None:
-        self._lookups += experts.lookups
-        self._misses += experts.misses
+    def count_pass(self, drafted: int, accepted: int, result: Result) -> None:
+        self._lookups += result.experts.lookups
+        self._misses += result.experts.misses
+        if self.sequence.table.paged:
+            self._run_lookups += result.runs.lookups
+            self._run_misses += result.runs.misses
         self._passes += 1
         self._drafted += drafted
         self._accepted += accepted
 
     def stats(self) -> Stats:
-        table, prefill = self.sequence.table, self._prefill
+        table = self.sequence.table
+        prefill = self._prefill
         self._paged |= prefill.prefilled_tokens > 0 and table.paged
         return Stats(
             prompt_tokens=prefill.prompt_tokens,
@@ -171,11 +179,14 @@ class Output:
             drafted=self._drafted,
             accepted=self._accepted,
             context_tokens=table.length,
-            resident_tokens=table.length - table.pool.dropped * PAGE,
+            resident_tokens=min(table.length, self._layout.pool_pages * PAGE),
+            attended_tokens=min(table.length, self._layout.attended) if table.paged else table.length,
             host_tokens=table.pool.archived * PAGE,
             paged=self._paged,
             expert_lookups=self._lookups,
             expert_misses=self._misses,
+            kv_lookups=self._run_lookups,
+            kv_misses=self._run_misses,
         )
 
     def report(self) -> list[Event]:

@@ -9,7 +9,7 @@ from laguna_core.engine.rules import ForcedDrafts
 from laguna_core.engine.scheduler import Scheduled, Scheduler
 from laguna_core.engine.sequence import Sequence
 from laguna_core.events import Event, Prefilled
-from laguna_core.runner.batch import Batch, Block, Misses, Result, Steer, Verified
+from laguna_core.runner.batch import Batch, Block, Result, Steer, Verified
 from laguna_core.runner.runner import Launched, Runner
 
 
@@ -111,11 +111,11 @@ class Pipeline:
         for sequence, block, verified in zip(flight.decoding, cycle.blocks, result.verified, strict=True):
             if sequence in wasted:
                 self._scheduler.commit_wasted(sequence)
-            elif not self._accept(self._outputs[sequence.number], block, verified, result.experts):
+            elif not self._accept(self._outputs[sequence.number], block, verified, result):
                 mispredicted.add(sequence)
         return mispredicted
 
-    def _accept(self, output: Output, block: Block, verified: Verified, experts: Misses) -> bool:
+    def _accept(self, output: Output, block: Block, verified: Verified, result: Result) -> bool:
         """A draft is accepted when it is the token that the target drew, so drafts cannot change the output.
 
         Gives whether the sequence goes on as the device predicts.
@@ -132,7 +132,7 @@ class Pipeline:
                 break
         self._scheduler.store.commit(table, accepted + 1, len(verified.tokens))
         self._scheduler.drafts.record_block(block, accepted)
-        output.count_pass(len(drafts), accepted, experts)
+        output.count_pass(len(drafts), accepted, result)
         return predicted
 
     def _take_chunks(self, flight: InFlight, result: Result, events: list[Event]) -> None:

@@ -12,6 +12,7 @@ from laguna_core.kv.file import KVFile, write_file
 from laguna_core.kv.pages import UnreadableFile
 from laguna_core.kv.store import Store
 from laguna_core.plan.setup import Setup
+from laguna_kernels.flash import SELECTION_VERSION
 
 DRAFTER = "the DFlash drafter"
 NO_DRAFTER = "none"
@@ -40,7 +41,7 @@ def restore(setup: Setup, store: Store, queues: Queues, context: Context, path: 
             store.snapshots.forget(context)
             queues.vacate(len(file.tokens))
             try:
-                file.load(store, context, setup.plan.ranks, file.state["basis"][DRAFTER] == _basis(setup)[DRAFTER])
+                file.load(store, context, setup.plan.ranks)
             except BaseException:
                 store.snapshots.forget(context)
                 raise
@@ -68,7 +69,7 @@ def _basis(setup: Setup) -> dict[str, str | int]:
 
 
 def _paging(setup: Setup) -> dict[str, Any]:
-    return {"pool": setup.plan.kv_pool_tokens, "policy": setup.plan.kv_policy}
+    return {"pool": setup.plan.kv_pool_tokens, "policy": setup.plan.kv_policy, "selection": SELECTION_VERSION}
 
 
 def _check(setup: Setup, state: dict[str, Any], length: int) -> None:
@@ -90,8 +91,11 @@ def _check(setup: Setup, state: dict[str, Any], length: int) -> None:
 
 def _note(setup: Setup, state: dict[str, Any], length: int) -> str | None:
     """For a state that suits this engine only nearly."""
-    then = state["paging"]["pool"]
+    paging = state["paging"]
+    then = paging["pool"]
     now = setup.plan.kv_pool_tokens
+    if length > then and paging["policy"] != "exact" and paging.get("selection") != SELECTION_VERSION:
+        return "An earlier version of laguna paged this chat, so replies may differ from those of an unbroken one."
     if then == now or length <= min(then, now):
         return None
     return (

@@ -7,13 +7,12 @@ from laguna_core.engine.drafts import Drafts
 from laguna_core.engine.queues import PACKED_ROWS, Queues
 from laguna_core.engine.sequence import Sequence
 from laguna_core.engine.tuning import Tuning
-from laguna_core.kv.commands import Command
 from laguna_core.kv.layout import Layout
 from laguna_core.kv.pages import Pages, Transfer
 from laguna_core.kv.paging.chunks import Chunks
 from laguna_core.kv.store import Store
 from laguna_core.plan.plan import Plan
-from laguna_core.runner.batch import Batch, Block, Decode, Prefill
+from laguna_core.runner.batch import Batch, Block, Prefill
 from laguna_core.runner.packing import most_staged
 from laguna_kernels.chunks import SEGMENT
 from laguna_kernels.layout import MAX_CHUNKS, PAGE, Chunk
@@ -55,14 +54,15 @@ class Scheduler:
         self.queues.admit()
         decoding, prompts = self.queues.reserve()
 
-        commands = [command for sequence in decoding for command in self.turn_page(sequence)]
+        for sequence in decoding:
+            self.store.paging.before_block(sequence.table)
         decode = self.drafts.cycle(tuple(decoding)) if decoding else None
         ends = self._chunk_ends(prompts, replies_wait=bool(decoding))
         prefilling = tuple(prompts[: len(ends)])
         prefill = tuple(map(self._chunk, prefilling, ends))
         if prefilling:
             self.queues.fairness.note_pass(prefilling, self.queues.prefilling)
-        commands += self.store.pages.take_commands()
+        commands = self.store.pages.take_commands()
         return Scheduled(Batch(tuple(commands), decode, prefill), tuple(decoding), prefilling)
 
     def schedule_behind(self, ahead: Scheduled) -> Scheduled | None:
@@ -70,23 +70,12 @@ class Scheduler:
         running = ahead.batch.decode
         if running is None or ahead.prefilling or tuple(self.queues.steady()) != ahead.decoding:
             return None
+        for sequence in ahead.decoding:
+            self.store.paging.before_block(sequence.table)
         decode = self.drafts.cycle_after(ahead.decoding, running)
         if decode is None:
             return None
         return Scheduled(Batch(tuple(self.store.pages.take_commands()), decode), ahead.decoding, prefilling=())
-
-    def turn_page(self, sequence: Sequence) -> list[Command | Decode]:
-        """At a page boundary past the pool, chooses the pages for the next 64 positions, from the tokens alone."""
-        table = sequence.table
-        if table.length % PAGE or not self._layout.overflows(table.length + 1):
-            return []
-        commands: list[Command | Decode] = [*self.store.pages.take_commands()]
-        probe = self.drafts.probe(sequence)
-        if probe is not None:
-            commands.append(probe)
-            self.store.commit(table, 0, probe.blocks[0].count)
-        self.store.paging.choose_for_reply(table, table.length + 1)
-        return commands
 
     def commit_wasted(self, sequence: Sequence) -> None:
         """For a block that was queued behind a mispredicted one."""
@@ -99,21 +88,8 @@ class Scheduler:
         self.caching.after_chunk(sequence)
         if not chunk.last:
             return
-        if self._layout.scored:
-            self._end_scored_prompt(sequence)
-        if not table.paged:
-            self._prompted.append(sequence)
+        self._prompted.append(sequence)
         self.queues.prefilled(sequence)
-
-    def _end_scored_prompt(self, sequence: Sequence) -> None:
-        table = sequence.table
-        question_end = sequence.prompt_length - sequence.reply_tokens
-        has_question = not table.exact and self.caching.cached(sequence) >= question_end
-        if not (sequence.reply_tokens and has_question):  # a reply that is continued keeps its question
-            self.store.paging.keep_question(table)
-        # Choose once more, now that every layer has seen the question. At a boundary, decoding turns the page.
-        if table.paged and table.length % PAGE:
-            self.store.paging.choose_for_reply(table, table.length)
 
     def _chunk_ends(self, prompts: list[Sequence], replies_wait: bool) -> list[int]:
         """For as many prompts, from the first, as share the next pass."""
@@ -149,13 +125,12 @@ class Scheduler:
         table = sequence.table
         tuning = self.drafts.tuning
         self.caching.before_chunk(sequence, end)
-        paged = self._layout.overflows(end)
-        if paged:
-            self.store.paging.evict(table, end)
-            self.store.paging.expect_queries(table, end)
+        self.store.paging.before_chunk(table, end)
+        tokens = tuple(sequence.tokens[table.length : end])
+        question = self.caching.chunks.question(sequence.prompt_length) if self._layout.scored else None
+        chooses = table.paged and self._layout.chooses
         return Prefill(
-            Block(table.view(), sequence.sampling, tuple(sequence.tokens[table.length : end])),
+            Block(table.view(), sequence.sampling, tokens, question=question),
             last=end == sequence.prompt_length,
-            choosing=paged and self._layout.scored,
-            graphed=tuning.graphs and tuning.observer is None,  # a graph keeps no hidden states
+            graphed=tuning.graphs and not chooses and tuning.observer is None,  # a graph keeps no hidden states
         )

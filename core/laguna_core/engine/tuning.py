@@ -5,8 +5,6 @@ from typing import Protocol
 
 from torch import Tensor
 
-from laguna_core.speculate.ngram import Proposer
-
 
 class Observer(Protocol):
     """Sees what the model computes for a request that runs alone."""
@@ -20,12 +18,11 @@ class Observer(Protocol):
 
 @dataclass(frozen=True)
 class Tuning:
-    """Only `lookahead` and `observer` can change a token."""
+    """Only `observer` can change a token."""
 
     draft_tokens: int | None = None  # None adapts
     overlap: bool = False  # the next cycle runs on the device while this one's events are made and handled
     graphs: bool = True
     always_draft: bool = False  # run DFlash even when a proposer replaces its drafts, to time the whole cycle
-    lookahead: Proposer | None = None  # replaces DFlash's drafts in the paging probe
     observer: Observer | None = None
     pause: int | None = None  # a position where every prefill that passes it takes a snapshot

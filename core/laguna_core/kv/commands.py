@@ -11,18 +11,12 @@ Place = Literal["device", "host", "archive"]
 
 @dataclass(frozen=True)
 class View:
-    """A page table at one moment, for work on the device that runs later. Only paging uses the last three."""
+    """A page table at one moment, for work on the device that runs later. Only paging uses the last two."""
 
     slot: int
     length: int
     dropped: int = 0
     pinned: int = 1
-    queries: range = range(0)
-
-    @property
-    def sealed(self) -> int:
-        """The number of pages that are full."""
-        return self.length // PAGE
 
     @property
     def shift(self) -> int:
@@ -91,51 +85,12 @@ class MapArchive:
 
 @dataclass(frozen=True)
 class Archive:
-    """Copies and sketches the pages from table entry `entry` on, which hold the text from page `first` on."""
+    """Copies full pages of the device to pages of the archive, and sketches them."""
 
-    slot: int
-    entry: int
-    first: int
-    pages: tuple[int, ...]  # in the archive
-
-
-@dataclass(frozen=True)
-class Evict:
-    """Lowers the resident pages to what `view` has."""
-
-    view: View
-    resident: int  # full pages, before
-
-
-@dataclass(frozen=True)
-class SaveSlot:
-    """Copies into plain pages what a snapshot needs of a slot: its queries, and its open page if that is scattered."""
-
-    view: View
-    open_page: int
-    slot_pages: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class LoadSlot:
-    """Gives a new slot its queries, and fills its pool with the newest pages, or with those that it had."""
-
-    view: View
-    slot_pages: tuple[int, ...]
-    same_pages: bool
-
-
-@dataclass(frozen=True)
-class KeepQuestion:
-    view: View
-
-
-@dataclass(frozen=True)
-class ChooseForReply:
-    view: View
+    sources: tuple[int, ...]
+    targets: tuple[int, ...]
 
 
 TableCommand = ClearSlot | ClearPages | MapPages | MapWindowPages | MapArchive
-StorageCommand = TableCommand | CopyIn | CopyOut
-PagingCommand = Archive | Evict | SaveSlot | LoadSlot | KeepQuestion | ChooseForReply
-Command = StorageCommand | PagingCommand | Resize
+StorageCommand = TableCommand | CopyIn | CopyOut | Archive
+Command = StorageCommand | Resize

@@ -155,9 +155,7 @@ class DiskCache:
             "salt": snapshot.prefix.salt,
             "files": [file.path.name for file in files if isinstance(file, _PagesFile)],
             "pages": len(snapshot.pages),
-            "window_pages": len(snapshot.window_pages),
             "written": snapshot.written,
-            "first_query": snapshot.queries.start,
             "pinned": snapshot.pinned,
             "exact": snapshot.terms.exact,
             "branch": snapshot.terms.branch,
@@ -212,14 +210,11 @@ class DiskCache:
         if any(index >= len(by_number[number]) for number, index in places):
             raise ValueError("a file of its pages is cut short")
         pages = [by_number[number][index] for number, index in places]
-        windows_end = state["pages"] + state["window_pages"]
         snapshot = Snapshot(
             prefix=prefix,
             pages=pages[: state["pages"]],
-            window_pages=pages[state["pages"] : windows_end],
-            slot_pages=pages[windows_end:],
+            window_pages=pages[state["pages"] :],
             written=state["written"],
-            queries=range(state["first_query"], len(prefix)),
             pinned=state["pinned"],
             terms=Terms(exact=state["exact"], branch=state["branch"], persist=True),
         )

@@ -24,7 +24,8 @@ from laguna_core.kv.store import Store
 from laguna_core.kv.tables import Table
 
 FORMAT = "laguna-kv"
-VERSION = "1"  # raise it when the layout of a page or of a block of rings changes
+VERSION = "2"  # raise it when the layout of a page or of a block of rings changes
+READABLE = ("1", VERSION)  # the first also has queries, after each block's rings and in its state, which nothing needs
 BLOCK_PAGES = 16
 
 
@@ -51,7 +52,7 @@ def write_file(
         for pages in runs.values():
             yield store.pages.read(pages, layout.page.size)
 
-    rings = [[len(each.prefix), each.written, each.queries.start, each.queries.stop] for each in snapshots]
+    rings = [[len(each.prefix), each.written] for each in snapshots]
     text = json.dumps(state | {"pinned": latest.pinned, "rings": rings})
     write_blocks(path, {"format": FORMAT, "version": VERSION, "state": text}, sizes, blocks())
 
@@ -62,15 +63,15 @@ class KVFile:
     def __init__(self, source: BinaryIO) -> None:
         self._reader = BlockReader(source)
         metadata = self._reader.metadata
-        if metadata.get("format") != FORMAT or metadata.get("version") != VERSION:
+        if metadata.get("format") != FORMAT or metadata.get("version") not in READABLE:
             raise UsageError("The saved KV state comes from another version of laguna.")
         self.state: dict[str, Any] = json.loads(metadata["state"])
         self.tokens: list[int] = self._reader.integers("tokens").tolist()
         self.ids: list[int] = self._reader.integers("ids").tolist()
 
-    def load(self, store: Store, context: Context, ranks: int, same_drafter: bool) -> None:
+    def load(self, store: Store, context: Context, ranks: int) -> None:
         """Gives an empty context the file's snapshots, each by way of a page table. The longest must fit."""
-        sources = self._snapshots(store, ranks, same_drafter)
+        sources = self._snapshots(store, ranks)
         files = {page.file for source in sources for page in source.all_pages if page.file is not None}
         for source in sources:
             store.snapshots.add(source)
@@ -85,7 +86,7 @@ class KVFile:
                 store.snapshots.drop(source)
             store.snapshots.lose(files)
 
-    def _snapshots(self, store: Store, ranks: int, same_drafter: bool) -> list[Snapshot]:
+    def _snapshots(self, store: Store, ranks: int) -> list[Snapshot]:
         """From the shortest to the longest, with their pages still in the file."""
         layout = store.layout
         reader = self._reader
@@ -102,23 +103,16 @@ class KVFile:
 
         whole = Prefix.of(self.tokens)
         snapshots: dict[int, Snapshot] = {}
-        for number, (length, written, first_query, _) in enumerate(self.state["rings"]):
-            name = f"rings.{number}"
-            # Queries follow the rings, and exist only where pages are scored: one side may lack them.
-            has_queries = same_drafter and reader.size(name) >= ranks * layout.checkpoint_bytes
-            block = _RingsBlock(reader, name, layout, ranks, length, has_queries)
+        for number, (length, written, *_) in enumerate(self.state["rings"]):
+            block = _RingsBlock(reader, f"rings.{number}", layout, ranks, length)
             if not length or length in snapshots:
                 block.read()  # it is not needed, but damage anywhere is refused
                 continue
-            windows = layout.window_pages(length)
-            own = pages_of(block, windows + layout.slot_pages)
             snapshots[length] = Snapshot(
                 prefix=whole.cut(length),
                 pages=full_pages[: pages_for(length)],
-                window_pages=own[:windows],
-                slot_pages=own[windows:],
+                window_pages=pages_of(block, layout.window_pages(length)),
                 written=written,
-                queries=range(first_query if has_queries else length, length),
                 pinned=layout.pinnable(self.state["pinned"]),
                 terms=Terms(single_use=True),
             )
@@ -139,21 +133,20 @@ class _PagesBlock:
 
 @dataclass(frozen=True, eq=False)
 class _RingsBlock:
-    """Reads one snapshot's rings and queries as its window pages and slot pages."""
+    """Reads one snapshot's rings as its window pages."""
 
     reader: BlockReader
     name: str
     layout: Layout
     ranks: int
     length: int
-    has_queries: bool
 
     def read(self) -> Tensor:
         layout = self.layout
         block = self.reader.read(self.name).view(self.ranks, -1)
-        count = layout.window_pages(self.length) + layout.slot_pages
+        count = layout.window_pages(self.length)
         pages = torch.zeros(self.ranks, count * layout.page_bytes, dtype=torch.uint8)
-        for in_block, in_pages in _spans(layout, self.length, self.has_queries):
+        for in_block, in_pages in _spans(layout, self.length):
             pages[:, in_pages] = block[:, in_block]
         return pages.view(self.ranks, count, layout.page_bytes)
 
@@ -161,18 +154,17 @@ class _RingsBlock:
 def _rings_block(store: Store, snapshot: Snapshot, ranks: int) -> Tensor:
     layout = store.layout
     block = torch.zeros(ranks, layout.checkpoint_bytes, dtype=torch.uint8)
-    own = [*snapshot.window_pages, *snapshot.slot_pages]
-    if own:
-        pages = store.pages.read(own, layout.page_bytes).flatten(1)
-        for in_block, in_pages in _spans(layout, len(snapshot.prefix), with_queries=True):
+    if snapshot.window_pages:
+        pages = store.pages.read(snapshot.window_pages, layout.page_bytes).flatten(1)
+        for in_block, in_pages in _spans(layout, len(snapshot.prefix)):
             block[:, in_block] = pages[:, in_pages]
     return block
 
 
-def _spans(layout: Layout, length: int, with_queries: bool) -> Iterator[tuple[slice, slice]]:
-    """Where the same bytes lie in a block of rings, and in a snapshot's window pages and slot pages, end to end.
+def _spans(layout: Layout, length: int) -> Iterator[tuple[slice, slice]]:
+    """Where the same bytes lie in a block of rings, and in a snapshot's window pages, end to end.
 
-    The block has each window layer's whole ring in turn, and then the queries.
+    The block has each window layer's whole ring in turn.
     """
 
     def span(start: int, size: int) -> slice:
@@ -185,6 +177,3 @@ def _spans(layout: Layout, length: int, with_queries: bool) -> Iterator[tuple[sl
             page = layout.window_page_index(window, entry)
             yield span(start + entry * size, size), span(page * layout.page_bytes + window.offset, size)
         start += ring.size
-    if with_queries:
-        slot_start = layout.window_pages(length) * layout.page_bytes
-        yield span(start, layout.query_bytes), span(slot_start, layout.query_bytes)

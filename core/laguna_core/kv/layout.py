@@ -8,10 +8,12 @@ import torch
 
 from laguna_core.checkpoint.shapes import DrafterShape, ModelShape
 from laguna_core.settings import DRAFTED_ROWS, MAX_DRAFT_TOKENS
-from laguna_kernels.layout import BLOCK, PAGE, QUERY_HISTORY, record_length
+from laguna_kernels.flash import ROWS_AT_ONCE, RUNS_PER_PAGE, TAIL_PAGES
+from laguna_kernels.layout import BLOCK, PAGE, record_length
 
 SLAB_BYTES = 64 << 20  # of host pages, pinned at a time
-QUESTION_QUERIES = 16  # of the prompt's last positions; each adds to the cost of every page turn
+LEAST_ATTENDED = 512
+ATTENDED_PARTS = 4  # of the pool. The other parts keep what rows saw lately, so that few runs are fetched
 
 
 def pages_for(positions: int) -> int:
@@ -65,14 +67,23 @@ class Layout:
         return self.pages_out and self.policy == "scored"
 
     @property
-    def streamed(self) -> bool:
-        """Full attention reads the pages on the host too."""
-        return self.pages_out and self.policy == "exact"
+    def chooses(self) -> bool:
+        """Rows past the pool see only some of the keys."""
+        return self.pages_out and self.policy != "exact"
+
+    @property
+    def attended(self) -> int:
+        """The most keys that a reply's row sees past the pool."""
+        if not self.chooses:
+            return self.max_pages * PAGE
+        if self.scored:
+            return max(self.pool_pages // ATTENDED_PARTS * PAGE, LEAST_ATTENDED)
+        return (self.pool_pages - 1) * PAGE
 
     @cached_property
     def most_drafts(self) -> int:
-        """In one block. A copy may run longer than usual, if that overwrites no query or key that is still needed."""
-        roomy = not self.scored and all(each.ring * PAGE >= each.size + BLOCK for each in self.windows)
+        """In one block. A copy may run longer than usual, if that overwrites no key that is still needed."""
+        roomy = all(each.ring * PAGE >= each.size + BLOCK for each in self.windows)
         return BLOCK - 1 if roomy else MAX_DRAFT_TOKENS
 
     @cached_property
@@ -97,11 +108,12 @@ class Layout:
         return pages if pages < self.pool_pages else self.table_length
 
     def pinnable(self, pages: int) -> int:
-        return max(min(pages, self.pool_pages // 2), 1)
+        """How many leading pages every row sees, if the system prompt has so many. `scored` finds its own."""
+        return max(min(pages, self.pool_pages // 2), 1) if self.policy == "recent" else 1
 
     @property
     def table_length(self) -> int:
-        """One more than the pool, for the page that a probe or a block runs into."""
+        """One more than the pool, for the page that a block runs into."""
         return self.pool_pages + 1
 
     @cached_property
@@ -123,11 +135,16 @@ class Layout:
         """The target's, then the drafter's."""
         windows: list[Window] = []
         for size, page in self._window_pages:
-            ring, group, offset = ring_pages(size), 0, 0
+            ring = ring_pages(size)
+            group = 0
+            offset = 0
             if windows:
-                group, offset = windows[-1].group, windows[-1].offset + windows[-1].page.size
-                if windows[-1].ring != ring or offset + page.size > self.page_bytes:
-                    group, offset = group + 1, 0
+                previous = windows[-1]
+                group = previous.group
+                offset = previous.offset + previous.page.size
+                if previous.ring != ring or offset + page.size > self.page_bytes:
+                    group += 1
+                    offset = 0
             windows.append(Window(size, ring, page, group, offset))
         return windows
 
@@ -150,39 +167,14 @@ class Layout:
         pages = pages_for(positions)
         return sum(min(pages, ring) for ring in self.groups)
 
-    @cached_property
-    def slot_pages(self) -> int:
-        """The pages that a copy of a slot takes. Only scored paging has anything there that a snapshot needs."""
-        return -(-self.slot_bytes // self.page_bytes) if self.scored else 0
-
-    @cached_property
-    def scratch_pages(self) -> int:
-        """Where a table that may page gathers its open page, and then its slot, for a snapshot."""
-        return 1 + self.slot_pages if self.pages_out else 0
-
     @property
     def sequence_pages(self) -> int:
         """The most that one page table has."""
-        return self.table_length + self.window_pages(self.max_pages * PAGE) + self.scratch_pages
+        return self.table_length + self.window_pages(self.max_pages * PAGE)
 
     @property
     def rings(self) -> list[Part]:
         return [Part((window.ring, *window.page.shape), self.dtype) for window in self.windows]
-
-    @property
-    def histories(self) -> list[Part]:
-        heads = [self.shape.layers[index].heads for index in self.full_layers] if self.scored else []
-        return [Part((QUERY_HISTORY, count, self.shape.head_dim), self.dtype) for count in heads]
-
-    @property
-    def questions(self) -> list[Part]:
-        """The queries that ended the prompt, kept for the whole reply."""
-        return [Part((QUESTION_QUERIES, *part.shape[1:]), part.dtype) for part in self.histories]
-
-    @property
-    def table(self) -> Part:
-        """Paging gives each layer and head pages of its own."""
-        return Part((*(self.page.shape[:2] if self.pages_out else (1, 1)), self.table_length), torch.int32)
 
     @cached_property
     def page(self) -> Part:
@@ -191,22 +183,22 @@ class Layout:
 
     @cached_property
     def slot_parts(self) -> list[Part]:
-        """Queries, the window table, the page table, and the logical page that each of its entries holds."""
+        """The window table, the page table, and where rows choose their keys, each line's owner and its worth."""
         windows = Part((len(self.groups), max(self.groups, default=0)), torch.int32)
-        return [*self.histories, *self.questions, windows, self.table, self.table]
+        tables = [windows, Part((self.table_length,), torch.int32)]
+        if not self.chooses:
+            return tables
+        lines = Part((*self.page.shape[:2], (self.table_length - TAIL_PAGES) * RUNS_PER_PAGE), torch.int32)
+        return [*tables, lines, lines]
 
     @cached_property
     def slot_bytes(self) -> int:
         return sum(part.size for part in self.slot_parts)
 
     @cached_property
-    def query_bytes(self) -> int:
-        return sum(part.size for part in (*self.histories, *self.questions))
-
-    @cached_property
     def checkpoint_bytes(self) -> int:
-        """What a snapshot has beside its full pages: the window layers and the queries."""
-        return sum(part.size for part in self.rings) + self.query_bytes
+        """What a snapshot has beside its full pages: the window layers."""
+        return sum(part.size for part in self.rings)
 
     @cached_property
     def page_bytes(self) -> int:
@@ -215,8 +207,20 @@ class Layout:
     @property
     def sketch_bytes(self) -> int:
         """Per host page."""
-        dim, heads = self.shape.head_dim, len(self.full_layers) * self.shape.kv_heads
+        dim = self.shape.head_dim
+        heads = len(self.full_layers) * self.shape.kv_heads
         return heads * (PAGE * dim // 4 + (PAGE + dim) * self.dtype.itemsize) if self.scored else 0
+
+    @property
+    def choice_bytes(self) -> int:
+        """The most that a cycle holds at once while its rows choose their keys."""
+        if not self.chooses:
+            return 0
+        heads = max(self.shape.layers[index].heads for index in self.full_layers)
+        scores = heads * self.max_pages * (RUNS_PER_PAGE * self.dtype.itemsize + 8) if self.scored else 0
+        ranks = self.shape.kv_heads * self.max_pages * RUNS_PER_PAGE * 2
+        moves = self.shape.kv_heads * (4 * self.max_pages + 24 * self.pool_pages) * RUNS_PER_PAGE
+        return ROWS_AT_ONCE * (ranks + max(scores, moves))
 
     @property
     def slab_pages(self) -> int:

@@ -11,9 +11,8 @@ from enum import IntEnum
 from laguna_core.kv.context import Context
 from laguna_core.kv.layout import Layout, pages_for
 from laguna_core.kv.pages import Page, PageFile, Pages
-from laguna_core.kv.paging.pool import cut_queries
 from laguna_core.kv.prefix import Prefix
-from laguna_kernels.layout import QUERY_HISTORY
+from laguna_kernels.layout import PAGE
 
 MAX_SNAPSHOTS = 256
 MAX_SUPERSEDED = 12
@@ -58,9 +57,7 @@ class Snapshot:
     prefix: Prefix
     pages: list[Page]  # of the full-attention layers; the last may be open
     window_pages: list[Page]
-    slot_pages: list[Page]  # paging's queries
-    written: int  # these three are its table's
-    queries: range
+    written: int  # these two are its table's
     pinned: int
     terms: Terms
 
@@ -71,7 +68,7 @@ class Snapshot:
 
     @property
     def all_pages(self) -> list[Page]:
-        return [*self.pages, *self.window_pages, *self.slot_pages]
+        return [*self.pages, *self.window_pages]
 
     @property
     def superseded(self) -> bool:
@@ -103,7 +100,6 @@ class Search:
     context: Context | None  # its snapshots are used even if they are not exact
     inexact: bool  # and so are all others
     exact_limit: int  # the most tokens that can be reused with the bits of a cold start
-    retry_limit: int  # the most that can be reused of a snapshot that has the whole prompt
     pinned: int
 
 
@@ -114,7 +110,7 @@ class Match:
     snapshot: Snapshot | None = None
     position: int = 0
     exact: bool = True
-    as_left: bool = False  # it goes on from the snapshot's end with no prefill, so paging must have the same pages
+    as_left: bool = False  # a preempted sequence goes on from the snapshot's end
     common: int = 0  # the most that the prompt shares with any snapshot, whether or not one can go on from there
 
 
@@ -188,7 +184,7 @@ class Snapshots:
             return search.context is not None and match.snapshot in search.context.snapshots
 
         def merit(match: Match) -> tuple[int, bool, int, int]:
-            assert match.snapshot is not None  # of equals, the shortest has the most queries before that position
+            assert match.snapshot is not None
             return match.position, is_own(match), -len(match.snapshot.prefix), match.snapshot.used
 
         # A conversation that has bits of its own keeps them, whatever other requests have left in the store.
@@ -269,34 +265,28 @@ class Snapshots:
         position = exact_position
         is_own = search.context is not None and snapshot.terms.context is search.context
         if is_own or search.inexact:
-            position = search.retry_limit if common == len(search.prompt) else common
+            position = min(common, len(search.prompt) - 1)
         if not self._layout.remembers(snapshot.written, position):
             return Match()
         return Match(snapshot, position, exact=position == exact_position)
 
     def _exact_position(self, snapshot: Snapshot, common: int, search: Search) -> int:
         """How far it serves the prompt with the bits of a cold start."""
-        length = len(snapshot.prefix)
         if not snapshot.terms.exact:
             return 0
-        if self._layout.overflows(length):  # its pages were chosen for whole chunks
-            whole = common == length <= search.exact_limit
-            return length if whole and snapshot.pinned == search.pinned else 0
-        limit = search.exact_limit
-        if self._layout.scored:  # pages are chosen by the latest queries, so all of those are computed again
-            limit = min(limit, len(search.prompt) - QUERY_HISTORY)
-        return min(common, limit)
+        position = min(common, search.exact_limit)
+        if not self._layout.overflows(position):
+            return position
+        return position // PAGE * PAGE if snapshot.pinned == search.pinned else 0  # a page's rows chose together
 
     def _cut(self, snapshot: Snapshot, length: int) -> Snapshot:
         layout = self._layout
-        exact = snapshot.terms.exact and not layout.overflows(len(snapshot.prefix))
+        exact = snapshot.terms.exact and not (layout.overflows(length) and length % PAGE)
         return Snapshot(
             prefix=snapshot.prefix.cut(length),
             pages=snapshot.pages[: pages_for(length)],
             window_pages=snapshot.window_pages[: layout.window_pages(length)],
-            slot_pages=snapshot.slot_pages,
             written=snapshot.written,
-            queries=cut_queries(snapshot.queries, length),
             pinned=snapshot.pinned,
             terms=replace(snapshot.terms, exact=exact),
         )

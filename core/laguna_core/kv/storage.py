@@ -13,8 +13,8 @@ from torch import Tensor
 from laguna_core.kv import commands as do
 from laguna_core.kv.layout import SLAB_BYTES, Layout, Part
 from laguna_core.kv.paging.archive import ArchiveStorage
-from laguna_core.platform.pinned import PinAllowance, PinnedBuffers, integers
-from laguna_kernels.layout import Cache, PagedCache, WindowCache
+from laguna_core.platform.pinned import PinAllowance, PinnedBuffers, host_bytes, integers
+from laguna_kernels.layout import Cache, PagedCache, Selection, WindowCache
 from laguna_kernels.ops import Ops
 
 SLABS_AHEAD = 4  # about what one turn of a conversation adds
@@ -44,11 +44,7 @@ def _runs(firsts: Sequence[int], seconds: Sequence[int], slab: int | None = None
 
 
 class Storage:
-    """No tensor here ever moves, so captured graphs stay valid; only tables change.
-
-    `tables[slot, layer, head]` lists a sequence's physical pages, and `held` the logical page that each holds or is
-    about to. Where nothing is paged out, all layers and heads share one list.
-    """
+    """No tensor here ever moves, so captured graphs stay valid; only tables change."""
 
     def __init__(
         self, ops: Ops, layout: Layout, arena: Tensor, slots: int, pages: int, archive_pages: int, pinned_bytes: int = 0
@@ -66,18 +62,15 @@ class Storage:
         self.slab_buffers = PinnedBuffers(slab_bytes, ops.device, SLABS_AHEAD, PinAllowance(pinned_bytes))
 
         self.slots = torch.zeros(slots, layout.slot_bytes, dtype=torch.uint8, device=ops.device)
-        *queries, self._window_table, self._tables, self._held = _views(self.slots, layout.slot_parts)
-        self.histories = queries[: len(layout.histories)]
-        self.questions = queries[len(layout.histories) :]
-        layers, heads, _ = layout.page.shape
-        self.tables = self._tables.expand(-1, layers, heads, -1)
-        self.held = self._held.expand(-1, layers, heads, -1)
+        self._window_table, self.tables, *self._lines = _views(self.slots, layout.slot_parts)
         self._window_order = torch.tensor(layout.window_order, dtype=torch.int64, device=ops.device)
 
+        self._run_counts = torch.zeros(2, dtype=torch.int64, device=ops.device)
+        self.run_counts = host_bytes(self._run_counts.nbytes, ops.device).view(torch.int64).zero_()  # as published
+        self.full_caches = [self._paged_cache(number) for number in range(len(layout.full_layers))]
+        full = iter(self.full_caches)
         windows = iter(self._window_caches())
-        self.caches: list[Cache] = []
-        for index, layer in enumerate(layout.shape.layers):
-            self.caches.append(next(windows) if layer.window else self._paged_cache(index))
+        self.caches: list[Cache] = [next(windows) if layer.window else next(full) for layer in layout.shape.layers]
         self.drafter_caches = list(windows)
 
     def apply(self, command: do.StorageCommand) -> None:
@@ -88,10 +81,7 @@ class Storage:
             case do.ClearPages(pages):  # attention multiplies what it cannot see by zero, so it must be finite
                 self.pages.view(torch.int64).index_fill_(0, integers(pages, device).long(), 0)
             case do.MapPages(slot, first, pages):
-                end = first + len(pages)
-                self._tables[slot, ..., first:end] = integers(pages, device)
-                if self.layout.pages_out:
-                    self._held[slot, ..., first:end] = integers(range(first, end), device)
+                self.tables[slot, first : first + len(pages)] = integers(pages, device)
             case do.MapWindowPages(slot, first, pages):
                 entries = self._window_order[first : first + len(pages)]
                 self._window_table[slot].view(-1).index_copy_(0, entries, integers(pages, device))
@@ -108,6 +98,13 @@ class Storage:
             case do.CopyOut(sources, targets):
                 for source, data in self._off_device("host", targets, sources):
                     data.copy_(self.pages[source : source + len(data)], non_blocking=True)
+            case do.Archive(sources, targets):
+                self._archive(sources, targets)
+
+    def publish_counts(self) -> None:
+        """Ends a cycle: `Selection.counts` go to the host."""
+        if self.layout.chooses:
+            self.run_counts.copy_(self._run_counts, non_blocking=True)
 
     def read(self, place: do.Place, numbers: Sequence[int]) -> Tensor:
         """uint8 [pages, page bytes], in new host memory. The device must have done all its work."""
@@ -126,6 +123,16 @@ class Storage:
         """Fills the first bytes of the device's pages from uint8 [pages, bytes], which may be reused afterwards."""
         for row, first, count in _runs(range(len(numbers)), numbers):
             self.pages[first : first + count, : data.shape[1]] = data[row : row + count]
+
+    def _archive(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self.archive.allocate(targets)
+        for source, target in zip(sources, targets, strict=True):
+            data = self.archive.bytes_of(target)
+            data.copy_(self.pages[source, : len(data)], non_blocking=True)
+        if self.layout.scored:
+            numbers = integers([*sources, *targets], self.ops.device).view(2, -1)
+            for cache in self.full_caches:
+                self.ops.sketch_pages(cache, numbers[0], numbers[1])
 
     def _off_device(
         self, place: do.Place, numbers: Sequence[int], partners: Sequence[int]
@@ -148,12 +155,12 @@ class Storage:
             caches.append(WindowCache(records, self._window_table[:, window.group, : window.ring], window.size))
         return caches
 
-    def _paged_cache(self, layer: int) -> PagedCache:
-        full = self.layout.full_layers.index(layer)
-        return PagedCache(
-            records=self.pool[:, full],
-            table=self.tables[:, full],
-            layer=full,
-            history=self.histories[full] if self.histories else None,
-            streamed=self.archive.pages if self.layout.streamed else None,
-        )
+    def _paged_cache(self, number: int) -> PagedCache:
+        layout = self.layout
+        selection = None
+        if layout.chooses:
+            owners, worth = self._lines
+            sketch = self.archive.sketches[number] if layout.scored else None
+            selection = Selection(layout.attended, sketch, owners[:, number], worth[:, number], self._run_counts)
+        host = self.archive.pages if layout.pages_out else None
+        return PagedCache(self.pool[:, number], self.tables, number, host, selection)

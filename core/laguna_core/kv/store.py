@@ -58,17 +58,16 @@ class Store:
         snapshot = match.snapshot
         if snapshot is None:
             self.tables.open(table)
-            self.paging.open(table, pinned, range(0))
+            self.paging.open(table, pinned)
             return
         self.tables.open(table, match.position, snapshot.written, match.exact)
-        self.paging.open(table, pinned, snapshot.queries)
+        self.paging.open(table, pinned)
         try:
             self._restore(table, snapshot)
         except UnreadableFile as error:
             self.free(table)
             self.snapshots.lose({error.file})
             raise
-        self.paging.load(table, match.as_left)
 
     def reserve(self, table: Table, positions: int) -> bool:
         """Makes room to write up to `positions`, unless other tables have taken it."""
@@ -85,13 +84,11 @@ class Store:
 
     def commit(self, table: Table, kept: int, written: int) -> None:
         """Keeps the first rows of a pass that wrote `written` rows."""
-        self.paging.expect_queries(table, table.length + written)
         self.tables.commit(table, kept, written)
 
     def end_reply(self, table: Table) -> None:
         """Assumes the longest rejected block, so that the next turn cannot depend on the draft width."""
         self.commit(table, 0, self.layout.most_drafts)
-        self.paging.forget_draft_queries(table)
 
     def keep(self, table: Table, prefix: Prefix, terms: Terms, final: bool = False) -> Snapshot | None:
         """Takes a snapshot of a table, whose tokens are `prefix`, if it is new and there is room.
@@ -103,9 +100,9 @@ class Store:
         sealed = table.length // PAGE
         open_pages = []
         if table.length % PAGE:
-            open_pages = [table.scratch_pages[0] if table.paged else table.pages[sealed]]
+            open_pages = [table.pages[sealed - table.pool.dropped]]
         window_pages = table.window_pages[: self.layout.window_pages(table.length)]
-        changing = [*open_pages, *window_pages, *table.scratch_pages[1:]]
+        changing = [*open_pages, *window_pages]
         if not final and not self._make_room_for_copies(len(changing)):
             return None
 
@@ -115,14 +112,11 @@ class Store:
             shared = self.pages.share_archived(table.pool.archive[:sealed])
         else:
             shared = self.pages.share(table.pages[:sealed])
-        windows_end = len(open_pages) + len(window_pages)
         snapshot = Snapshot(
             prefix=prefix,
             pages=shared + own[: len(open_pages)],
-            window_pages=own[len(open_pages) : windows_end],
-            slot_pages=own[windows_end:],
+            window_pages=own[len(open_pages) :],
             written=table.written,
-            queries=table.pool.queries,
             pinned=table.pool.pinned,
             terms=terms,
         )
@@ -215,16 +209,14 @@ class Store:
         window_pages = snapshot.window_pages[: self.layout.window_pages(table.length)]
         self.snapshots.touch(snapshot)
         with self.pages.holding(sealed):
-            with self.pages.holding([*open_pages, *window_pages, *snapshot.slot_pages]):
+            with self.pages.holding([*open_pages, *window_pages]):
                 if snapshot.terms.single_use:
                     self.snapshots.drop(snapshot)
-                self._fill(table, [] if table.paged else sealed, open_pages, window_pages, snapshot.slot_pages)
+                self._fill(table, [] if table.paged else sealed, open_pages, window_pages)
             if table.paged:
                 self._attach(table, sealed)
 
-    def _fill(
-        self, table: Table, shared: list[Page], open_pages: list[Page], window_pages: list[Page], slot_pages: list[Page]
-    ) -> None:
+    def _fill(self, table: Table, shared: list[Page], open_pages: list[Page], window_pages: list[Page]) -> None:
         """Gives a table the `shared` pages themselves, and copies of the others."""
         layout = self.layout
         pages = self.pages
@@ -232,14 +224,13 @@ class Store:
         if table.paged:
             entries = [None] * (table.length // PAGE - table.pool.dropped) + entries
             entries += [None] * (layout.table_length - len(entries))
-        scratch: list[Page | None] = [None, *slot_pages] if layout.scratch_pages else []
-        blank_count = entries.count(None) + scratch.count(None)
+        blank_count = entries.count(None)
 
         numbers = {page: page.device for page in shared if page.device is not None}
         pages.device.share(numbers.values())
         absent = [page for page in shared if page.device is None]
         self._taking_turns |= any(page.host is not None for page in absent)
-        own = [*window_pages, *slot_pages, *open_pages]
+        own = [*window_pages, *open_pages]
         numbers |= self._take_over(own, len(absent) + blank_count)
 
         copied = [page for page in (*own, *absent) if page not in numbers]
@@ -252,7 +243,7 @@ class Store:
         def numbered(wanted: Sequence[Page | None]) -> list[int]:
             return [blanks.pop() if page is None else numbers[page] for page in wanted]
 
-        self.tables.append(table, numbered(entries), numbered(window_pages), numbered(scratch))
+        self.tables.append(table, numbered(entries), numbered(window_pages))
         pages.copy_into(copied, targets)
         for page in absent:
             pages.note_on_device(page, numbers[page])

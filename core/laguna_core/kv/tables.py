@@ -14,14 +14,16 @@ class Pool:
 
     archive: list[int] = field(default_factory=list)  # in the order of the text; the last are only reserved
     archived: int = 0  # pages that have been copied to those
-    dropped: int = 0  # pages that each head lacks on the device
-    pinned: int = 1  # leading pages that always stay
-    queries: range = range(0)  # the positions whose queries the slot holds
+    dropped: int = 0  # leading pages of the text that the table leaves out
+    pinned: int = 1  # leading pages that every row sees
+    caches_runs: bool = False  # a reply has begun, and the table's later pages hold runs
 
 
 @dataclass(eq=False)
 class Table:
-    """Where one sequence's keys and values are. It is empty unless the sequence runs. Only `Tables` changes it."""
+    """Where one sequence's keys and values are. It is empty unless the sequence runs. `Tables` fills it, and `Paging`
+    reorders its pages.
+    """
 
     slot: int | None = None
     length: int = 0
@@ -30,22 +32,21 @@ class Table:
     room: int = 0  # positions that it can hold as it is
     pages: list[int] = field(default_factory=list)
     window_pages: list[int] = field(default_factory=list)
-    scratch_pages: list[int] = field(default_factory=list)  # see `Layout.scratch_pages`
     pool: Pool = field(default_factory=Pool)
 
     @property
     def paged(self) -> bool:
-        """Whether each head has its own choice of pages, so that none of them is a plain page of the text."""
+        """Whether it has outgrown the pool. It then writes over its full pages, so it shares none."""
         return self.pool.dropped > 0
 
     @property
     def device_pages(self) -> list[int]:
-        return [*self.pages, *self.window_pages, *self.scratch_pages]
+        return [*self.pages, *self.window_pages]
 
     def view(self) -> do.View:
         assert self.slot is not None
         pool = self.pool
-        return do.View(self.slot, self.length, pool.dropped, pool.pinned, pool.queries)
+        return do.View(self.slot, self.length, pool.dropped, pool.pinned)
 
 
 class Tables:
@@ -64,7 +65,7 @@ class Tables:
         self.running.append(table)
         self._pages.queue(do.ClearSlot(table.slot))
 
-    def append(self, table: Table, pages: list[int], window_pages: list[int], scratch_pages: list[int]) -> None:
+    def append(self, table: Table, pages: list[int], window_pages: list[int]) -> None:
         """The table takes over the caller's reference to each."""
         slot = table.view().slot
         if window_pages:
@@ -73,7 +74,6 @@ class Tables:
             self._pages.queue(do.MapPages(slot, len(table.pages), tuple(pages)))
         table.pages += pages
         table.window_pages += window_pages
-        table.scratch_pages += scratch_pages
 
     def lacking(self, table: Table, positions: int) -> int:
         """The free pages that `grow` needs."""
@@ -82,14 +82,13 @@ class Tables:
     def grow(self, table: Table, positions: int) -> None:
         """Makes room to write up to `positions`."""
         self._unshare(table, self._to_unshare(table, positions))
-        full_count, window_count, scratch_count = self._growth(table, positions)
+        full_count, window_count = self._growth(table, positions)
         window_pages = self._pages.take(window_count)
-        scratch_pages = self._pages.take(scratch_count)
         pages = self._pages.take(full_count)
-        new = (*window_pages, *scratch_pages, *pages)
+        new = (*window_pages, *pages)
         if new:
             self._pages.queue(do.ClearPages(new))
-        self.append(table, pages, window_pages, scratch_pages)
+        self.append(table, pages, window_pages)
 
         room = pages_for(positions)
         if not table.paged:  # its pages may be shared again before it starts to page
@@ -116,12 +115,11 @@ class Tables:
             for number in table.device_pages[sealed:]:
                 assert self._pages.device.owners[number] == 1, "a page that may be written has one owner"
 
-    def _growth(self, table: Table, positions: int) -> tuple[int, int, int]:
+    def _growth(self, table: Table, positions: int) -> tuple[int, int]:
         layout = self._layout
         return (
             max(layout.full_pages(positions) - len(table.pages), 0),
             max(layout.window_pages(positions) - len(table.window_pages), 0),
-            layout.scratch_pages - len(table.scratch_pages),
         )
 
     def _to_unshare(self, table: Table, positions: int) -> list[int]:

@@ -58,13 +58,11 @@ class Stack:
         residual: Tensor,
         rows: Rows,
         caches: Sequence[Cache],
-        on_queries: LayerHook | None = None,
         on_output: LayerHook | None = None,
     ) -> Tensor:
-        """Final-normed hidden states [rows, hidden]. Writes each layer's keys and values to its cache, and ends
-        with the last layer that has one.
+        """Final-normed hidden states [rows, hidden]. Writes each layer's keys and values to its cache.
 
-        `on_queries` runs before a layer attends, and `on_output` sees the residual after a layer.
+        `on_output` sees the residual after each layer.
         """
         ops = self.ops
         eps = self.shape.norm_eps
@@ -75,8 +73,6 @@ class Stack:
             x = ops.project(x, layer.projections, rows.prefill)
             queries = ops.store(x, layer.heads, angles[layer.rope], cache, rows)
             del x
-            if on_queries is not None:
-                on_queries(index, queries.values)
             x = ops.attend(queries, cache, rows)
             del queries  # a chunk's activations are large, and the experts need the room
             x = self._across_ranks(ops.linear(x, layer.output, rows.prefill))

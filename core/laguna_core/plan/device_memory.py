@@ -50,7 +50,7 @@ def size_device(plan: Plan, layout: Layout, shape: ModelShape, vram: int | None)
     budget = replace(
         budget,
         collectives=COLLECTIVES if plan.ranks > 1 else 0,
-        graphs=_graph_bytes(plan, shape, row),
+        graphs=_graph_bytes(plan, layout, shape, row),
         cuda_context=CUDA_CONTEXT,
         margin=MARGIN,
     )
@@ -95,8 +95,8 @@ def _workspace_bytes(plan: Plan, shape: ModelShape, row: int, element: int) -> i
     return size
 
 
-def _graph_bytes(plan: Plan, shape: ModelShape, row: int) -> int:
+def _graph_bytes(plan: Plan, layout: Layout, shape: ModelShape, row: int) -> int:
     """Cycles and short prefills share one pool of memory."""
-    cycle = plan.step_rows * (12 * shape.vocab + 64 * _query_values(shape))
+    cycle = plan.step_rows * (12 * shape.vocab + 64 * _query_values(shape)) + layout.choice_bytes
     prefill = LONGEST_GRAPHED_CHUNK * row + 128 * MIB
     return 64 * MIB + max(cycle, prefill)

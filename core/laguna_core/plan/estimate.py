@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 from laguna_core.checkpoint.shapes import DrafterShape, LayerShape, ModelShape
-from laguna_core.kv.layout import pages_for
+from laguna_core.kv.layout import Layout, pages_for
 from laguna_core.plan.experts import ExpertPlan
 from laguna_core.plan.levels import LEVELS, Scale
 from laguna_core.plan.plan import Plan, layout_of
@@ -42,12 +42,11 @@ class Estimate:
 def estimate_speed(
     shape: ModelShape, drafter: DrafterShape | None, plan: Plan, rates: Rates, context: int = SHORT_CONTEXT
 ) -> Estimate:
-    """Attention reads at most the pool. Missed experts are counted, but not paging, and not reading from disk."""
+    """Missed experts are counted, but not KV that is read from RAM, and not reading from disk."""
     layout = layout_of(plan, shape, drafter)
     scale = Scale(plan.level, layout.dtype.itemsize)
     context = min(context, plan.max_context)
-    attended_pages = pages_for(min(context, plan.kv_pool_tokens))
-    kv_bytes = attended_pages * layout.page.size + _window_bytes(scale, shape, context)
+    kv_bytes = _attention_bytes(layout, context) + _window_bytes(scale, shape, context)
 
     missed = 0.0
     miss_ms = 0.0
@@ -120,6 +119,14 @@ def _touched(layer: LayerShape, spread: float) -> LayerShape:
 
 def _router_bytes(scale: Scale, shape: ModelShape) -> int:
     return sum(scale.matrix(layer.experts.count, shape.hidden, PLAIN) for layer in shape.layers if layer.experts)
+
+
+def _attention_bytes(layout: Layout, context: int) -> int:
+    """Of the full-attention layers, on the card."""
+    pages = pages_for(context)
+    if not layout.overflows(context):
+        return pages * layout.page.size
+    return min(pages_for(layout.attended), layout.pool_pages) * layout.page.size + pages * layout.sketch_bytes
 
 
 def _window_bytes(scale: Scale, shape: ModelShape, context: int) -> int:

@@ -8,9 +8,7 @@ class Paging:
     """What also counts once a context has outgrown the pool."""
 
     kv_policy: str
-    prefill_chunk: int
-    lookahead: str  # the drafter's identity, since its guesses help to choose the pages
-    page_selection: int | None  # the version of the `scored` policy
+    page_selection: int | None  # the version of the rules by which rows choose their keys
 
 
 @dataclass(frozen=True)

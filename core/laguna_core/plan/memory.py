@@ -49,7 +49,7 @@ def plan_again(
     planner = _Planner(machine, shape, drafter, settings)
     same = Candidate(earlier.max_context, earlier.kv_pool_tokens, earlier.weights, earlier.chunk, dflash=earlier.dflash)
     chunks = [earlier.chunk]
-    if earlier.on_gpu and not earlier.paged:  # only past the pool does the chunk change a token
+    if earlier.on_gpu:
         chunks += [chunk for chunk in STREAMING_CHUNKS if chunk < earlier.chunk]
     choices = [replace(same, chunk=chunk) for chunk in chunks]
     if earlier.on_gpu and any(layer.experts for layer in shape.layers):
@@ -57,8 +57,7 @@ def plan_again(
     for choice in choices:
         plan = planner.plan(choice, earlier.kv_bits)
         if planner.holds(plan):
-            if not plan.paged:
-                plan = planner.with_larger_passes(plan)
+            plan = planner.with_larger_passes(plan)
             return spend_host(planner.with_more_sequences(plan), machine)
     return replace(plan, problem=f"The model needs {planner.shortage(plan)}.")
 

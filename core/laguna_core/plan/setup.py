@@ -104,15 +104,13 @@ class Setup:
 
     @property
     def fingerprint(self) -> Fingerprint:
-        from laguna_core.kv.paging.policy import SCORED_VERSION
+        from laguna_kernels.flash import SELECTION_VERSION
         from laguna_kernels.ops import KERNELS_VERSION
 
         plan = self.plan
         paging = Paging(
             kv_policy=plan.kv_policy,
-            prefill_chunk=plan.chunk,
-            lookahead=self.drafter_identity,
-            page_selection=SCORED_VERSION if plan.kv_policy == "scored" else None,
+            page_selection=None if plan.kv_policy == "exact" else SELECTION_VERSION,
         )
         return Fingerprint(
             model=self.identity,

@@ -20,6 +20,7 @@ class Block:
     drafts: int = 0  # how many DFlash may add instead
     cutoff: float = 0.0
     after: int = 0  # rows of the running block
+    question: int | None = None  # see `Chunk`
 
     @property
     def count(self) -> int:
@@ -64,7 +65,6 @@ class Decode:
     blocks: tuple[Block, ...]
     drafting: bool = False  # DFlash runs
     feeding: bool = True  # DFlash's context is written
-    probing: bool = False  # only the queries are wanted, so the pass ends at the last full-attention layer
     graphed: bool = True
     steered: bool = False  # it stops before it samples, until `Runner.draw` brings its rules
 
@@ -75,18 +75,17 @@ class Prefill:
 
     block: Block
     last: bool = True  # of its prompt, so the token after it is wanted
-    choosing: bool = False  # each layer chooses its resident pages by the chunk's queries
     steer: Steer | None = None
     graphed: bool = False
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Done in this order. A cycle among the commands is a probe, which gives no result."""
+    """Done in this order."""
 
-    commands: tuple[Command | Decode, ...] = ()
+    commands: tuple[Command, ...] = ()
     decode: Decode | None = None
-    prefill: tuple[Prefill, ...] = ()  # one pass; a chunk that chooses or is steered comes alone
+    prefill: tuple[Prefill, ...] = ()  # one pass; a chunk that is paged or steered comes alone
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,7 @@ class Verified:
 
 @dataclass(frozen=True)
 class Misses:
-    """Of the experts that cycles needed, counted only while some are off the device."""
+    """Of the experts or the runs of keys that cycles needed, counted only while some are off the device."""
 
     lookups: int = 0
     misses: int = 0
@@ -121,4 +120,5 @@ class Result:
     seconds: float = field(default=0.0, compare=False)
     typical: bool = field(default=False, compare=False)  # the time is that of a cycle, with no other work
     experts: Misses = field(default=Misses(), compare=False)
+    runs: Misses = field(default=Misses(), compare=False)
     scores: tuple[Score, ...] = field(default=(), compare=False)  # of a steered chunk

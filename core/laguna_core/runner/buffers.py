@@ -10,18 +10,29 @@ from laguna_core.platform.pinned import host_bytes
 from laguna_core.runner.batch import Block, Verified
 from laguna_kernels.layout import BLOCK, COUNT, FIELDS, MESSAGE, CycleBuffers, Rows
 
-_CONTROL = struct.Struct("<6iQ4fi12x")  # the columns of `Rows.control`
+_CONTROL = struct.Struct("<6iQ4f2i8x")  # the columns of `Rows.control`
 LEAST_TEMPERATURE = 1e-20  # lower ones would overflow float32, and pick the same token
 
 
 def control_of(block: Block) -> memoryview:
-    view, sampling = block.view, block.sampling
+    view = block.view
+    sampling = block.sampling
+    temperature = max(sampling.temperature, LEAST_TEMPERATURE) if sampling.temperature else 0.0
     packed = _CONTROL.pack(
-        view.slot, view.length, block.count, view.shift,
-        block.drafts > 0, min(sampling.top_k, 2**31 - 1), (sampling.seed or 0) % 2**64,
-        sampling.temperature and max(sampling.temperature, LEAST_TEMPERATURE),
-        sampling.top_p, sampling.min_p, block.cutoff, block.after > 0,
-    )  # fmt: skip
+        view.slot,
+        view.length,
+        block.count,
+        view.shift,
+        block.drafts > 0,
+        min(sampling.top_k, 2**31 - 1),
+        (sampling.seed or 0) % 2**64,
+        temperature,
+        sampling.top_p,
+        sampling.min_p,
+        block.cutoff,
+        block.after > 0,
+        view.pinned,
+    )
     return memoryview(packed).cast("i")
 
 
@@ -33,9 +44,14 @@ class Buffers:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
         messages = host_bytes(sequences * 2 * MESSAGE * 4, device).view(torch.int32).view(sequences, 2, MESSAGE)
-        tokens, masked, samples = (zeros(sequences * width) for _ in range(3))
-        rows = Rows(zeros(sequences, FIELDS), width)
-        self.device = CycleBuffers(rows, tokens, masked, samples, messages, zeros(sequences))
+        self.device = CycleBuffers(
+            rows=Rows(zeros(sequences, FIELDS), width),
+            tokens=zeros(sequences * width),
+            masked=zeros(sequences * width),
+            samples=zeros(sequences * width),
+            messages=messages,
+            turns=zeros(sequences),
+        )
         self.waits: deque[Callable[[], object]] = deque(maxlen=2)  # for the last cycle that used each message
         self._messages = messages.numpy()
         self._turn = 1
@@ -53,7 +69,10 @@ class Buffers:
         return self._turn
 
     def read(self, turn: int, sequences: int) -> tuple[Verified, ...]:
-        return tuple(
-            Verified(tuple(message[FIELDS:][: message[COUNT]]), tuple(message[FIELDS + BLOCK :][: message[COUNT]]))
-            for message in self._messages[:sequences, turn].tolist()
-        )
+        blocks = []
+        for message in self._messages[:sequences, turn].tolist():
+            count = message[COUNT]
+            tokens = message[FIELDS : FIELDS + count]
+            samples = message[FIELDS + BLOCK : FIELDS + BLOCK + count]
+            blocks.append(Verified(tuple(tokens), tuple(samples)))
+        return tuple(blocks)

@@ -29,17 +29,20 @@ class Packed:
 
 
 def chunk_of(block: Block) -> Chunk:
-    return Chunk(block.view.slot, block.view.length, block.count, block.view.shift)
+    view = block.view
+    return Chunk(view.slot, view.length, block.count, view.shift, view.pinned, block.question)
 
 
 def most_staged(chunks: Sequence[Chunk], layout: Layout) -> int:
-    return max(staged_positions(chunks, window, layout.streamed) for window in (0, *layout.window_sizes))
+    return max(staged_positions(chunks, window) for window in (0, *layout.window_sizes))
 
 
 def final_rows(rows: Rows, count: int) -> Rows:
     """Of a pass that has one chunk and no padding."""
-    (chunk,), skipped = rows.chunks, max(rows.total - count, 0)
-    return Rows(rows.control[skipped:], 1, (replace(chunk, start=chunk.start + skipped, count=chunk.count - skipped),))
+    (chunk,) = rows.chunks
+    skipped = max(rows.total - count, 0)
+    tail = replace(chunk, start=chunk.start + skipped, count=chunk.count - skipped)
+    return Rows(rows.control[skipped:], 1, (tail,))
 
 
 class Packer:
@@ -58,18 +61,27 @@ class Packer:
         return next((room for room in self.rooms if rows <= room.rows and len(blocks) <= room.chunks), None)
 
     def pack(self, blocks: Sequence[Block], room: Room | None) -> Packed:
-        layout, upload = self._layout, partial(self._upload, room)
-        rows = prefill_rows(
-            [*map(chunk_of, blocks)], layout.window_sizes, layout.streamed, partial(upload, "rows"), room
-        )
-        count, end = room.chunks if room else len(blocks), 0
-        integers = np.zeros(count * (FIELDS + 1) + rows.total, np.int32)
-        control, tokens, ends = np.split(integers, [count * FIELDS, count * FIELDS + rows.total])
-        for number, (block, last) in enumerate(zip(blocks, control.reshape(count, FIELDS), strict=False)):
-            tokens[end : (end := end + block.count)], last[:] = block.tokens, control_of(block)
-            last[START], last[COUNT], ends[number] = block.view.length + block.count - 1, 1, end - 1
-        controls, *rest = upload("tokens", integers).split([count * FIELDS, rows.total, count])
-        return Packed(rest[0], rows, rest[1], Rows(controls.view(count, FIELDS), 1))
+        layout = self._layout
+        upload = partial(self._upload, room)
+        rows = prefill_rows([*map(chunk_of, blocks)], layout.window_sizes, partial(upload, "rows"), room)
+
+        # One upload has the control of each chunk's last row, the tokens, and the index of each last row.
+        count = room.chunks if room else len(blocks)
+        sizes = [count * FIELDS, rows.total, count]
+        integers = np.zeros(sum(sizes), np.int32)
+        controls, tokens, ends = np.split(integers, np.cumsum(sizes[:-1]))
+        start = 0
+        for number, block in enumerate(blocks):
+            end = start + block.count
+            tokens[start:end] = block.tokens
+            ends[number] = end - 1
+            control = controls[number * FIELDS : (number + 1) * FIELDS]
+            control[:] = control_of(block)
+            control[START] = block.view.length + block.count - 1
+            control[COUNT] = 1
+            start = end
+        device_controls, device_tokens, device_ends = upload("tokens", integers).split(sizes)
+        return Packed(device_tokens, rows, device_ends, Rows(device_controls.view(count, FIELDS), 1))
 
     def _upload(self, room: Room | None, name: str, values: np.ndarray) -> Tensor:
         """Through pinned memory, or the copy could wait for everything that is queued."""

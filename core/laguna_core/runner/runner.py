@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from laguna_core.kv import commands as do
-from laguna_core.kv.paging.policy import Pager
 from laguna_core.kv.storage import Storage
-from laguna_core.model.forward import LayerHook, Target
+from laguna_core.model.forward import Target
 from laguna_core.platform.device import Timeline
 from laguna_core.platform.graphs import Graphs
 from laguna_core.runner.batch import Batch, Decode, Misses, Prefill, Result, Steer
@@ -47,7 +46,7 @@ class Launched:
 
 def _graph_key(size: tuple[int, int], decode: Decode, part: str) -> Hashable:
     drafting = decode.drafting and part != "verify"
-    return size, drafting, decode.feeding, decode.probing, part
+    return size, drafting, decode.feeding, part
 
 
 class Runner:
@@ -60,7 +59,7 @@ class Runner:
         self.ops = storage.ops
         self.experts = target.stack.experts
         self.counts = Misses()  # since the start
-        self.pager = Pager(storage, target.stack.group)
+        self._run_counts = Misses()
         self.packer = Packer(storage.layout, len(storage.slots), device)
         self.timeline = Timeline(device)
         self.disguise: Callable[[Tensor, Rows], Tensor] | None = None  # see `instruments.disguising`
@@ -115,7 +114,17 @@ class Runner:
         earlier = self.counts
         if self.experts is not None:
             self.counts = Misses(*self.experts.read_counts())
-        return Result(verified, next_tokens, seconds, launched.typical, self.counts.since(earlier), scores)
+        earlier_runs = self._run_counts
+        self._run_counts = Misses(*self.storage.run_counts.tolist())
+        return Result(
+            verified=verified,
+            next_tokens=next_tokens,
+            seconds=seconds,
+            typical=launched.typical,
+            experts=self.counts.since(earlier),
+            runs=self._run_counts.since(earlier_runs),
+            scores=scores,
+        )
 
     def wait(self) -> None:
         """Until the device has done all that was launched."""
@@ -139,14 +148,10 @@ class Runner:
 
     # A batch's parts
 
-    def carry_out(self, command: do.Command | Decode) -> None:
-        if isinstance(command, Decode):
-            self.decode(command)
-        elif isinstance(command, do.Resize):
+    def carry_out(self, command: do.Command) -> None:
+        if isinstance(command, do.Resize):
             if self.experts is not None:
                 self.experts.make_room(command.pages)
-        elif isinstance(command, do.PagingCommand):
-            self.pager.apply(command)
         else:
             self.storage.apply(command)
 
@@ -180,15 +185,10 @@ class Runner:
         """What a graph holds."""
         rows = buffers.rows
         self._draft(buffers, decode)
-        if decode.probing:
-            caches = self.storage.caches[: self.storage.layout.full_layers[-1] + 1]
-            self.target.stack.forward(self.target.embed(buffers.tokens), rows, caches)
-        else:
-            hidden = self.forward(buffers.tokens, rows, decode.feeding)
-            self.ops.sample(self.target.logits(hidden), rows, buffers.samples)
+        hidden = self.forward(buffers.tokens, rows, decode.feeding)
+        self.ops.sample(self.target.logits(hidden), rows, buffers.samples)
         self.ops.end_cycle(buffers, self._carry)
-        if self.experts is not None:
-            self.experts.publish_counts()
+        self._publish_counts()
 
     def prefill(self, *chunks: Prefill) -> Pass:
         """Launches one pass over the chunks.
@@ -202,7 +202,7 @@ class Runner:
         scores = None
         experts_ready = self.experts.prefilling(rows, chunks[-1].last) if self.experts else nullcontext(False)
         with experts_ready as streaming:
-            plain = first.graphed and not (streaming or first.choosing or first.steer)
+            plain = first.graphed and not (streaming or first.steer)
             room = self.packer.room_for(blocks) if plain and self.graphs is not None else None
             work = partial(self._run_pass, self.packer.pack(blocks, room), first)
             if room is None or self.graphs is None:
@@ -214,18 +214,18 @@ class Runner:
         wait_for_earlier_pass()
         return Pass(self._next_tokens[: len(chunks)], hidden, scores)
 
-    def forward(self, tokens: Tensor, rows: Rows, feeding: bool, on_queries: LayerHook | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, rows: Rows, feeding: bool) -> Tensor:
         """The target's hidden states. With `feeding`, they are written to the drafter's context too."""
         stack = self.target.stack
         residual = self.target.embed(tokens if self.disguise is None else self.disguise(tokens, rows))
         if self.dflash is None or not feeding:
-            return stack.forward(residual, rows, self.storage.caches, on_queries)
+            return stack.forward(residual, rows, self.storage.caches)
         windows = self.storage.drafter_caches
         tapped = rows
         if len(rows.chunks) == 1 and rows.total > GRAPH_ROWS[-1]:  # the drafter's windows keep only its end
             tapped = final_rows(rows, max(window.table.shape[1] for window in windows) * PAGE)
         taps, on_output = self.dflash.tap(tapped.total)
-        hidden = stack.forward(residual, rows, self.storage.caches, on_queries, on_output)
+        hidden = stack.forward(residual, rows, self.storage.caches, on_output)
         self.dflash.extend(taps, tapped, windows)
         return hidden
 
@@ -252,13 +252,16 @@ class Runner:
     def _verify(self, buffers: CycleBuffers, decode: Decode) -> Tensor:
         """A steered cycle's pass, up to its hidden states."""
         hidden = self.forward(buffers.tokens, buffers.rows, decode.feeding)
-        if self.experts is not None:
-            self.experts.publish_counts()
+        self._publish_counts()
         return hidden
 
+    def _publish_counts(self) -> None:
+        self.storage.publish_counts()
+        if self.experts is not None:
+            self.experts.publish_counts()
+
     def _run_pass(self, packed: Packed, first: Prefill) -> tuple[Tensor, Scores | None]:
-        on_queries = partial(self.pager.choose_for_chunk, first.block.view, first.last) if first.choosing else None
-        hidden = self.forward(packed.tokens, packed.rows, True, on_queries)
+        hidden = self.forward(packed.tokens, packed.rows, True)
         if first.steer is not None:
             return hidden, self.sampler.chunk(hidden, packed.last, first.steer, self._next_tokens[:1])
         self.ops.sample(self.target.logits(hidden.index_select(0, packed.ends)), packed.last, self._next_tokens)

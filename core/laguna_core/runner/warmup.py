@@ -7,18 +7,18 @@ from functools import partial
 import torch
 
 from laguna_core.events import OnProgress, Progress
-from laguna_core.kv.commands import View
+from laguna_core.kv.commands import Archive, ClearPages, View
 from laguna_core.kv.pages import Pages
 from laguna_core.kv.snapshots import Match
 from laguna_core.kv.store import Store
 from laguna_core.kv.tables import Table
 from laguna_core.plan.plan import Plan
-from laguna_core.platform.pinned import integers
 from laguna_core.runner.batch import Batch, Block, Decode, Prefill
 from laguna_core.runner.buffers import Buffers
 from laguna_core.runner.runner import Runner
 from laguna_core.settings import DRAFTED_ROWS, Sampling
 from laguna_kernels.chunks import Room
+from laguna_kernels.flash import LOCAL_PAGES
 from laguna_kernels.layout import PAGE, PREFILL_SIZES, power_of_two
 
 ROW_TILES = (1, 8, 16, 32)  # a row count for each size of tile
@@ -44,12 +44,12 @@ def passes(runner: Runner, plan: Plan) -> list[Work]:
     work = [cycle(rows) for rows in ROW_TILES]
     work.append(partial(runner.prefill, Prefill(_block(3))))
     work += [partial(padded, rows) for rows in PREFILL_SIZES[1:] if rows <= plan.chunk]
-    return [*work, partial(_page, runner)] if runner.storage.layout.pages_out else work
+    return [*work, partial(_page, runner)] if runner.storage.layout.chooses else work
 
 
 def graphed_cycles(runner: Runner, plan: Plan, draft_tokens: int | None) -> list[Decode]:
     """A cycle of each size that has a graph, the largest first."""
-    scored, dflash = runner.storage.layout.scored, runner.dflash
+    dflash = runner.dflash
     widest = 1 + (runner.storage.layout.most_drafts if draft_tokens is None else draft_tokens)
     sizes = [
         (sequences, width)
@@ -57,14 +57,11 @@ def graphed_cycles(runner: Runner, plan: Plan, draft_tokens: int | None) -> list
         for width in {power_of_two(count + 1) for count in range(widest)}
         if sequences * width <= plan.step_rows
     ]
-    cycles = [
-        Decode((_block(width),) * sequences, drafting, feeding=draft_tokens != 0 or scored)
+    return [
+        Decode((_block(width),) * sequences, drafting, feeding=draft_tokens != 0)
         for sequences, width in sorted(sizes, key=lambda size: (-size[0] * size[1], size))
         for drafting in ((True, False) if dflash and 1 < width <= DRAFTED_ROWS else (False,))
     ]
-    if scored and dflash:
-        cycles.append(Decode((_block(min(dflash.shape.block, DRAFTED_ROWS)),), drafting=True, probing=True))
-    return cycles
 
 
 def captures(runner: Runner, plan: Plan, draft_tokens: int | None) -> list[Work]:
@@ -75,7 +72,8 @@ def captures(runner: Runner, plan: Plan, draft_tokens: int | None) -> list[Work]
 
 
 def _prefill(runner: Runner, room: Room) -> None:
-    rooms, runner.packer.rooms = runner.packer.rooms, [room]
+    rooms = runner.packer.rooms
+    runner.packer.rooms = [room]
     runner.prefill(Prefill(_block(1), graphed=True))
     runner.packer.rooms = rooms
 
@@ -113,22 +111,18 @@ def warm_up(
 
 
 def _map_first_slot(runner: Runner, plan: Plan) -> None:
-    """Gives the passes a page to write to. Every rank warms up by itself, so no other is told."""
+    """Gives the passes pages to write to. Every rank warms up by itself, so no other is told."""
     pages = Pages(plan.pages, cheap=plan.pages, host=0, archive=0, transfer=None)
     store = Store(runner.storage.layout, 1, pages)
     table = Table()
     store.start(table, Match(), pinned=1)
-    store.reserve(table, PAGE)
+    store.reserve(table, (LOCAL_PAGES + 1) * PAGE if runner.storage.layout.chooses else PAGE)
     Runner.launch(runner, Batch(tuple(pages.take_commands())))
 
 
 def _page(runner: Runner) -> None:
-    storage, ops = runner.storage, runner.ops
-    physical = storage.tables[0, ..., :1]
-    for to_host in (True, False):
-        ops.move_pages(storage.pool, storage.archive.pages, 0, 0, torch.full_like(physical, -1), physical, to_host)
-    if (sketch := storage.archive.sketch) is not None:
-        host_pages = integers([0], ops.device)
-        ops.sketch_pages(storage.pool, sketch, host_pages, physical)
-        for layer, history in enumerate(storage.histories):
-            ops.top_shares(ops.page_mass(history[0], sketch, layer, host_pages))
+    """The first chunk past the pool. The archive's table is zero, so every older page is its first, a blank one."""
+    pool = runner.storage.layout.pool_pages
+    runner.storage.apply(ClearPages((0,)))
+    runner.storage.apply(Archive((0,), (0,)))
+    runner.prefill(Prefill(Block(View(0, pool * PAGE, pool - LOCAL_PAGES), Sampling(), (0,))))

@@ -1,6 +1,5 @@
 """Drafts that come from the host: the Proposer protocol, and n-gram look-up."""
 
-import sys
 from array import array
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -8,7 +7,6 @@ from typing import Protocol
 # A rule gives the most drafts that a match of each length is trusted with.
 ALONE = {2: 3, 4: 7, 8: 15, 16: 31}  # with no drafter: a short match is soon wrong, and wasted rows cost time
 COPYING = {8: 15, 16: 31}  # beside DFlash: a match this long means that the reply is copying, as a code edit does
-UNLIMITED = {2: sys.maxsize, 4: sys.maxsize}  # where a wrong draft costs nothing, as in a probe
 TOKEN_BYTES = array("i").itemsize
 
 
@@ -26,7 +24,7 @@ class NgramLookup:
     It searches their bytes, which is quick enough that a long prompt needs no index.
     """
 
-    def __init__(self, rule: Mapping[int, int] = UNLIMITED) -> None:
+    def __init__(self, rule: Mapping[int, int]) -> None:
         self._rule = sorted(rule.items())
         self._bytes = bytearray()
 

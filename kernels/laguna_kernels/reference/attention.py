@@ -1,15 +1,12 @@
 """RoPE, cache writes and attention in plain torch."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from laguna_kernels.flash import RUN, older_runs
 from laguna_kernels.layout import (
     PAGE,
-    QUERY_HISTORY,
-    SHIFT,
     START,
     Cache,
     Chunk,
@@ -22,24 +19,10 @@ from laguna_kernels.layout import (
     window_start,
 )
 from laguna_kernels.reference.dense import rms_norm, total
+from laguna_kernels.reference.flash import FlashOps
+from laguna_kernels.reference.records import read_paged, read_resident_runs, sequences
 
 QUERY_TILE = 256  # bounds the score matrix of a long chunk
-
-
-def decode_records(records: Tensor, dim: int) -> Tensor:
-    """[..., record] to [..., 2, PAGE, dim]."""
-    values, scales = split_records(records, dim)
-    return values if scales is None else values * scales[..., None]
-
-
-def _sequences(rows: Rows) -> Iterator[tuple[int, int, int, int, slice]]:
-    """Slot, start, count, shift and rows of each sequence that has any."""
-    chunks = rows.chunks or [Chunk(*control) for control in rows.control[:, : SHIFT + 1].tolist()]
-    first = 0
-    for chunk in chunks:
-        if chunk.count:
-            yield chunk.slot, chunk.start, chunk.count, chunk.shift, slice(first, first + chunk.count)
-        first += chunk.count if rows.prefill else rows.width
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
@@ -56,18 +39,6 @@ def _read_window(cache: WindowCache, slot: int, first: int, end: int, dim: int) 
     return values[ring[positions // PAGE % len(ring)], :, :, positions % PAGE].permute(1, 2, 0, 3)
 
 
-def _read_paged(cache: PagedCache, slot: int, shift: int, end: int, dim: int) -> Tensor:
-    """[kv heads, 2, keys, dim]: every key that is visible before `end`."""
-    physical = cache.table[slot, :, : -(-(end - shift) // PAGE)]
-    records = cache.records[physical, torch.arange(len(physical), device=physical.device)[:, None]]
-    if cache.streamed is not None and shift:
-        host_pages = cache.streamed.table[slot, : shift // PAGE].tolist()
-        on_host = torch.stack([cache.streamed.records[page][cache.layer] for page in host_pages], 1)
-        records, shift = torch.cat((on_host.to(records.device), records), 1), 0
-    keys, values = decode_records(records, dim).unbind(2)
-    return torch.stack((keys, values), 1).flatten(2, 3)[:, :, : end - shift]
-
-
 def _write(cache: Cache, slot: int, positions: Tensor, shift: int, kv: Tensor) -> None:
     """Writes kv [positions, 2, kv heads, dim]."""
     kv = kv.transpose(1, 2)
@@ -77,8 +48,8 @@ def _write(cache: Cache, slot: int, positions: Tensor, shift: int, kv: Tensor) -
         values[ring[positions[kept] // PAGE % len(ring)], :, :, positions[kept] % PAGE] = kv[kept].to(values.dtype)
         return
     values, scales = split_records(cache.records, kv.shape[-1])
-    physical = cache.table[slot][:, (positions - shift) // PAGE].T
-    where = (physical, torch.arange(kv.shape[1], device=kv.device), slice(None), positions[:, None] % PAGE)
+    physical = cache.table[slot, (positions - shift) // PAGE]
+    where = (physical, slice(None), slice(None), positions % PAGE)
     if scales is not None:
         step = kv.abs().amax(-1).clamp_min(1e-20) / 127
         scales[where] = step
@@ -86,8 +57,27 @@ def _write(cache: Cache, slot: int, positions: Tensor, shift: int, kv: Tensor) -
     values[where] = kv.to(values.dtype)
 
 
-def _attend(queries: Tensor, kv: Tensor, window: int | None) -> Tensor:
-    """The queries [rows, heads, dim] belong to the last rows of kv [kv heads, 2, keys, dim]."""
+def _seen_runs(runs: Tensor, chunk: Chunk) -> Tensor:
+    """bool [rows, kv heads, runs], from a block's choice."""
+    end = chunk.start + chunk.count
+    every = torch.arange(-(-end // RUN), device=runs.device)
+    older = torch.tensor([*map(older_runs, range(chunk.start, end))], device=runs.device)
+    local = every >= older[:, None, None]
+    return local.repeat(1, runs.shape[1], 1).scatter_(2, runs.long(), True)
+
+
+def _seen_pages(pages: Tensor, chunk: Chunk) -> Tensor:
+    """bool [rows, kv heads, pages], from its tiles' choice."""
+    own = torch.arange(chunk.start, chunk.start + chunk.count, device=pages.device) // PAGE
+    every = torch.arange(pages.shape[2], device=pages.device)
+    return pages[own - chunk.start // PAGE] | (every == own[:, None, None])
+
+
+def _attend(queries: Tensor, kv: Tensor, window: int | None, seen: Tensor | None = None, span: int = 1) -> Tensor:
+    """The queries [rows, heads, dim] belong to the last rows of kv [kv heads, 2, keys, dim].
+
+    `seen` [rows, kv heads, ...] limits them to some stretches of `span` keys.
+    """
     tiles = []
     before = kv.shape[2] - len(queries)
     for offset in range(0, len(queries), QUERY_TILE):
@@ -96,6 +86,9 @@ def _attend(queries: Tensor, kv: Tensor, window: int | None) -> Tensor:
         first = max(start - window + 1, 0) if window else 0
         age = torch.arange(start, end, device=kv.device)[:, None] - torch.arange(first, end, device=kv.device)
         visible = (age >= 0) & (age < (window or end))
+        if seen is not None:
+            chosen = seen[offset : offset + QUERY_TILE].repeat_interleave(span, 2)[..., :end]
+            visible = (chosen.transpose(0, 1) & visible).repeat_interleave(queries.shape[1] // len(kv), 0)[None]
         keys, values = kv[None, :, :, first:end].unbind(2)
         out = functional.scaled_dot_product_attention(
             tile.transpose(0, 1)[None], keys, values, visible, enable_gqa=True
@@ -104,7 +97,7 @@ def _attend(queries: Tensor, kv: Tensor, window: int | None) -> Tensor:
     return torch.cat(tiles)
 
 
-class AttentionOps:
+class AttentionOps(FlashOps):
     device: torch.device
     dtype: torch.dtype
 
@@ -125,29 +118,49 @@ class AttentionOps:
         kv = torch.stack((_rotate(keys, angles), values), 1)
 
         staged = []
-        for slot, start, count, shift, real in _sequences(rows):
+        for chunk, real in sequences(rows):
+            start = chunk.start
             if rows.prefill and isinstance(cache, WindowCache) and heads.queries:
-                earlier = _read_window(cache, slot, window_start(start, cache.window), start, heads.dim)
+                earlier = _read_window(cache, chunk.slot, window_start(start, cache.window), start, heads.dim)
                 staged += [earlier, kv[real].permute(2, 1, 0, 3).to(self.dtype)]
-            positions = torch.arange(start, start + count, device=self.device)
-            _write(cache, slot, positions, shift, kv[real])
-            if isinstance(cache, PagedCache) and cache.history is not None:
-                cache.history[slot, positions[-QUERY_HISTORY:] % QUERY_HISTORY] = queries[real][-QUERY_HISTORY:]
+            positions = torch.arange(start, start + chunk.count, device=self.device)
+            _write(cache, chunk.slot, positions, chunk.shift, kv[real])
         return Queries(queries, gates, torch.cat(staged, 2) if staged else None)
 
     def attend(self, queries: Queries, cache: Cache, rows: Rows) -> Tensor:
         out = torch.zeros_like(queries.values)
-        dim, end = out.shape[-1], 0
-        for slot, start, count, shift, real in _sequences(rows):
-            if isinstance(cache, PagedCache):
-                kv, window = _read_paged(cache, slot, shift, start + count, dim).to(self.dtype), None
-            elif queries.window is not None:
-                first, end = end, end + start + count - window_start(start, cache.window)
-                kv, window = queries.window[:, :, first:end], cache.window
-            else:
-                kv, window = (
-                    _read_window(cache, slot, max(start - cache.window + 1, 0), start + count, dim),
-                    cache.window,
-                )
-            out[real] = _attend(queries.values[real], kv, window)
+        if isinstance(cache, PagedCache):
+            self._attend_paged(queries.values, cache, rows, out)
+        else:
+            _attend_window(queries, cache, rows, out)
         return (out * queries.gates[..., None]).to(self.dtype).flatten(1)
+
+    def _attend_paged(self, queries: Tensor, cache: PagedCache, rows: Rows, out: Tensor) -> None:
+        dim = out.shape[-1]
+        choice = None
+        for chunk, real in sequences(rows):
+            kv = read_paged(cache, chunk, dim).to(self.dtype)
+            if cache.selection is None or not chunk.shift:
+                out[real] = _attend(queries[real], kv, None)
+            elif rows.prefill:
+                pages = self.choose_pages(queries, cache, rows)
+                out[real] = _attend(queries[real], kv, None, _seen_pages(pages, chunk), PAGE)
+            else:
+                if choice is None:
+                    choice = self.choose_runs(queries, cache, rows)
+                    self.fetch_runs(choice, cache, rows, dim)
+                read_resident_runs(cache, chunk.slot, kv)
+                out[real] = _attend(queries[real], kv, None, _seen_runs(choice.runs[real], chunk), RUN)
+
+
+def _attend_window(queries: Queries, cache: WindowCache, rows: Rows, out: Tensor) -> None:
+    staged = 0
+    for chunk, real in sequences(rows):
+        end = chunk.start + chunk.count
+        if queries.window is None:
+            kv = _read_window(cache, chunk.slot, max(chunk.start - cache.window + 1, 0), end, out.shape[-1])
+        else:
+            length = end - window_start(chunk.start, cache.window)
+            kv = queries.window[:, :, staged : staged + length]
+            staged += length
+        out[real] = _attend(queries.values[real], kv, cache.window)

@@ -40,7 +40,19 @@ class Buffers(NamedTuple):
 
 
 @triton.jit
-def _take_keys(
+def take_scores(
+    scores: tl.tensor, v: tl.tensor, peak: tl.tensor, mass: tl.tensor, total: tl.tensor, scale: float
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of online softmax."""
+    higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+    shares, fade = tl.exp2(tl.fma(scores, scale, -higher[:, None])), tl.exp2(peak - higher)
+    mass = tl.fma(mass, fade, tl.sum(shares, 1))
+    total = tl.dot(shares.to(v.dtype), v, total * fade[:, None], input_precision="ieee")
+    return higher, mass, total
+
+
+@triton.jit
+def take_keys(
     q: tl.tensor, keys: tl.tensor, values: tl.tensor, begin: tl.tensor, end: tl.tensor, limit: tl.tensor,
     positions: tl.tensor, peak: tl.tensor, mass: tl.tensor, total: tl.tensor, scale: float,
     KEYS: tl.constexpr, WINDOW: tl.constexpr, MASKED: tl.constexpr,
@@ -64,10 +76,7 @@ def _take_keys(
             if WINDOW > 0:
                 visible &= age < WINDOW
             scores = tl.where(visible, scores, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1) * scale)
-        shares, fade = tl.exp2(tl.fma(scores, scale, -higher[:, None])), tl.exp2(peak - higher)
-        peak, mass = higher, tl.fma(mass, fade, tl.sum(shares, 1))
-        total = tl.dot(shares.to(q.dtype), v, total * fade[:, None], input_precision="ieee")
+        peak, mass, total = take_scores(scores, v, peak, mass, total, scale)
     return peak, mass, total
 
 
@@ -113,10 +122,10 @@ def _attend_chunk(
         begin = tl.maximum(earliest - WINDOW + 1, 0) // KEYS * KEYS
     else:
         begin = tl.maximum(tl.minimum(earliest + 1, limit), 0) // KEYS * KEYS
-        peak, mass, total = _take_keys(
+        peak, mass, total = take_keys(
             q, keys, values, 0, begin, limit, positions, peak, mass, total, scale, KEYS, 0, False
         )
-    peak, mass, total = _take_keys(
+    peak, mass, total = take_keys(
         q, keys, values, begin, end, limit, positions, peak, mass, total, scale, KEYS, WINDOW, True
     )
 

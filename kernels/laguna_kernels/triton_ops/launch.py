@@ -15,11 +15,12 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from laguna_kernels import chunks, layout
+from laguna_kernels import chunks, flash, layout
 from laguna_kernels.triton_ops.tiles import Card
 
 # A kernel can read only globals that are marked constant.
-PAGE, QUERY_HISTORY, FIELDS = map(tl.constexpr, (layout.PAGE, layout.QUERY_HISTORY, layout.FIELDS))
+PAGE, FIELDS, PINNED = map(tl.constexpr, (layout.PAGE, layout.FIELDS, layout.PINNED))
+RUN, RUNS_PER_PAGE, LOCAL_RUNS = map(tl.constexpr, (flash.RUN, flash.RUNS_PER_PAGE, flash.LOCAL_RUNS))
 SLOT, START, COUNT, SHIFT = map(tl.constexpr, (layout.SLOT, layout.START, layout.COUNT, layout.SHIFT))
 CHUNK, MAX_CHUNKS, ROW, FIRST = map(tl.constexpr, (layout.CHUNK, layout.MAX_CHUNKS, chunks.ROW, chunks.FIRST))
 OFFSET, LIMIT, PAGES = map(tl.constexpr, (chunks.OFFSET, chunks.LIMIT, chunks.PAGES))

@@ -24,12 +24,11 @@ from laguna_kernels.triton_ops.launch import (
 
 
 class Resident(NamedTuple):
-    """A cache's pages on the device. Strides are of the table."""
+    """A cache's pages on the device."""
 
     records: tl.tensor
     table: tl.tensor
-    slot_stride: int
-    head_stride: int
+    slot_stride: int  # of the table
 
 
 class Streamed(NamedTuple):
@@ -59,15 +58,14 @@ class HeadShape(NamedTuple):
 def resident(cache: Cache) -> tuple[Resident, Place]:
     records = cache.records
     shape, strides = records.shape, records.stride()
+    pages = Resident(records, cache.table, cache.table.stride(0))
     if isinstance(cache, WindowCache):
-        return Resident(records, cache.table, cache.table.stride(0), 0), Place(
-            cache.window, cache.table.shape[1], strides[0], shape[2]
-        )
-    return Resident(records, cache.table, *cache.table.stride()[:2]), Place(0, 0, strides[0], shape[2])
+        return pages, Place(cache.window, cache.table.shape[1], strides[0], shape[2])
+    return pages, Place(0, 0, strides[0], shape[2])
 
 
 def streamed(cache: Cache) -> Streamed | None:
-    if isinstance(cache, WindowCache) or (host := cache.streamed) is None:
+    if isinstance(cache, WindowCache) or (host := cache.host) is None:
         return None
     return Streamed(host.table, host.addresses, host.table.stride(0), cache.layer * cache.records.shape[1:].numel())
 
@@ -76,7 +74,7 @@ def streamed(cache: Cache) -> Streamed | None:
 def resident_record(
     cache: Resident, PLACE: tl.constexpr, slot: tl.tensor, head: tl.tensor, page: tl.tensor, dropped: tl.tensor
 ) -> tl.tensor:
-    entry = page % PLACE.ring_pages if PLACE.window > 0 else head * cache.head_stride + page - dropped
+    entry = page % PLACE.ring_pages if PLACE.window > 0 else page - dropped
     physical = tl.load(cache.table + slot * cache.slot_stride + entry)
     return cache.records + physical.to(tl.int64) * PLACE.page_stride + head * PLACE.record  # it can pass 2**31
 
@@ -106,7 +104,7 @@ def load_vectors(record: tl.tensor, which: tl.tensor, DIM: tl.constexpr) -> tl.t
 
 @triton.jit
 def _stage(
-    out: tl.tensor, length: int, table: tl.tensor,
+    out: tl.tensor, length: int, table: tl.tensor, wanted: tl.tensor, SEGMENT_PAGES: tl.constexpr,
     host: Streamed, cache: Resident, PLACE: tl.constexpr, DIM: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     await_inputs(OVERLAP)
@@ -117,6 +115,9 @@ def _stage(
     within = index - tl.load(entry + OFFSET) // PAGE
     if within >= tl.load(entry + PAGES):
         return
+    if wanted is not None:  # noqa: SIM102 (the outer test is resolved at compile time)
+        if tl.load(wanted + head * SEGMENT_PAGES + index) == 0:
+            return
     slot, page, dropped = tl.load(entry + SLOT), tl.load(entry + FIRST) // PAGE + within, 0
     if PLACE.window == 0:
         dropped = tl.load(entry + SHIFT) // PAGE
@@ -134,12 +135,16 @@ def _stage(
     tl.store(out + vector[:, None] * DIM + tl.arange(0, DIM)[None, :], vectors.to(out.dtype.element_ty))
 
 
-def stage(ops: Launcher, cache: Cache, staging: Staging, dim: int) -> Tensor:
-    """Copies each chunk's pages to a new [kv heads, 2, positions, dim], where attention reads them as plain rows."""
+def stage(ops: Launcher, cache: Cache, staging: Staging, dim: int, wanted: Tensor | None = None) -> Tensor:
+    """Copies each chunk's pages to a new [kv heads, 2, positions, dim], where attention reads them as plain rows.
+
+    `wanted` [kv heads, pages of a segment] leaves out those that nothing reads.
+    """
     heads, length = cache.records.shape[-2], staging.positions
     out = torch.empty((heads, 2, length, dim), dtype=ops.dtype, device=ops.device)
+    segment_pages = 0 if wanted is None else wanted.shape[1]
     ops.launch(
-        _stage, (length // PAGE.value, heads, 2), out, length, staging.table, streamed(cache), *resident(cache), dim,
-        overlap=False,
+        _stage, (length // PAGE.value, heads, 2), out, length, staging.table, wanted, segment_pages,
+        streamed(cache), *resident(cache), dim, overlap=False,
     )  # fmt: skip
     return out

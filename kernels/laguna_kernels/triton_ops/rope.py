@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from laguna_kernels.layout import Cache, Heads, PagedCache, Queries, Rows, WindowCache, power_of_two
+from laguna_kernels.layout import Cache, Heads, Queries, Rows, WindowCache, power_of_two
 from laguna_kernels.triton_ops.launch import (
     CHUNK,
     COUNT,
@@ -15,7 +15,6 @@ from laguna_kernels.triton_ops.launch import (
     FIRST,
     OFFSET,
     PAGE,
-    QUERY_HISTORY,
     SHIFT,
     SLOT,
     START,
@@ -39,8 +38,6 @@ class Projection(NamedTuple):
 class Outputs(NamedTuple):
     queries: tl.tensor
     gates: tl.tensor
-    history: tl.tensor | None
-    history_stride: int
     window: tl.tensor | None
 
 
@@ -106,10 +103,6 @@ def _store(
         rounded = x.to(out.queries.dtype.element_ty)
         tl.store(out.queries + (row * KV * GROUP + query_head) * DIM + dim, rounded, is_query)
         tl.store(out.gates + row * KV * GROUP + query_head, gate, is_query)
-        if out.history is not None:
-            history = out.history + slot.to(tl.int64) * out.history_stride
-            index = position % QUERY_HISTORY * KV * GROUP + query_head
-            tl.store(history + index * DIM + dim, rounded, is_query & (from_end <= QUERY_HISTORY))
         if out.window is not None:
             entry = staging + tl.load(control + CHUNK) * FIELDS
             index = (head * 2 + vector) * window_length + tl.load(entry + OFFSET) + position - tl.load(entry + FIRST)
@@ -139,13 +132,12 @@ class RopeOps(Launcher):
         total, group = rows.total, heads.queries // heads.kv
         queries = self.empty(total, heads.queries, heads.dim)
         gates = self.empty(total, heads.queries, dtype=torch.float32)
-        history = cache.history if isinstance(cache, PagedCache) else None
         window, table, length = None, None, 0
         if rows.prefill and isinstance(cache, WindowCache) and group:
             (staging,) = rows.stagings[cache.window]
             window, table, length = stage(self, cache, staging, heads.dim), staging.table, staging.positions
         source = Projection(parts, parts.stride(0), parts.stride(1), angles, heads.q_norm, heads.k_norm, heads.eps)
-        out = Outputs(queries, gates, history, 0 if history is None else history.stride(0), window)
+        out = Outputs(queries, gates, window)
         self.launch(
             _store, (total, heads.kv), source, rows.control, rows.width, out, table, length, *resident(cache),
             HeadShape(heads.kv, group, heads.dim), parts.shape[0], power_of_two(group + 2), heads.rotated // 2,

@@ -5,12 +5,14 @@ context, and a row meets its keys in the same order whichever rows share its til
 its sums exactly as they were.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from laguna_kernels.layout import Cache, Queries, Rows, WindowCache, power_of_two
+from laguna_kernels.layout import Cache, PagedCache, Rows, WindowCache, power_of_two
 from laguna_kernels.triton_ops import tiles
 from laguna_kernels.triton_ops.launch import (
     COUNT,
@@ -41,12 +43,11 @@ NO_KEY_YET = tl.constexpr(-1e30)  # finite, so that a masked page gives no NaN
 
 
 @triton.jit
-def _first_page(position: tl.tensor, shift: tl.tensor, WINDOW: tl.constexpr, STREAMED: tl.constexpr) -> tl.tensor:
+def _first_page(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    first = position * 0
     if WINDOW > 0:
-        shift = tl.maximum(position - WINDOW + 1, 0)
-    elif STREAMED:
-        shift *= 0
-    return shift // PAGE
+        first = tl.maximum(position - WINDOW + 1, 0)
+    return first // PAGE
 
 
 @triton.jit
@@ -116,7 +117,7 @@ def _sum_rows(values: tl.tensor) -> tl.tensor:
 def _attend_split(
     queries: tl.tensor, control: tl.tensor, partial: tl.tensor, log_mass: tl.tensor, width: int, scale: float,
     host: Streamed, cache: Resident, PLACE: tl.constexpr, HEADS: tl.constexpr, TILE: tl.constexpr,
-    NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
+    SKIPS_PAGED: tl.constexpr, NATIVE: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     KV: tl.constexpr = HEADS.kv
     GROUP: tl.constexpr = HEADS.group
@@ -126,8 +127,10 @@ def _attend_split(
     control += sequence * FIELDS
     slot, start = tl.load(control + SLOT), tl.load(control + START)
     count, shift = tl.load(control + COUNT), tl.load(control + SHIFT)
-    first = _next_page(_first_page(start, shift, PLACE.window, host is not None), split, TILE.splits)
+    first = _next_page(_first_page(start, PLACE.window), split, TILE.splits)
     end = tl.cdiv(start + count, PAGE)
+    if SKIPS_PAGED:
+        end = tl.where(shift > 0, 0, end)
     # A split can find its first page while the kernel ahead still runs. Of a window it usually has no other.
     SINGLE: tl.constexpr = PLACE.window > 0 and PLACE.ring_pages < TILE.splits
     if SINGLE:
@@ -176,7 +179,7 @@ def _attend_split(
 @triton.jit(do_not_specialize=["width"])
 def _merge(
     partial: tl.tensor, log_mass: tl.tensor, gates: tl.tensor, control: tl.tensor, out: tl.tensor, width: int,
-    WINDOW: tl.constexpr, STREAMED: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr, PADDED: tl.constexpr,
+    WINDOW: tl.constexpr, RUN_SPLITS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr, PADDED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     row, split, dim = tl.program_id(1), tl.arange(0, PADDED), tl.arange(0, DIM)
@@ -188,8 +191,10 @@ def _merge(
     await_inputs(OVERLAP, False)
     if row % width >= count:
         return
-    first = _next_page(_first_page(position, shift, WINDOW, STREAMED), split, SPLITS)
+    first = _next_page(_first_page(position, WINDOW), split, SPLITS)
     used = (split < SPLITS) & (first <= position // PAGE)
+    if RUN_SPLITS > 0:
+        used = tl.where(shift > 0, split < RUN_SPLITS, used)
     part = vector * SPLITS + split
     logs = tl.load(log_mass + part, used, NO_KEY_YET)
     means = tl.load(partial + part[:, None] * DIM + dim[None, :], used[:, None], 0.0).to(tl.float32)
@@ -199,22 +204,38 @@ def _merge(
     tl.store(out + vector * DIM + dim, merged.to(out.dtype.element_ty))
 
 
-def attend_step(ops: Launcher, queries: Queries, cache: Cache, rows: Rows) -> Tensor:
-    total, heads, dim = queries.values.shape
-    kv, window = cache.records.shape[-2], cache.window if isinstance(cache, WindowCache) else 0
+class Partials(NamedTuple):
+    """What each split found for each row and head."""
+
+    means: Tensor  # [rows, heads, splits, dim]
+    log_mass: Tensor  # float32 [rows, heads, splits]
+
+
+def attend_splits(ops: Launcher, queries: Tensor, cache: Cache, rows: Rows) -> Partials:
+    """It leaves out the sequences that choose their keys."""
+    total, heads, dim = queries.shape
+    kv = cache.records.shape[-2]
+    window = cache.window if isinstance(cache, WindowCache) else 0
+    chooses = isinstance(cache, PagedCache) and cache.selection is not None
     tile = tiles.step_attention_tile(ops.card, window, kv, rows.width * heads // kv)
     partial = ops.empty(total, heads, tile.splits, dim)
     log_mass = ops.empty(total, heads, tile.splits, dtype=torch.float32)
-    host = streamed(cache)
     ops.launch(
         _attend_split, (cdiv(rows.width * heads // kv, tile.rows), tile.splits * kv, rows.control.shape[0]),
-        queries.values, rows.control, partial, log_mass, rows.width, dim**-0.5 * LOG2_E,
-        host, *resident(cache), HeadShape(kv, heads // kv, dim), tile, ops.card.native,
-        num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
+        queries, rows.control, partial, log_mass, rows.width, dim**-0.5 * LOG2_E,
+        None if chooses else streamed(cache), *resident(cache), HeadShape(kv, heads // kv, dim), tile, chooses,
+        ops.card.native, num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
     )  # fmt: skip
+    return Partials(partial, log_mass)
+
+
+def merge_splits(ops: Launcher, partials: Partials, gates: Tensor, cache: Cache, rows: Rows) -> Tensor:
+    total, heads, splits, dim = partials.means.shape
+    window = cache.window if isinstance(cache, WindowCache) else 0
+    chooses = isinstance(cache, PagedCache) and cache.selection is not None
     out = ops.empty(total, heads * dim)
     ops.launch(
-        _merge, (heads, total), partial, log_mass, queries.gates, rows.control, out, rows.width,
-        window, host is not None, dim, tile.splits, power_of_two(tile.splits), num_warps=1,
+        _merge, (heads, total), *partials, gates, rows.control, out, rows.width,
+        window, tiles.run_splits(splits) if chooses else 0, dim, splits, power_of_two(splits), num_warps=1,
     )  # fmt: skip
     return out

@@ -144,6 +144,23 @@ def chunk_attention_tile(card: Card, window: int) -> Tile:
     return Tile(32, 128, 4, 3)
 
 
-def scoring_tile(card: Card) -> tuple[Tile, int]:
-    """Pages by queries, and the size of a second tile of queries."""
-    return (Tile(64, 64, 4, 3, registers=168), 32) if card.large else (Tile(64, 32, 4, 3), 16)
+def page_attention_tile(card: Card) -> Tile:
+    """For a prompt's rows past the pool. Its keys must lie within one page."""
+    if card.interpreted:
+        return Tile(32, 256, 4, 3)
+    return Tile(64, 128, 8, 3) if card.large else chunk_attention_tile(card, 0)
+
+
+def run_splits(splits: int) -> int:
+    """A row past the pool has programs of its own and fewer keys, so it uses only the first of a layer's splits."""
+    return min(splits, 32)
+
+
+def run_attention_tile(card: Card, splits: int) -> Tile:
+    return Tile(64, 16, 4, 3, run_splits(splits), 168)
+
+
+def scoring_tile(card: Card, queries: int) -> Tile:
+    """Pages by queries, which are one sequence's for one KV head."""
+    rows = 64 if (card.large or card.interpreted) and queries > 16 else 16
+    return Tile(64, rows, 4, 2, registers=_registers(card))

@@ -1,36 +1,32 @@
-"""Where a prompt's prefill chunks begin and end."""
+"""Where a prompt's prefill chunks may begin and end."""
 
 from dataclasses import dataclass
 
+from laguna_kernels.flash import LOCAL_PAGES
 from laguna_kernels.layout import PAGE
 
 
 @dataclass(frozen=True)
 class Chunks:
-    """Within the pool a row's result does not depend on its chunk. Past it, it does, so those chunks are fixed."""
+    """Past the pool, the rows of a page choose their keys together. So a chunk there ends with a page or the prompt."""
 
     pool: int
     size: int
 
-    @property
-    def paged_size(self) -> int:
-        """A chunk takes at most a quarter of the pool from the pages it attends to."""
-        return min(self.size, self.pool // 4 // PAGE * PAGE)
-
     def question(self, prompt_length: int) -> int:
-        """Where the last chunk of a paged prompt begins: it has one or two pages, and all its queries choose."""
-        return max((prompt_length - PAGE) // PAGE * PAGE, self.pool)
+        """Where the last one or two pages of a paged prompt begin. Under `scored`, their rows see everything."""
+        return self.floor(max(prompt_length - PAGE, self.pool))
 
     def end(self, start: int, prompt_length: int) -> int:
         if start < self.pool:
             return min(start + self.size, self.pool, prompt_length)
-        question = self.question(prompt_length)
-        return prompt_length if start >= question else min(self.floor(start) + self.paged_size, question)
+        room = self.pool + PAGE - LOCAL_PAGES * PAGE  # a page table holds the local pages, and then the chunk
+        return min(self.floor(start + min(self.size, room)), prompt_length)
 
     def floor(self, position: int) -> int:
-        """The latest position up to this one where any longer prompt's prefill can pause."""
-        return position if position <= self.pool else position - (position - self.pool) % self.paged_size
+        """The latest position up to this one where a prefill can pause with no change to the result."""
+        return position if position <= self.pool else position // PAGE * PAGE
 
     def reusable(self, prompt_length: int) -> int:
         """How much of a prompt can come from another request's prefill with no change to the result."""
-        return prompt_length - 1 if prompt_length <= self.pool else self.floor(self.question(prompt_length))
+        return prompt_length - 1 if prompt_length <= self.pool else self.question(prompt_length)

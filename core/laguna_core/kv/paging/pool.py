@@ -1,4 +1,8 @@
-"""All that the store and the scheduler know of paging: when pages go to the archive and when they are chosen again."""
+"""All that the store and the scheduler know of paging: when pages go to the archive, and which the table lists.
+
+A paged table begins with the newest pages of the text. Under `exact` these fill it. Where rows choose their keys, a
+reply needs only the first few entries for them, and the kernels use the others as a cache of runs.
+"""
 
 from collections.abc import Sequence
 
@@ -6,7 +10,8 @@ from laguna_core.kv import commands as do
 from laguna_core.kv.layout import Layout, pages_for
 from laguna_core.kv.pages import Page, Pages
 from laguna_core.kv.tables import Table
-from laguna_kernels.layout import PAGE, QUERY_HISTORY
+from laguna_kernels.flash import LOCAL_PAGES, TAIL_PAGES
+from laguna_kernels.layout import BLOCK, PAGE
 
 
 class Paging:
@@ -14,12 +19,11 @@ class Paging:
         self._layout = layout
         self._pages = pages
 
-    def open(self, table: Table, pinned: int, queries: range) -> None:
-        """For a table that has just got its slot. `queries` are those of its snapshot."""
-        pool = table.pool
-        pool.pinned = pinned
-        pool.queries = cut_queries(queries, table.length)
-        pool.dropped = max(pages_for(table.length) - self._layout.pool_pages, 0)
+    def open(self, table: Table, pinned: int) -> None:
+        """For a table that has just got its slot."""
+        table.pool.pinned = pinned
+        if self._layout.overflows(table.length):
+            table.pool.dropped = self._dropped(table.length, table.length)
 
     def close(self, table: Table) -> None:
         self._pages.archive.release(table.pool.archive)
@@ -35,51 +39,27 @@ class Paging:
 
     # While a sequence runs
 
-    def expect_queries(self, table: Table, end: int) -> None:
-        """Notes that a pass writes its queries up to `end`, over the oldest ones."""
-        pool = table.pool
-        pool.queries = range(max(pool.queries.start, end - QUERY_HISTORY), end)
+    def before_chunk(self, table: Table, end: int) -> None:
+        if self._layout.overflows(end):
+            self._slide(table, end)
 
-    def forget_draft_queries(self, table: Table) -> None:
-        table.pool.queries = cut_queries(table.pool.queries, table.length)
-
-    def evict(self, table: Table, end: int) -> None:
-        """Drops enough pages to write up to `end`, which must overflow the pool.
-
-        Under the scored policy this recalls nothing: a choice must follow for every layer before it attends.
-        """
-        pool = table.pool
-        sealed = table.length // PAGE
-        self._archive(table)
-        if not table.paged:
-            self._pages.give_up(table.pages[:sealed], pool.archive[:sealed])
-        resident = sealed - pool.dropped
-        pool.dropped = pages_for(end) - self._layout.pool_pages
-        self._pages.queue(do.Evict(table.view(), resident))
-
-    def keep_question(self, table: Table) -> None:
-        self._pages.queue(do.KeepQuestion(table.view()))
-
-    def choose_for_reply(self, table: Table, end: int) -> None:
-        """Settles the resident pages for decoding up to `end`."""
-        self.evict(table, end)
-        if self._layout.scored:
-            self._pages.queue(do.ChooseForReply(table.view()))
+    def before_block(self, table: Table) -> None:
+        """An earlier block may still be running, if the two together are no longer than one can be."""
+        if self._layout.overflows(table.length + 1):
+            self._slide(table, table.length + BLOCK)
+            table.pool.caches_runs = self._layout.chooses
 
     # Snapshots
 
     def save(self, table: Table) -> None:
-        """Puts all full pages of a paged table in the archive, and the rest of its state in its scratch pages."""
+        """Puts all full pages of a paged table in the archive."""
         if table.paged:
             self._archive(table)
-        if table.paged or self._layout.scored:
-            open_page, *slot_pages = table.scratch_pages
-            self._pages.queue(do.SaveSlot(table.view(), open_page, tuple(slot_pages)))
 
     def attach(self, table: Table, sealed: Sequence[Page]) -> None:
         """Gives a new, paged table its full pages. The archive must have room for those that it lacks.
 
-        They get there through the table's first pages. Raises `UnreadableFile`.
+        They get there through the table's own pages, of which only the open one is filled. Raises `UnreadableFile`.
         """
         archive = self._pages.archive
         missing = [at for at, page in enumerate(sealed) if page.archive is None]
@@ -89,18 +69,36 @@ class Paging:
         self._append(table, numbers)
         table.pool.archived = len(sealed)
 
-        for run in _runs(missing, self._layout.pool_pages - 1):  # the pool's last page is the open one
-            pages = sealed[run]
-            self._pages.copy_into(pages, table.pages[: len(pages)])
-            self._pages.queue(do.Archive(table.view().slot, 0, run.start, tuple(numbers[run])))
-            for page, number in zip(pages, numbers[run], strict=True):
-                self._pages.note_archived(page, number)
+        newest = sealed[table.pool.dropped :]
+        blank = table.pages[: len(newest)] + table.pages[len(newest) + 1 :]
+        for first in range(0, len(missing), len(blank)):
+            some = missing[first : first + len(blank)]
+            through = blank[: len(some)]
+            self._pages.copy_into([sealed[at] for at in some], through)
+            self._pages.queue(do.Archive(tuple(through), tuple(numbers[at] for at in some)))
+            for at in some:
+                self._pages.note_archived(sealed[at], numbers[at])
+        self._pages.copy_into(newest, table.pages[: len(newest)])
 
-    def load(self, table: Table, same_pages: bool) -> None:
-        """The reverse of `save`. Only decoding needs the `same_pages`, because a prefill chooses its own."""
-        if table.paged or self._layout.scored:
-            same_pages = same_pages and self._layout.scored
-            self._pages.queue(do.LoadSlot(table.view(), tuple(table.scratch_pages[1:]), same_pages))
+    def _dropped(self, length: int, end: int) -> int:
+        """The leading pages that a table leaves out while a pass writes from `length` up to `end`."""
+        if self._layout.chooses:
+            return length // PAGE - LOCAL_PAGES
+        return pages_for(end) - self._layout.pool_pages
+
+    def _slide(self, table: Table, end: int) -> None:
+        """The table's oldest pages go to its end, to be written again."""
+        pool = table.pool
+        count = self._dropped(table.length, end) - pool.dropped
+        if count <= 0:
+            return
+        self._archive(table)
+        if not table.paged:
+            self._pages.give_up(table.pages[: pool.archived], pool.archive[: pool.archived])
+        span = TAIL_PAGES if pool.caches_runs else len(table.pages)
+        table.pages[:span] = table.pages[count:span] + table.pages[:count]
+        pool.dropped += count
+        self._pages.queue(do.MapPages(table.view().slot, 0, tuple(table.pages[:span])))
 
     def _append(self, table: Table, numbers: list[int]) -> None:
         if numbers:
@@ -108,24 +106,10 @@ class Paging:
             table.pool.archive += numbers
 
     def _archive(self, table: Table) -> None:
-        """The pages that the archive lacks are the newest, which are always resident."""
+        """The pages that the archive lacks are the newest, which the table lists."""
         pool = table.pool
-        new = tuple(pool.archive[pool.archived : table.length // PAGE])
-        if new:
-            self._pages.queue(do.Archive(table.view().slot, pool.archived - pool.dropped, pool.archived, new))
-            pool.archived += len(new)
-
-
-def cut_queries(queries: range, end: int) -> range:
-    return range(min(queries.start, end), end)
-
-
-def _runs(indexes: Sequence[int], longest: int) -> list[slice]:
-    """Rising indexes, as slices of neighbours."""
-    runs: list[slice] = []
-    for index in indexes:
-        if runs and runs[-1].stop == index and index - runs[-1].start < longest:
-            runs[-1] = slice(runs[-1].start, index + 1)
-        else:
-            runs.append(slice(index, index + 1))
-    return runs
+        sealed = table.length // PAGE
+        if sealed > pool.archived:
+            sources = table.pages[pool.archived - pool.dropped : sealed - pool.dropped]
+            self._pages.queue(do.Archive(tuple(sources), tuple(pool.archive[pool.archived : sealed])))
+            pool.archived = sealed

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import multiprocessing
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -21,8 +22,8 @@ import click
 import psutil
 
 from laguna_cli.bench.agent_client import take_turn
-from laguna_cli.bench.speed import print_table
 from laguna_cli.remote import find, registry
+from laguna_cli.remote.control import describe
 from laguna_cli.remote.wire import Status
 from laguna_cli.startup import format_size
 from laguna_cli.terminal import printable, stderr_console
@@ -43,82 +44,121 @@ _SIZES = ("vram", "ram", "pinned")
 _IDLE = "6s"
 _ROWS = 5000  # more than finish while the turns are timed
 _POLL_SECONDS = 0.1
+_PATIENCE = 600  # seconds for any one step, once the model is downloaded and compiled
+
+
+class _Report:
+    """Prints each figure as it comes, so that a run that is cut short has still told what it knows."""
+
+    def __init__(self, as_json: bool) -> None:
+        self.figures: dict[str, Any] = {"version": 1, "stage_seconds": {}}
+        self._as_json = as_json
+
+    def add(self, line: str, **figures: Any) -> None:
+        self.figures |= figures
+        click.echo(printable(line), err=self._as_json)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        stderr_console().print(name, style="dim")
+        began = time.perf_counter()
+        yield
+        seconds = time.perf_counter() - began
+        self.figures["stage_seconds"][name] = seconds
+        stderr_console().print(f"{name} took {seconds:.1f} s", style="dim")
+
+    def first_token(self, key: str, when: str, turn: Turn) -> None:
+        cached = f"{turn.cached_tokens:,} of {turn.prompt_tokens:,} tokens cached"
+        self.add(f"First token {when}: {turn.first_token_seconds:.2f} s, {cached}", **{key: dataclasses.asdict(turn)})
+
+    def turns(self, key: str, where: str, turns: list[Turn]) -> float:
+        """Gives a turn's median time."""
+        first = statistics.median(turn.first_token_seconds for turn in turns)
+        whole = statistics.median(turn.first_token_seconds + turn.decode_seconds for turn in turns)
+        rate = statistics.median((turn.completion_tokens - 1) / turn.decode_seconds for turn in turns)
+        line = f"A turn {where}: {whole:.2f} s, first token {1000 * first:,.0f} ms, {rate:,.0f} tok/s"
+        self.add(line, **{key: {"first_token_seconds": first, "turn_seconds": whole, "decode_tok_s": rate}})
+        return whole
+
+    def sameness(self, ours: "_Conversation", unbroken: "_Conversation") -> None:
+        same = [reply == expected for reply, expected in zip(ours.replies, unbroken.replies, strict=False)]
+        self.add(f"Replies equal to the foreground server's: {sum(same)} of {len(same)}", same_replies=same)
 
 
 def run_wake(settings: Settings, sizes: dict[str, int | None], synthetic: bool, as_json: bool) -> None:
     if registry.running():
         raise UsageError("A server is running, and would disturb the figures. Run `laguna stop` first.")
+    report = _Report(as_json)
+    # SIGTERM unwinds too, or it would leave a server that the user's `laguna stop` cannot find.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     with tempfile.TemporaryDirectory(prefix="laguna-bench-") as folder, _own_home(Path(folder)):
         if synthetic:
-            _say("Writing a checkpoint of random weights")
             # In a process of its own, so that this one holds nothing on the card.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                settings = pool.submit(_write_random, settings, Path(folder)).result()
+            writer = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            with report.stage("Writing a checkpoint"), writer:
+                settings = writer.submit(_write_random, settings, Path(folder)).result()
         try:
-            report = _measure(_flags(settings), sizes, synthetic, Path(folder))
+            _measure(_flags(settings), sizes, synthetic, Path(folder), report)
+            if as_json:
+                click.echo(json.dumps(report.figures, indent=2))
         finally:
+            stderr_console().print("Stopping the server and removing its files", style="dim")
             _laguna("stop")
-    if as_json:
-        click.echo(json.dumps(report, indent=2))
-    else:
-        _print(report)
 
 
-def _measure(flags: list[str], sizes: dict[str, int | None], synthetic: bool, folder: Path) -> dict[str, Any]:
-    _say("Holding the conversation with a foreground server, for the right replies")
+def _measure(flags: list[str], sizes: dict[str, int | None], synthetic: bool, folder: Path, report: _Report) -> None:
     vram_before = nvml.used_bytes()
-    with _beside("serve", "--port", "0", *flags) as server:
+    with report.stage("The conversation with a foreground server"), _beside("serve", "--port", "0", *flags) as server:
         status = _wait_for(server, lambda status: status.state == "ready")
         assert status.setup is not None
         setup = Setup.from_json(status.setup.encode())
         given = {name: size for name, size in sizes.items() if size is not None}
         trace = dataclasses.replace(_ON_CPU if setup.device == "cpu" else _ON_GPU, **given)
         trace.check(setup)
+        caveat = "\nThe weights are random, so routing is uniform and few drafts are accepted." if synthetic else ""
+        facts = {"plan": status.plan, "card": setup.card, "trace": dataclasses.asdict(trace)}
+        report.add(status.plan + caveat, random_weights=synthetic, **facts)
         unbroken = _Conversation(setup, trace, synthetic)
-        foreground = [unbroken.turn() for _ in range(_TURNS)]
+        turns = [unbroken.turn() for _ in range(_TURNS)]
+        report.turns("foreground", "of a foreground server", turns[1 : 1 + _TIMED])
 
-    _say("Holding it with a background server")
     detach = ("serve", "--detach", "--port", "0", "--idle", _IDLE, *flags)
     conversation = _Conversation(setup, trace, synthetic)
-    start_seconds = _laguna(*detach)
-    first = conversation.turn()
-    alone = [conversation.turn() for _ in range(_TIMED)]
-    with _batch(folder, conversation):
-        beside = [conversation.turn() for _ in range(_TIMED)]
+    with report.stage("Starting a background server"):
+        _laguna(*detach)
+    with report.stage("The same conversation, alone and beside a batch"):
+        report.first_token("first_turn", "with nothing cached", conversation.turn())
+        alone = report.turns("alone", "of a background server", [conversation.turn() for _ in range(_TIMED)])
+        with _batch(folder, conversation):
+            beside = report.turns("beside_run", "beside laguna run", [conversation.turn() for _ in range(_TIMED)])
+        report.add(f"That is {beside / alone:.2f} times its time alone.")
 
-    _say("Letting it sleep, and waking it")
-    _until(lambda: _status().state == "asleep")
-    _until_settled(_status().pid)
-    vram_asleep = nvml.used_bytes()
-    [asleep] = json.loads(subprocess.check_output([*_LAGUNA, "ps", "--json"]))
-    wake = conversation.aside()
-    after_wake = conversation.turn()
+    with report.stage("Falling asleep"):
+        _until(lambda: _status().state == "asleep", "fall asleep")
+        _until(_has_settled, "come to rest")
+        _report_memory(report, None if setup.card is None else vram_before)
+    with report.stage("Waking"):
+        seconds = conversation.aside().first_token_seconds
+        report.add(f"Wake to first token: {seconds:.1f} s", wake_seconds=seconds)
+        report.first_token("after_wake", "after the wake", conversation.turn())
+        report.sameness(conversation, unbroken)
+    log = Path(str(_status().log))
+    with report.stage("Stopping"):
+        _laguna("stop")
+    wakes = [line for line in log.read_text().splitlines() if line.startswith("Loaded")]
+    report.add(f"The server's log: {' '.join(wakes)}", wake_log=wakes)
+    with report.stage("Starting again"):
+        _laguna(*detach)
+    report.first_token("after_restart", "after the restart", conversation.turn())
+    report.sameness(conversation, unbroken)
 
-    _say("Restarting it")
-    stop_seconds = _laguna("stop")
-    wakes = [line for line in Path(asleep["log"]).read_text().splitlines() if line.startswith("Loaded")]
-    _laguna(*detach)
-    after_restart = conversation.turn()
-    return {
-        "version": 1,
-        "plan": status.plan,
-        "card": setup.card,
-        "random_weights": synthetic,
-        "trace": dataclasses.asdict(trace),
-        "start_seconds": start_seconds,
-        "stop_seconds": stop_seconds,
-        "asleep_vram": None if setup.card is None or vram_before is None else (vram_asleep or 0) - vram_before,
-        "asleep_ram": asleep["ram"],
-        "wake_seconds": wake.first_token_seconds,
-        "wake_log": wakes,
-        "first_turn": dataclasses.asdict(first),
-        "after_wake": dataclasses.asdict(after_wake),
-        "after_restart": dataclasses.asdict(after_restart),
-        "foreground": _typical(foreground[1 : 1 + _TIMED]),
-        "alone": _typical(alone),
-        "beside_run": _typical(beside),
-        "same_replies": [ours == theirs for ours, theirs in zip(conversation.replies, unbroken.replies, strict=True)],
-    }
+
+def _report_memory(report: _Report, vram_before: int | None) -> None:
+    now = nvml.used_bytes()
+    vram = None if now is None or vram_before is None else now - vram_before
+    ram = describe(registry.running()[0])["ram"]
+    shown = "not measured" if vram is None else f"{vram / 2**20:,.0f} MiB"
+    report.add(f"Held while asleep: VRAM {shown}, RAM {format_size(ram)}", asleep_vram=vram, asleep_ram=ram)
 
 
 class _Conversation:
@@ -145,7 +185,7 @@ class _Conversation:
         return self._ask([{"role": "user", "content": "Hello"}])
 
     def _ask(self, messages: list[dict[str, str]]) -> Turn:
-        with closing(HTTPConnection(urlsplit(_status().url).netloc)) as connection:
+        with closing(HTTPConnection(urlsplit(_status().url).netloc, timeout=_PATIENCE)) as connection:
             figures: list[Any] = take_turn(connection, messages, self._fields)
         return Turn(*figures)
 
@@ -162,44 +202,6 @@ def _batch(folder: Path, conversation: _Conversation) -> Iterator[None]:
         yield
         if run.poll() is not None:
             raise EngineError("`laguna run` ended before the turns beside it did.")
-
-
-def _typical(turns: list[Turn]) -> dict[str, float]:
-    return {
-        "first_token_seconds": statistics.median(turn.first_token_seconds for turn in turns),
-        "turn_seconds": statistics.median(turn.first_token_seconds + turn.decode_seconds for turn in turns),
-        "decode_tok_s": statistics.median((turn.completion_tokens - 1) / turn.decode_seconds for turn in turns),
-    }
-
-
-def _print(report: dict[str, Any]) -> None:
-    def first_token(turn: dict[str, Any]) -> str:
-        return f"{turn['first_token_seconds']:.2f} s, {turn['cached_tokens']:,} of {turn['prompt_tokens']:,} cached"
-
-    def typical(turn: dict[str, float]) -> str:
-        first = f"first token {1000 * turn['first_token_seconds']:,.0f} ms"
-        return f"{turn['turn_seconds']:.2f} s: {first}, {turn['decode_tok_s']:,.0f} tok/s"
-
-    vram = "not measured" if report["asleep_vram"] is None else f"{report['asleep_vram'] / 2**20:,.0f} MiB"
-    slowdown = report["beside_run"]["turn_seconds"] / report["alone"]["turn_seconds"]
-    rows = {
-        "Start; stop": f"{report['start_seconds']:.1f} s; {report['stop_seconds']:.1f} s",
-        "Asleep: VRAM; RAM": f"{vram}; {format_size(report['asleep_ram'])}",
-        "Wake to first token": f"{report['wake_seconds']:.1f} s",
-        "The conversation's first token: cold": first_token(report["first_turn"]),
-        "After the wake": first_token(report["after_wake"]),
-        "After a restart": first_token(report["after_restart"]),
-        "A turn: foreground server": typical(report["foreground"]),
-        "Background server": typical(report["alone"]),
-        f"Beside laguna run ({slowdown:.2f} times as long)": typical(report["beside_run"]),
-        "Replies equal to the foreground server's": f"{sum(report['same_replies'])} of {_TURNS}",
-    }
-    click.echo(printable(report["plan"]))
-    if report["random_weights"]:
-        click.echo("The weights are random, so routing is uniform and few drafts are accepted.")
-    print_table("A background server", ("", ""), rows.items())
-    for line in report["wake_log"]:
-        click.echo(printable(f"The server's log: {line}"))
 
 
 def _write_random(settings: Settings, folder: Path) -> Settings:
@@ -242,13 +244,14 @@ def _own_home(folder: Path) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _laguna(*arguments: str) -> float:
-    """Gives the seconds that the command took."""
-    began = time.perf_counter()
-    done = subprocess.run([*_LAGUNA, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+def _laguna(*arguments: str) -> None:
+    command = [*_LAGUNA, *arguments]
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_PATIENCE)
+    except subprocess.TimeoutExpired:
+        raise EngineError(f"`laguna {arguments[0]}` did not end in {_PATIENCE} s.") from None
     if done.returncode:
         raise EngineError(f"`laguna {arguments[0]}` failed. {done.stderr.strip()}")
-    return time.perf_counter() - began
 
 
 @contextmanager
@@ -280,17 +283,14 @@ def _wait_for(
     raise EngineError("A command of the benchmark failed. Its message is above.")
 
 
-def _until(condition: Callable[[], bool]) -> None:
+def _until(condition: Callable[[], bool], what: str) -> None:
+    deadline = time.monotonic() + _PATIENCE
     while not condition():
+        if time.monotonic() > deadline:
+            raise EngineError(f"The server did not {what} in {_PATIENCE} s.")
         time.sleep(_POLL_SECONDS)
 
 
-def _until_settled(server: int) -> None:
-    """Until the next engine's process has done all that it does while the server sleeps, as it has after minutes."""
-    for process in psutil.Process(server).children():
-        while process.cpu_percent(interval=0.5) > 5:
-            pass
-
-
-def _say(text: str) -> None:
-    stderr_console().print(text, style="dim")
+def _has_settled() -> bool:
+    """Whether the next engine's process has done all that it does while the server sleeps, as it has after minutes."""
+    return all(process.cpu_percent(interval=0.5) <= 5 for process in psutil.Process(_status().pid).children())

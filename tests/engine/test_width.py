@@ -7,9 +7,10 @@ import pytest
 from laguna_core.speculate.width import WidthControl
 
 
-def time_against_plain(chance_accepted, misses, tokens, seed=0):
+def time_against_plain(chance_accepted, misses, tokens, seed=0, control=None):
     """`misses` is their time in a plain step, whose pass takes 1. Topics change, and the misses with them."""
-    control = WidthControl()
+    control = control or WidthControl()
+    control.begin_reply()
     chance = random.Random(seed)
     spent = plain = made = 0
     while made < tokens:
@@ -36,3 +37,10 @@ def test_drafting_is_never_three_percent_slower(chance_accepted, misses):
 @pytest.mark.parametrize(("misses", "share"), [(0, 0.55), (0.3, 0.75)])
 def test_it_still_drafts_where_that_pays(misses, share):
     assert time_against_plain(0.75, misses, 1000) < share
+
+
+@pytest.mark.parametrize("misses", [0, 1.5])
+def test_a_reply_cannot_spend_what_an_earlier_one_gained(misses):
+    control = WidthControl()
+    assert time_against_plain(0.95, misses, 500, control=control) < 0.95
+    assert time_against_plain(0, misses, 200, control=control) < 1.03

@@ -32,8 +32,14 @@ class Drafts:
         self._most = min(layout.drafter.block - 1, MAX_DRAFT_TOKENS) if layout.drafter else MAX_DRAFT_TOKENS
         self._dflash_widths = WidthControl()
         self._host_widths = WidthControl()
+        self._decoding: set[int] = set()  # the sequences of the last cycle
 
     def cycle(self, sequences: tuple[Sequence, ...]) -> Decode:
+        numbers = {sequence.number for sequence in sequences}
+        if numbers.isdisjoint(self._decoding):
+            self._dflash_widths.begin_reply()
+            self._host_widths.begin_reply()
+        self._decoding = numbers
         return self._cycle(sequences, [0] * len(sequences))
 
     def cycle_after(self, sequences: tuple[Sequence, ...], running: Decode) -> Decode | None:

@@ -21,7 +21,7 @@ FIXED_ROWS = 7  # until it is measured, a pass costs this many rows and one more
 MISS_GROWTH = 0.85  # misses grow as the rows to this power, since few rows share a cold expert
 EXPLORE_EVERY = 32  # cycles, in turn one width up and one down
 EXPLORING = 2  # cycles in a row, since a chained cycle is chosen one early
-FIRST_CREDIT = 4.0
+FIRST_CREDIT = 2.0  # of each reply, so that none can spend what an earlier one gained
 MOST_CREDIT = 64.0
 ALLOWANCE = 0.01  # paid in for every cycle, so that drafting can be tried again
 
@@ -37,6 +37,9 @@ class WidthControl:
         self._sequences = 1
         self._cycles = 0
         self._blocks = 0
+
+    def begin_reply(self) -> None:
+        self._credit = FIRST_CREDIT
 
     def choose(self, offers: Sequence[int]) -> int:
         """The draft count with the most tokens per second. Each sequence can offer so many drafts."""

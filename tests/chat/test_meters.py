@@ -37,6 +37,11 @@ def test_a_narrow_terminal_drops_no_meter():
     assert fields[-1] == "paged KV 16,384 on GPU, 200,000 in RAM"
 
 
+def test_a_paged_reply_shows_what_it_sees_and_how_much_of_that_was_fetched():
+    stats = replace(STATS, paged=True, attended_tokens=4096, kv_lookups=1000, kv_misses=41)
+    assert live_fields(stats, ROOM)[-1] == "sees 4,096, 4% fetched"
+
+
 @pytest.mark.parametrize(
     ("drafter", "draft_tokens", "drafted", "accepted", "warnings"),
     [

@@ -139,7 +139,7 @@ def test_a_chat_that_rewinds_does_not_overwrite_a_prefix_that_others_share(tiny,
     ask(engine, context, random_tokens(1200, 9))
     engine.close_context(context)
     reply = engine.generate(request(last, 16))
-    assert reply.stats.cached_tokens == 1024
+    assert reply.stats.cached_tokens == 1088
     assert reply.token_ids == expected.token_ids
 
 

@@ -17,6 +17,8 @@ from laguna_core.platform.machine import Machine
 from laguna_core.runner.batch import Block, Prefill
 from laguna_core.runner.runner import Runner
 from laguna_core.settings import Sampling, Settings
+from laguna_kernels.flash import LOCAL_PAGES
+from laguna_kernels.layout import PAGE
 
 pytest.importorskip("triton")
 from laguna_kernels.triton_ops import TritonOps  # noqa: E402
@@ -32,8 +34,15 @@ class BestFit(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         out = function(*arguments, **options or {})
-        fresh = isinstance(out, torch.Tensor) and function._schema.returns[0].alias_info is None
-        if fresh and (size := out.untyped_storage().nbytes()) > MIB:
+        outputs = out if isinstance(out, tuple) else (out,)
+        for tensor, declared in zip(outputs, function._schema.returns, strict=False):
+            if isinstance(tensor, torch.Tensor) and declared.alias_info is None:
+                self._place(tensor)
+        return out
+
+    def _place(self, out):
+        size = out.untyped_storage().nbytes()
+        if size > MIB:
             starts = sorted(self.taken)
             gaps = zip([0, *map(self.taken.get, starts)], [*starts, self.size], strict=True)
             fitting = [(end - start, start) for start, end in gaps if end - start >= size]
@@ -41,7 +50,20 @@ class BestFit(TorchDispatchMode):
             start = min(fitting)[1]
             self.taken[start], self.end = start + size, max(self.end, start + size)
             weakref.finalize(out.untyped_storage(), self.taken.pop, start)
-        return out
+
+
+def runner_for(model, vram, capability, **flags):
+    """And its plan. It launches no kernel."""
+    shape, drafter = PINS[model].shape, PINS[model].drafter_shape
+    plan = plan_memory(Machine(vram * GIB, 90 * GIB), shape, drafter, Settings(draft_tokens=7, **flags))
+    shape = replace(shape, layers=shape.layers[:9])
+    drafter = replace(drafter, taps=tuple(range(len(drafter.taps))))
+    ops = TritonOps(torch.device("meta"), torch.bfloat16, CARDS[capability])
+    ops.launch = lambda *_, **__: None
+    target, dflash = without_storage(ops, plan, shape, drafter)
+    ops.device, layout = CPU, layout_of(plan, shape, drafter)
+    storage = Storage(ops, layout, torch.empty(layout.page_bytes, dtype=torch.uint8), 1, 1, int(plan.paged))
+    return Runner(target, dflash, storage, None), plan
 
 
 @pytest.mark.parametrize("capability", [86, 90])
@@ -49,18 +71,18 @@ class BestFit(TorchDispatchMode):
     ("model", "vram", "bits"), [("xs", 7, 16), ("xs", 23, 8), ("xs", 79, 16), ("s", 23, 16), ("s", 23, 8)]
 )
 def test_a_chunk_fits_the_workspace(model, vram, bits, capability):
-    shape, drafter = PINS[model].shape, PINS[model].drafter_shape
-    plan = plan_memory(Machine(vram * GIB, 90 * GIB), shape, drafter, Settings(prefill_bits=bits, draft_tokens=7))
-    shape = replace(shape, layers=shape.layers[:9])
-    drafter = replace(drafter, taps=tuple(range(len(drafter.taps))))
-    ops = TritonOps(torch.device("meta"), torch.bfloat16, CARDS[capability])
-    ops.launch = lambda *_, **__: None
-    target, dflash = without_storage(ops, plan, shape, drafter)
-    ops.device, layout = CPU, layout_of(plan, shape, drafter)
-    runner = Runner(
-        target, dflash, Storage(ops, layout, torch.empty(layout.page_bytes, dtype=torch.uint8), 1, 1, 0), None
-    )
+    runner, plan = runner_for(model, vram, capability, prefill_bits=bits)
     with BestFit(plan.device.workspace) as block:
         for start in (0, 40_000):
             runner.prefill(Prefill(Block(View(0, start), Sampling(), (0,) * plan.chunk)))
+    assert block.end > block.size / 2
+
+
+@pytest.mark.parametrize(("model", "vram"), [("xs", 7), ("xs", 79), ("s", 23)])
+def test_the_last_chunk_of_the_longest_paged_prompt_fits_the_workspace(model, vram):
+    runner, plan = runner_for(model, vram, 86, kv_pool=16384, max_context=PINS[model].shape.max_positions)
+    start = plan.max_context - plan.chunk
+    view = View(0, start, dropped=start // PAGE - LOCAL_PAGES)
+    with BestFit(plan.device.workspace) as block:
+        runner.prefill(Prefill(Block(view, Sampling(), (0,) * plan.chunk, question=plan.max_context - PAGE)))
     assert block.end > block.size / 2

@@ -51,9 +51,9 @@ def test_the_cpu_and_the_link_share_the_misses_as_far_as_they_are_pinned():
     assert miss_seconds(GIB, link=15e9, cpu=30e9) == pytest.approx(link_alone / 2, rel=0.05)
 
 
-def test_attention_reads_no_more_than_the_pool():
-    short, pool, long = (estimate(context=context, kv_pool=8192).step_bytes for context in (1024, 8192, 200_000))
-    assert short < pool == long
+def test_past_the_pool_attention_reads_the_sketch_and_a_quarter_of_the_pool():
+    quarter, long = (estimate(context=context, kv_pool=8192).step_bytes for context in (2048, 262_144))
+    assert long - quarter == 760 * 2**20
 
 
 @pytest.mark.parametrize(("free", "statuses"), [(12 * MIB, ["ok", "ok"]), (2 * MIB, ["warn", "skip"])])

@@ -1,4 +1,4 @@
-"""Prints docs/cli.md from the help text of every command."""
+"""Prints docs/reference/cli.md from the help text of every command."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,7 @@ def sections(context: click.Context) -> Iterator[str]:
 
 def page() -> str:
     root = click.Context(main, info_name="laguna", terminal_width=WIDTH, **main.context_settings)
-    source = "Generated from the help text by `python docs/make_cli.py > docs/cli.md`."
+    source = "Generated from the help text by `python docs/make_cli.py > docs/reference/cli.md`."
     return "\n\n".join(["# Command line", source, *sections(root)])
 
 

@@ -1,4 +1,4 @@
-"""How much one HTTP request may hold. Each limit is above what real clients send, and docs/serve.md states it."""
+"""How much one HTTP request may hold. Each limit is above what real clients send; see docs/reference/http.md."""
 
 import json
 import math

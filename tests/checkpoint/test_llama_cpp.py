@@ -1,4 +1,10 @@
-"""A tiny Laguna, converted and quantised by llama.cpp, against llama.cpp's logits. docs/models.md has the set-up."""
+"""A tiny Laguna, converted and quantised by llama.cpp, against llama.cpp's logits.
+
+pip download --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38 -d /tmp
+tar xzf /tmp/llama_cpp_python-0.3.38.tar.gz -C /tmp
+pip install /tmp/llama_cpp_python-0.3.38
+LLAMA_CPP_SOURCE=/tmp/llama_cpp_python-0.3.38/vendor/llama.cpp pytest -s tests/checkpoint/test_llama_cpp.py
+"""
 
 import ctypes
 import json

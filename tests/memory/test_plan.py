@@ -273,7 +273,7 @@ def test_many_sequences_leave_the_host_room(model, vram, most):
 
 
 def test_the_manuals_table_is_the_plans():
-    page = (Path(__file__).parents[2] / "docs" / "long-context.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "guides" / "memory.md").read_text("utf-8")
     rows = re.findall(r"^\| (\d+) GiB \| (\d+) GiB \| `(\w+)` \| (.*)$", page, re.MULTILINE)
     assert rows
     for card, ram, model, stated in rows:

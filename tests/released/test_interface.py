@@ -27,8 +27,7 @@ def test_every_documented_name_is_used():
     used |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     used |= {node.arg for node in nodes if isinstance(node, ast.keyword)}
     used |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    page = (HERE.parents[1] / "docs" / "architecture.md").read_text("utf-8")
-    section = page.partition("## Python interface")[2].partition("\n## ")[0]
-    rows = re.findall(r"^\| `(laguna_[\w.]+)` \|(.*)$", section, re.MULTILINE)
+    page = (HERE.parents[1] / "docs" / "reference" / "python.md").read_text("utf-8")
+    rows = re.findall(r"^\| `(laguna_[\w.]+)` \|(.*)$", page, re.MULTILINE)
     documented = {name for _, cell in rows for code in re.findall("`(.*?)`", cell) for name in re.findall(r"\w+", code)}
     assert len(rows) >= 6 and (documented | {module for module, _ in rows}) - used == set()

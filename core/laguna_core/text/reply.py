@@ -27,7 +27,7 @@ class ReplyParser:
     """One reply. The pieces that `push` and `flush` return join to exactly `text` and `reasoning`.
 
     The parts are told apart by token id. Stop strings apply to the answer alone: not to the reasoning, and not to a
-    call's arguments. Without `tools`, a call is text. docs/tools.md has the rules.
+    call's arguments. Without `tools`, a call is text. docs/reference/tool-calls.md has the rules.
 
     What follows a call can show that it was only drafted, or that it had not really ended. So from the first call on,
     everything is held, and `tool_calls` is filled when the reply ends.

@@ -4,7 +4,7 @@ import ast
 import re
 from pathlib import Path
 
-from tests.released import program, program_structured
+from tests.released import program, program_sharing, program_structured
 from tests.released.chat_model import build
 
 HERE = Path(__file__).parent
@@ -18,6 +18,7 @@ def test_a_program_for_the_first_release_gives_the_same_replies(tmp_path):
         " bane no baru baki bana bane",
     ]
     assert program_structured.main(str(tmp_path / "model")) == [[1], "a", "bb", "c"]
+    assert program_sharing.main(str(tmp_path / "model")) == ["interactive", "batch"]
 
 
 def test_every_documented_name_is_used():

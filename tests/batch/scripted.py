@@ -103,7 +103,8 @@ class Script:
         parser.flush()
         reason = "length" if not parser.stopped else "tool_calls" if parser.tool_calls else "stop"
         counts = {"prompt_tokens": len(request.prompt.token_ids), "completion_tokens": len(tokens)}
-        stats = Stats(**counts, drafted=4, accepted=3, paged=self.paged, resident_tokens=512, context_tokens=900)
+        paging = {"paged": self.paged, "resident_tokens": 512, "attended_tokens": 128, "context_tokens": 900}
+        stats = Stats(**counts, **paging, drafted=4, accepted=3)
         return Finished(number, tuple(tokens), parser.text, parser.reasoning, parser.tool_calls, reason, stats)
 
 

@@ -357,7 +357,14 @@ def test_the_result_format(run):
         "tool_calls": [{"name": "add", "arguments": {"a": 2}}],
         "finish_reason": "tool_calls",
         "model": "scripted",
-        "stats": speeds | {"paged": True, "resident_tokens": 512, "context_tokens": 900},
+        "stats": speeds
+        | {
+            "paged": True,
+            "resident_tokens": 512,
+            "attended_tokens": 128,
+            "context_tokens": 900,
+            "kv_miss_rate": 0,
+        },
         "error": None,
         "token_ids": reply,
         "extra": {"note": row["note"]},

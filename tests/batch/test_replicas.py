@@ -27,6 +27,7 @@ from laguna_core.errors import EngineError, MachineError
 from laguna_core.load import prepare
 from laguna_core.platform import device
 from laguna_core.settings import Settings
+from laguna_kernels.ops import KERNELS_VERSION
 from tests.support.tiny import tiny_laguna
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -207,7 +208,7 @@ def test_the_fingerprint_names_the_card_and_the_kernels(job, monkeypatch):
     for name, value in (fakes | {"mem_get_info": (23 * 2**30, 24 * 2**30)}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *arguments, value=value: value)
     fingerprint = prepare(replace(settings, device="cuda")).fingerprint.record()
-    assert (fingerprint["card"], fingerprint["kernels"]) == ("RTX 3090", 2)
+    assert (fingerprint["card"], fingerprint["kernels"]) == ("RTX 3090", KERNELS_VERSION)
 
 
 def test_a_dead_address_is_an_error(run, ray):

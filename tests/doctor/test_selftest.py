@@ -6,7 +6,7 @@ import pytest
 
 from laguna_cli.doctor.privacy import hide
 from laguna_core.bench import selftest
-from laguna_core.engine import Engine
+from laguna_core.engine.pipeline import Pipeline
 from laguna_core.load import load, prepare
 from laguna_core.runner.batch import Verified
 from laguna_core.settings import Settings
@@ -41,13 +41,13 @@ def test_a_model_that_cannot_be_loaded_still_gives_a_report(doctor):
 
 
 def test_a_decoder_that_accepts_wrong_drafts_is_caught(model, monkeypatch):
-    engine, accept = load(prepare(Settings(model=str(model), device="cpu", max_context=1024))), Engine._accept
+    engine, accept = load(prepare(Settings(model=str(model), device="cpu", max_context=1024))), Pipeline._accept
 
     def credulous(self, output, block, verified, *rest):
         wrong = Verified(verified.tokens, (*verified.tokens[1:], verified.samples[-1]))
         return accept(self, output, block, wrong, *rest)
 
-    monkeypatch.setattr(Engine, "_accept", credulous)
+    monkeypatch.setattr(Pipeline, "_accept", credulous)
     result = selftest.speculation(engine)
     assert result.status == "fail" and "differs from plain decode" in result.detail
 

@@ -103,7 +103,7 @@ def test_a_rank_reads_no_other_ranks_experts():
     assert Share(Recording(S.shape, "cpu"), S.shape, 2, 4).experts(1, "up_proj", range(32, 64)) == range(160, 192)
 
 
-@pytest.mark.parametrize("command", ["bench --recall", "bench --profile", "chat --save-kv hello"])
+@pytest.mark.parametrize("command", ["bench --recall", "bench --profile", "bench --misses"])
 def test_what_needs_one_process_is_refused(command):
     result = CliRunner().invoke(main, [*command.split(), "--tp", "2"])
     assert result.exit_code == 2 and f"{command.split()[1]} " in result.output and "--tp" in result.output

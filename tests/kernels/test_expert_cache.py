@@ -151,3 +151,15 @@ def test_a_cpu_that_rounds_otherwise_is_left_out(exact_ops, monkeypatch, differs
     trial.share_if_equal(cache, dict.fromkeys(range(LAYERS), shared))
     assert cache.computes != differs
     assert (cache.memory.traffic.cpu_cost.to(DEVICE).item() == 0) == differs
+
+
+def test_a_mailbox_that_fails_its_trial_leaves_the_link(exact_ops, monkeypatch):
+    monkeypatch.setattr(trial, "TRIAL_ROWS", 4)
+    [(layers, shared)] = layers_for([exact_ops])
+    cache = cached(exact_ops, layers, threads=2, unpinned=0)
+    cache.workers.stop()
+    cache.memory.traffic.patience.fill_(50)
+    trial.share_if_equal(cache, dict.fromkeys(range(LAYERS), shared))
+    assert "do not reach" in cache.problem
+    assert not cache.computes
+    assert cache.read_counts()[1] == 0

@@ -96,6 +96,11 @@ class ExpertCache:
         """Whether the CPU takes a share of the misses, in the layers whose sums are exact."""
         return self._threads > 0 and self.problem is None and any(each.exact for each in self.weights.values())
 
+    @property
+    def timed_out(self) -> bool:
+        """Whether a kernel that has ended gave up waiting for the workers."""
+        return bool(self._failures.any())
+
     def load(self, layer: int, first: int, packed: Mlp) -> None:
         """Puts some of a layer's experts in their rows."""
         while self.host.taken < self.absent:
@@ -130,6 +135,15 @@ class ExpertCache:
         self.memory.mailbox.cost.fill_(FIRST_CPU_COST if self._sharing else 0)
         self.publish_counts()
         self._fit_pages()
+
+    def drop_workers(self, problem: str) -> None:
+        """For a mailbox that fails its trial, before any reply has depended on it."""
+        assert self.workers is not None
+        self.workers.stop()
+        self.workers = None
+        self.problem = problem
+        self._require_staging()
+        self._failures[:] = 0
 
     def make_room(self, pages: int) -> None:
         """Leaves the arena's first pages to the KV cache, and takes the rest."""
@@ -201,7 +215,7 @@ class ExpertCache:
 
     def read_counts(self) -> list[int]:
         """`Traffic.counts`, as last published. Call it after each pass and before its tokens are used."""
-        if self._failures.any():
+        if self.timed_out:
             raise MachineError(
                 "The CPU did not deliver an expert within several seconds, so the GPU gave up on it. The process was "
                 "paused, or the machine is short of RAM. Start it again, with a lower --ram if the machine is swapping."
@@ -283,6 +297,9 @@ class ExpertCache:
         while self.host.taken < needed or self.host.next_is_ready:
             rank = self._take_host_row()
             self._host_rows[rank].write(0, self._row(rank))
+        self._require_staging()
+
+    def _require_staging(self) -> None:
         if self.host.unpinned and self.ops.uses_workers and self.workers is None:
             raise MachineError(
                 f"Experts that are not pinned need the CPU, and {self.problem}. Run `laguna doctor`, or raise --pinned."

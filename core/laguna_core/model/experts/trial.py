@@ -19,8 +19,7 @@ def share_if_equal(cache: ExpertCache, shared: Mapping[int, Mlp]) -> None:
     if cache.computes:
         kinds = {(each.gate_up.format, each.down.format): layer for layer, each in cache.weights.items() if each.exact}
         if not all(_agree(cache, layer, shared[layer]) for layer in kinds.values()):
-            cache.problem = "its results differ from this GPU's"
-        cache.read_counts()
+            cache.problem = cache.problem or "its results differ from this GPU's"
     cache.share()
 
 
@@ -62,7 +61,10 @@ def _agree(cache: ExpertCache, layer: int, shared: Mlp) -> bool:
     by_gpu = ops.experts(x, routing, routed, shared, False, absent)
     ops.fetch_experts(x, routing, absent, False, True)
     by_cpu = ops.experts(x, routing, routed, shared, False, absent)
-    return torch.equal(by_gpu.bfloat16(), by_cpu.bfloat16())
+    equal = torch.equal(by_gpu.bfloat16(), by_cpu.bfloat16())
+    if cache.timed_out:  # a late worker must end while the experts that it reads are still here
+        cache.drop_workers("its answers do not reach this GPU")
+    return equal
 
 
 def _trial_experts(cache: ExpertCache, layer: int) -> Tensor:

@@ -20,6 +20,7 @@ def test_consumer_cards(capability, models):
     pytest.importorskip("triton")
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     env["PYTHONPATH"] = os.pathsep.join(str(ROOT / part) for part in (".", "core", "kernels"))
+    env["TRITON_DISABLE_LINE_INFO"] = "1"  # it compiles sooner
     command = [sys.executable, "-m", "tests.support.compile_for", str(capability), *models]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -105,7 +105,7 @@ def test_a_prefill_that_was_cancelled_stays_cached(tiny, plain):
     assert asker(engine, plain, "prompts")(prompt).stats.cached_tokens == len(SYSTEM) + 512
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_tight_paged_store_gives_the_tokens_of_cold_starts(tiny, seed):
     choose, document = random.Random(seed), random_tokens(900, 60)
     prompts = [

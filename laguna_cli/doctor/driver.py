@@ -4,9 +4,15 @@ from laguna_cli.doctor.check import Check
 from laguna_cli.startup import format_size
 from laguna_core.errors import MachineError
 from laguna_core.platform import intel, nvml
+from laguna_core.platform.host import is_wsl
 from laguna_core.platform.vendor import INTEL, Vendor
 
 _INSTALL = "Install the NVIDIA driver and reboot; in a container, pass the GPU in (docker run --gpus all)."
+_INSTALL_FOR_WSL = "Install the NVIDIA driver in Windows, and none inside WSL2. Then run `wsl --shutdown`."
+
+
+def _install() -> str:
+    return _INSTALL_FOR_WSL if is_wsl() else _INSTALL
 
 
 def check_drivers(vendor: Vendor) -> list[Check]:
@@ -21,9 +27,9 @@ def check_driver() -> Check:
     try:
         driver = nvml.driver()
     except MachineError as error:
-        return Check("driver", "warn", str(error), _INSTALL)
+        return Check("driver", "warn", str(error), _install())
     if driver is None or not driver.cards:
-        fix = f"Without a GPU, laguna runs a small model on the CPU. If there is an NVIDIA card: {_INSTALL}"
+        fix = f"Without a GPU, laguna runs a small model on the CPU. If there is an NVIDIA card: {_install()}"
         return Check("driver", "warn", "the NVIDIA driver lists no card" if driver else "no NVIDIA driver", fix)
     return Check("driver", "ok", f"{driver.version}, with {', '.join(driver.cards)}")
 

@@ -50,6 +50,13 @@ def test_the_driver_and_who_holds_the_card(nvidia):
     assert (driver.check_driver().status, driver.check_driver().detail) == ("warn", "no NVIDIA driver")
 
 
+@pytest.mark.parametrize("wsl", [False, True])
+def test_under_wsl2_the_driver_belongs_in_windows(nvidia, monkeypatch, wsl):
+    monkeypatch.setattr(driver, "is_wsl", lambda: wsl)
+    nvidia(nvmlInit=pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
+    assert ("in Windows" in driver.check_driver().fix) == wsl
+
+
 def test_a_compiler_is_required_only_with_a_gpu(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)

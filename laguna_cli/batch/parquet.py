@@ -46,9 +46,11 @@ def records(file: IO[bytes], name: str) -> Iterator[Record]:
         except ValueError as error:
             raise UsageError(f"{name} has a value that cannot be read ({error}). Store its column as text.") from None
         readable = [_readable(values, kind, types) for values, kind in zip(stored, batch.schema.types, strict=True)]
-        for cells, stored_cells in zip(_rows(batch, readable), _rows(batch, stored), strict=True):
+        respelled = any(new is not old for new, old in zip(readable, stored, strict=True))
+        originals = _rows(batch, stored)
+        for cells in _rows(batch, readable):
             number += 1
-            yield checked(number, cells, unit="row", stored=stored_cells)
+            yield checked(number, cells, unit="row", stored=next(originals) if respelled else None)
 
 
 def _rows(batch: Any, columns: list[list[Any]]) -> Iterator[dict[str, Any]]:

@@ -32,6 +32,16 @@ def prepare(settings: Settings) -> Setup:
         return plan(settings, on_progress)
 
 
+def say(text: str, warning: bool = False) -> None:
+    """One line on stderr. Only a warning is shown under --quiet."""
+    if warning or not quiet():
+        stderr_console().print(printable(text), style="yellow" if warning else "dim")
+
+
+def plan_line(setup: Setup) -> str:
+    return f"{setup.name} on {setup.device}: {setup.plan.summary()}"
+
+
 def announce(setup: Setup) -> None:
     """Print the notes about what was chosen, and the memory plan in one line."""
     console = stderr_console()
@@ -39,7 +49,7 @@ def announce(setup: Setup) -> None:
     for note in setup.notes:
         console.print(printable(note), style="yellow")
     if not quiet():
-        console.print(printable(f"{setup.name} on {setup.device}: {setup.plan.summary()}"), style="dim")
+        console.print(printable(plan_line(setup)), style="dim")
 
 
 def start(setup: Setup) -> Engine:
@@ -92,7 +102,7 @@ def format_time(seconds: float) -> str:
 
 def _show_note(step: Progress) -> None:
     if step.stage == "note":
-        stderr_console().print(printable(step.label), style="yellow")
+        say(step.label, warning=True)
 
 
 class _Display:

@@ -32,7 +32,7 @@ def _number(name: str, value: object, high: float, low: float = 0) -> None:
         raise UsageError(f"{name} must be a number from {low:g} to {high:g}; got {value!r:.60}.")
 
 
-def _one_of(name: str, value: object, choices: tuple[object, ...]) -> None:
+def one_of(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise UsageError(f"{name} must be one of {', '.join(map(str, choices))}; got {value!r:.60}.")
 
@@ -66,14 +66,14 @@ class Settings:
         return self.tp > 1 and ":" in self.device
 
     def __post_init__(self) -> None:
-        _one_of("--dtype", self.dtype, ("auto", *DTYPES))
-        _one_of("--weights", self.weights, ("auto", *WEIGHT_LEVELS))
-        _one_of("--kv-policy", self.kv_policy, KV_POLICIES)
-        _one_of("--prefill-bits", self.prefill_bits, (8, 16))
+        one_of("--dtype", self.dtype, ("auto", *DTYPES))
+        one_of("--weights", self.weights, ("auto", *WEIGHT_LEVELS))
+        one_of("--kv-policy", self.kv_policy, KV_POLICIES)
+        one_of("--prefill-bits", self.prefill_bits, (8, 16))
         _whole("--concurrency", self.concurrency, 1, MAX_CONCURRENCY)
         _whole("--tp", self.tp, 1, MAX_RANKS)
         if self.kv_bits is not None:
-            _one_of("--kv-bits", self.kv_bits, (8, 16))
+            one_of("--kv-bits", self.kv_bits, (8, 16))
         if self.draft_tokens is not None:
             _whole("--draft-tokens", self.draft_tokens, 0, MAX_DRAFT_TOKENS)
         if self.vram is not None:

@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 
 import msgspec
-from cachetools import Cache, LRUCache
 
 from laguna_cli.api.exchange import Asked, Json, checked, salt_of
 from laguna_cli.api.failures import Failure
 from laguna_cli.api.limits import COMPACT, MAX_BODY, MAX_MESSAGES, at_most, parse_body
 from laguna_cli.api.responses_input import input_items, read_responses
+from laguna_cli.api.saved_cache import SavedCache
 
 BUDGET = 64 << 20  # bytes
 _OVERHEAD = 300  # bytes for an entry, besides its value
@@ -36,7 +36,7 @@ class StoredResponses:
     """
 
     def __init__(self, budget: int = BUDGET) -> None:
-        self._entries: LRUCache[bytes, bytes] = LRUCache(budget, getsizeof=_size)
+        self._entries: SavedCache[bytes] = SavedCache(budget, getsizeof=_size)
         self._lock = threading.Lock()
 
     def read(self, body: Json) -> Asked:
@@ -60,12 +60,12 @@ class StoredResponses:
         return replace(asked, keep=partial(self._keep, salt, history))
 
     def dump(self) -> list[tuple[bytes, bytes]]:
-        with self._lock:  # the base class's look-up does not count as a use
-            return [(key, Cache.__getitem__(self._entries, key)) for key in self._entries]
+        with self._lock:
+            return self._entries.dump()
 
     def load(self, entries: list[tuple[bytes, bytes]]) -> None:
         with self._lock:
-            self._entries.update(entry for entry in entries if _size(entry[1]) <= self._entries.maxsize)
+            self._entries.load(entries)
 
     def _spell(self, salt: str, item: Json) -> list[bytes]:
         if _is_reference(item):

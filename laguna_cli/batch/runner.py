@@ -8,7 +8,6 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from laguna_cli.api.requests import Question
 from laguna_cli.batch.output import Output
@@ -19,9 +18,6 @@ from laguna_cli.batch.worklist import Job
 from laguna_cli.engines import Answerer
 from laguna_core.errors import EngineError, UsageError
 from laguna_core.events import Event, Finished
-
-if TYPE_CHECKING:
-    pass
 
 
 def step(engine: Answerer) -> list[Event]:

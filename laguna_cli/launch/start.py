@@ -7,7 +7,6 @@ import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlsplit
 
@@ -26,9 +25,10 @@ def find_program(name: str) -> str:
 
 def plan(name: str, server: Server, arguments: Sequence[str]) -> Launch:
     """The user's `arguments` come last, so that they can override ours."""
+    from laguna_cli.remote.registry import state_folder  # --help does not need the registry
+
     address = urlsplit(server.url)
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    folder = Path(state, "laguna", "launch", str(address.port)).absolute()
+    folder = state_folder() / "launch" / str(address.port)
     launch = AGENTS[name].configure(server, folder)
     environment = launch.environment | _past_the_proxy(address.hostname or "")
     return replace(launch, environment=environment, arguments=[*launch.arguments, *arguments])

@@ -15,13 +15,11 @@ import click
 import msgspec
 from click.core import ParameterSource
 
-from laguna_cli.options import quiet
 from laguna_cli.remote import wire
 from laguna_cli.remote.client import Channel, RemoteEngine
 from laguna_cli.remote.registry import VERSION, Entry, build, running
 from laguna_cli.remote.wire import Status
-from laguna_cli.startup import progress_display
-from laguna_cli.terminal import printable, stderr_console
+from laguna_cli.startup import progress_display, say
 from laguna_core.checkpoint.download import identity, locate, missing_build
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.plan.setup import Setup
@@ -61,10 +59,10 @@ def find_server(settings: Settings, command: str, use: bool = True) -> RemoteEng
             server.conflicts.append("stopped answering")
     for server in servers:
         if use:
-            _say(f"{server.name} has {', '.join(server.conflicts)}, so this command loads its own model.")
+            say(f"{server.name} has {', '.join(server.conflicts)}, so this command loads its own model.")
         if server.status and server.status.vram and server.shares_card(settings):
             fix = ", or leave out those flags to use it" if use else ""
-            _say(f"{server.name} holds {server.status.chosen['device']}. `laguna stop` frees it{fix}.", warning=True)
+            say(f"{server.name} holds {server.status.chosen['device']}. `laguna stop` frees it{fix}.", warning=True)
     return None
 
 
@@ -222,11 +220,6 @@ def _connect(entry: Entry, command: str) -> RemoteEngine:
     assert status.setup is not None
     channel.send(msgspec.json.encode([wire.Begin(command)]))
     asleep = ", which is asleep and takes a moment to wake" if status.state == "asleep" else ""
-    _say(f"Using the server at {entry.url}{asleep}; --no-server loads the model here instead.")
+    say(f"Using the server at {entry.url}{asleep}; --no-server loads the model here instead.")
     gone = f"The server at {entry.url} could not go on. {{}} Run the command again."
     return RemoteEngine(channel, Setup.from_json(status.setup.encode()), gone)
-
-
-def _say(text: str, warning: bool = False) -> None:
-    if warning or not quiet():
-        stderr_console().print(printable(text), style="yellow" if warning else "dim")

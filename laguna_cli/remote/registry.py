@@ -44,10 +44,14 @@ def build() -> str:
     return digest.hexdigest()[:16]
 
 
+def state_folder() -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(state, "laguna").absolute()
+
+
 def folder() -> Path:
     """A home may be shared by several machines."""
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(state, "laguna", "servers", socket.gethostname()).absolute()
+    return state_folder() / "servers" / socket.gethostname()
 
 
 @contextmanager

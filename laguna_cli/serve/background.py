@@ -15,14 +15,14 @@ from pathlib import Path
 
 import msgspec
 
-from laguna_cli.options import quiet
 from laguna_cli.remote import find, registry
 from laguna_cli.remote.registry import Entry
 from laguna_cli.remote.wire import Status
 from laguna_cli.serve.engine_process import python_command
 from laguna_cli.serve.launch import Options, serve
 from laguna_cli.serve.status import habits
-from laguna_cli.terminal import printable, stderr_console
+from laguna_cli.startup import say
+from laguna_cli.terminal import printable
 from laguna_core.engine.interrupts import interrupts_deferred
 from laguna_core.errors import LagunaError, MachineError, UsageError
 from laguna_core.settings import Settings
@@ -42,7 +42,7 @@ def detach(options: Options) -> Status:
                 entry = _spawn(options, listener)
     if is_new:
         return _await_own(entry)
-    _say(f"The server at {entry.url} (pid {entry.pid}) is running already.")
+    say(f"The server at {entry.url} (pid {entry.pid}) is running already.")
     return _await(entry)
 
 
@@ -149,12 +149,12 @@ def _await_own(entry: Entry) -> Status:
         status = find.follow(entry, until=lambda status: status.setup is not None)
         if status is not None:
             for note in status.notes:
-                _say(note, warning=True)
-            _say(status.plan)
+                say(note, warning=True)
+            say(status.plan)
         status = _await(entry)
-    _say(f"Serving {status.model} at {entry.url} in the background. `laguna ps` shows it, and `laguna stop` stops it.")
+    say(f"Serving {status.model} at {entry.url} in the background. `laguna ps` shows it, and `laguna stop` stops it.")
     for line in habits(status):
-        _say(line)
+        say(line)
     return status
 
 
@@ -168,11 +168,6 @@ def _failure(log: str | None) -> LagunaError:
         if found:
             return LagunaError(message.strip())
     return MachineError(f"The server ended or stopped answering while it started. Its log is {log}.")
-
-
-def _say(text: str, warning: bool = False) -> None:
-    if warning or not quiet():
-        stderr_console().print(printable(text), style="yellow" if warning else "dim")
 
 
 def main() -> None:

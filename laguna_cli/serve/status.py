@@ -12,7 +12,7 @@ from laguna_cli.remote.wire import Status
 from laguna_cli.serve import disk
 from laguna_cli.serve.metrics import occupancy
 from laguna_cli.serve.server import Policy, Server
-from laguna_cli.startup import format_size, format_time
+from laguna_cli.startup import format_size, format_time, plan_line
 from laguna_core.events import Progress
 from laguna_core.settings import Settings
 
@@ -50,7 +50,7 @@ class Board:
             chosen=chosen_by(setup),
             identity=setup.identity,
             model=setup.name,
-            plan=f"{setup.name} on {setup.device}: {setup.plan.summary()}",
+            plan=plan_line(setup),
             notes=setup.notes,
             context=setup.plan.max_context,
             can_think=setup.codec.can_think,

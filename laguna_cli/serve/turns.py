@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
-from cachetools import Cache, LRUCache
 
+from laguna_cli.api.saved_cache import SavedCache
 from laguna_core.errors import UsageError
 from laguna_core.events import Finished
 from laguna_core.text.codec import Codec, Prompt
@@ -50,7 +50,7 @@ class Turns:
     def __init__(self, codec: Codec, budget: int = BUDGET) -> None:
         self._codec = codec
         self._turn_end = _turn_end(codec)
-        self._replies: LRUCache[bytes, _Reply] = LRUCache(budget, getsizeof=_size)
+        self._replies: SavedCache[_Reply] = SavedCache(budget, getsizeof=_size)
         self._lock = threading.Lock()
 
     def restore(
@@ -96,12 +96,12 @@ class Turns:
         self.load([(key, entry) for key in keys])
 
     def dump(self) -> list[SavedReply]:
-        with self._lock:  # the base class's look-up does not count as a use
-            return [(key, Cache.__getitem__(self._replies, key)) for key in self._replies]
+        with self._lock:
+            return self._replies.dump()
 
     def load(self, replies: list[SavedReply]) -> None:
         with self._lock:
-            self._replies.update(pair for pair in replies if _size(pair[1]) <= self._replies.maxsize)
+            self._replies.load(replies)
 
     def _find(self, key: bytes) -> _Reply | None:
         with self._lock:

@@ -27,6 +27,7 @@ from laguna_core.plan.setup import Setup
 from laguna_core.platform.device import current
 from laguna_core.runner.runner import Runner
 from laguna_core.runner.warmup import graphed_cycles
+from laguna_core.settings import one_of
 from laguna_core.speculate.ngram import ALONE, COPYING, NgramLookup, Proposer
 
 
@@ -280,9 +281,8 @@ class Engine:
             raise UsageError(
                 "This model has no end token, which a constraint needs. Set eos_token_id in its config.json."
             )
-        for name, choices in (("cache", get_args(CacheMode)), ("priority", get_args(Priority))):
-            if getattr(request, name) not in choices:
-                raise UsageError(f"{name} must be one of {', '.join(choices)}; got {getattr(request, name)!r:.60}.")
+        one_of("cache", request.cache, get_args(CacheMode))
+        one_of("priority", request.priority, get_args(Priority))
         if request.context is not None:
             self._check_unused(request.context)
 

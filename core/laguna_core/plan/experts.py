@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-STAGING_BYTES = 32 << 20
-MAILBOX_BYTES = 16 << 20
-
 
 @dataclass(frozen=True)
 class ExpertPlan:
@@ -18,7 +15,6 @@ class ExpertPlan:
     pinned: int = 0  # host rows that the link can fetch and the CPU can compute
     pageable: int = 0  # host rows in ordinary RAM
     mapped: int = 0  # host rows in a temporary file under the cache folder
-    staging_bytes: int = STAGING_BYTES  # a pinned buffer, through which the other rows reach the device
 
     @property
     def row_bytes(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from laguna_core.checkpoint.shapes import ModelShape
 from laguna_core.kv.layout import Layout
 from laguna_core.plan.budgets import HostBudget, PinnedBudget
-from laguna_core.plan.experts import MAILBOX_BYTES, STAGING_BYTES, ExpertPlan
+from laguna_core.plan.experts import ExpertPlan
 from laguna_core.plan.plan import Plan
 from laguna_core.platform.device import GIB, MIB
 from laguna_core.platform.machine import Machine
@@ -13,7 +13,7 @@ from laguna_core.platform.pinned import pinned_size
 
 RUNTIME = 2 * GIB  # Python, torch and the buffers of loading
 PINNED_RUNTIME = 32 * MIB  # a pass's inputs and results
-EXPERT_BUFFERS = STAGING_BYTES + MAILBOX_BYTES
+EXPERT_BUFFERS = 48 << 20  # room for the mailbox, through which unpinned experts and the CPU's results reach the device
 PINNED_LOADING = 3 * GIB // 2  # the weights that are read ahead, as torch rounds them up
 LEAST_SNAPSHOTS = 10  # a chat's rewind points, and two that are being written
 LEAST_PAGE_CACHE = GIB

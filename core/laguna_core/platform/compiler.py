@@ -12,6 +12,7 @@ from typing import NamedTuple
 from laguna_core.errors import MachineError
 from laguna_core.platform import intel
 from laguna_core.platform.vendor import INTEL, NVIDIA, Vendor, vendor_of
+from laguna_kernels.compiler import c_compiler
 
 _SOURCE = "#include <Python.h>\nint probe(void) { return PY_MAJOR_VERSION; }\n"
 _LEVEL_ZERO_SOURCE = "#include <level_zero/ze_api.h>\nint probe() { return zeInit(0); }\n"
@@ -42,7 +43,7 @@ def find_compiler(vendor: Vendor = NVIDIA) -> str | None:
     """The one that Triton would choose. Intel's needs C++."""
     if vendor is INTEL:
         return next(filter(None, map(shutil.which, (os.environ.get("CXX", ""), "icpx", "clang++", "g++"))), None)
-    return os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return c_compiler()
 
 
 def compiler_problem(vendor: Vendor = NVIDIA) -> Problem | None:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from laguna_core.errors import MachineError
+from laguna_core.platform.vendor import GPU_KINDS
 
 HUGE_PAGE = 2 << 20
 _CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM = 91  # a CUdevice_attribute
@@ -124,6 +125,17 @@ def pageable_bytes(size: int) -> Tensor:
         raise MachineError(_NO_RAM) from error
 
 
+def huge_pages(size: int) -> mmap.mmap:
+    """Ordinary memory, in huge pages where the kernel has them."""
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MachineError(_NO_RAM) from error
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
 def host_bytes(size: int, device: torch.device) -> Tensor:
     """uint8 [size], from torch's cache of pinned memory if `device` is a GPU."""
     if device.type in ("cpu", "meta"):
@@ -181,13 +193,8 @@ def _reaches_registered(device: torch.device) -> bool:
 
 def _register(size: int, device: torch.device) -> _Pinned:
     """Pinning holds up other threads' launches, mostly while it faults the pages in. Here that is done beforehand."""
-    try:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise MachineError(_NO_RAM) from error
+    memory = huge_pages(size)
     memory.madvise(mmap.MADV_DONTFORK)  # or a fork could leave the GPU with pages that this process no longer sees
-    with suppress(OSError):  # not every kernel has huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
     address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
     ctypes.memset(address, 0, size)
     _ask_to_pin(_driver().cuMemHostRegister_v2, ctypes.c_void_p(address), size, device)
@@ -222,7 +229,7 @@ class PinnedBuffers:
     def __init__(self, size: int, device: torch.device, ahead: int = 1, allowance: PinAllowance | None = None) -> None:
         self._size = size
         self._device = device
-        self._ahead = ahead if device.type in ("cuda", "xpu") and size else 0
+        self._ahead = ahead if device.type in GPU_KINDS and size else 0
         self._allowance = allowance
         self._worker = ThreadPoolExecutor(1, "laguna-pin")
         self._next: deque[Future[Tensor]] = deque()

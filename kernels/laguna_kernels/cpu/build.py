@@ -3,13 +3,13 @@
 import ctypes
 import hashlib
 import os
-import shutil
 import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
 
 from laguna_kernels import layout
+from laguna_kernels.compiler import c_compiler
 
 FOLDER = Path(__file__).parent
 SOURCES = ("workers.c", "products.h", "vectors.h")
@@ -61,7 +61,7 @@ def library(path: str) -> ctypes.CDLL:
 
 
 def _compile(flags: list[str]) -> bytes:
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")  # as Triton chooses
+    compiler = c_compiler()
     if compiler is None:
         raise BuildError("there is no C compiler on PATH")
     with tempfile.TemporaryDirectory() as folder:

@@ -29,6 +29,7 @@ from laguna_kernels.layout import OFFSET_UNIT, ExpertMemory, ExpertTable, Mailbo
 from laguna_kernels.ops import Ops
 
 STREAM_FROM = 512  # rows of a chunk; a shorter one reads just the experts that it is routed to
+COPIES_PER_ABSENT = 3  # host rows wanted for each absent one, since only experts with a copy can be evicted
 ROWS_AHEAD = 4  # host rows that are made before they are needed
 LEAST_GROWTH = 2  # rows, so that sequences which come and go do not move the same experts back and forth
 STAGING_THREADS = 4  # when the CPU computes nothing
@@ -80,7 +81,7 @@ class ExpertCache:
         self.scores = self._prior_scores()
         self._spans = (torch.tensor([*zip(self._starts, plan.sizes, strict=False)]) // OFFSET_UNIT).to(ops.device)
         self.tables = [self._table(layer) for layer in range(len(plan.sizes))]
-        self.host.prepare(plan.host_rows_for(3 * self.absent))
+        self.host.prepare(plan.host_rows_for(COPIES_PER_ABSENT * self.absent))
 
     @property
     def absent(self) -> int:
@@ -267,7 +268,7 @@ class ExpertCache:
             self.scores.copy_(self._prior_scores())
         present = self.places >= 0
         keys = self.scores.view(torch.int32) + (present.long() << 33) + ((self.homes == 0).long() << 34)
-        kept = keys.argsort(dim=1, descending=True, stable=True).argsort(dim=1) < capacity
+        kept = _ranks_by(keys) < capacity
         staying = kept & present & (self.places < capacity)
         taken = torch.zeros_like(self.places).scatter_add_(1, self.places.long().clamp_(min=0), staying.int())
         beyond = torch.arange(self.plan.count, device=self.ops.device) >= capacity
@@ -292,7 +293,7 @@ class ExpertCache:
         """Waits for the host rows that so many absent experts need, and also takes any others that are ready."""
         if not absent:
             return
-        self.host.prepare(self.plan.host_rows_for(3 * absent) + ROWS_AHEAD)
+        self.host.prepare(self.plan.host_rows_for(COPIES_PER_ABSENT * absent) + ROWS_AHEAD)
         needed = min(self.plan.host_rows_for(absent), self.plan.on_host)
         while self.host.taken < needed or self.host.next_is_ready:
             rank = self._take_host_row()
@@ -355,8 +356,12 @@ def placed(experts: Mlp, memory: Tensor) -> Mlp:
     return Mlp(weight(experts.gate_up), weight(experts.down))
 
 
+def _ranks_by(values: Tensor) -> Tensor:
+    """Each expert's place in its layer, with 0 for the highest value. Ties go to the lower number."""
+    return values.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+
+
 def _scores_by(ranking: Tensor) -> Tensor:
     """Scores in that order, and all below that of an expert which has just been used."""
     count = ranking.shape[1]
-    ranks = ranking.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
-    return (count - ranks).float() * (PRIOR / count)
+    return (count - _ranks_by(ranking)).float() * (PRIOR / count)

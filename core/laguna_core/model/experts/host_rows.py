@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,7 +17,7 @@ from torch import Tensor
 from laguna_core.errors import MachineError
 from laguna_core.plan.experts import ExpertPlan
 from laguna_core.platform.host import cache_folder
-from laguna_core.platform.pinned import PinAllowance
+from laguna_core.platform.pinned import PinAllowance, huge_pages
 
 
 @dataclass(frozen=True)
@@ -76,14 +76,7 @@ def _pinned(size: int, device: torch.device) -> HostRow:
 
 
 def _pageable(size: int) -> HostRow:
-    """In huge pages where the system has them, which the CPU reads faster."""
-    try:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise MachineError("The host would not give more memory. Close other programs, or lower --ram.") from error
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    data = torch.frombuffer(memory, dtype=torch.uint8)
+    data = torch.frombuffer(huge_pages(size), dtype=torch.uint8)
     return HostRow(data.zero_(), pinned=False)  # the page faults are taken here, off the engine's thread
 
 

@@ -5,7 +5,7 @@ Times are wall clock around `Engine.step`, host work included: the median after 
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from statistics import mean, median
 
@@ -66,6 +66,17 @@ class ContextResult:
     paging: PagingResult | None  # where rows chose their keys
 
 
+@dataclass(frozen=True)
+class _Rejected:
+    """What replies take whose drafts are all wrong."""
+
+    replies: tuple[Finished, ...]
+    verify_8_ms: float
+    verify_16_ms: float
+    cycle_ms: float
+    experts_per_layer: float | None
+
+
 @contextmanager
 def drafting(engine: Engine, drafts: int | None, always: bool = False) -> Iterator[None]:
     before = engine.tune(draft_tokens=drafts, always_draft=always)
@@ -108,72 +119,33 @@ def measure_context(
     engine: Engine, context: int, tokens: int, sampling: Sampling, routing: str = "uniform"
 ) -> ContextResult:
     """One prefill, then the same reply by plain decode and with each kind of draft."""
-    with ExitStack() as simulation:
-        return _measure_context(engine, context, tokens, sampling, routing, simulation)
-
-
-def _measure_context(
-    engine: Engine, context: int, tokens: int, sampling: Sampling, routing: str, simulation: ExitStack
-) -> ContextResult:
     setup = engine.setup
     synthetic = setup.location is None
     prompt = code_tokens(setup, min(context, setup.plan.max_context - tokens), context)
     layout = engine.store.layout
     simulated = synthetic and layout.scored and layout.overflows(len(prompt)) and setup.plan.ranks == 1
-    if simulated:
-        simulation.enter_context(simulated_reuse(engine, len(prompt), tokens))
-    request = Request(Prompt(prompt), replace(sampling, max_tokens=tokens, ignore_eos=True, seed=0))
-    # Untimed: the allocator's first chunk of this size, and the capture of the graph.
-    warm = Prompt(code_tokens(setup, min(len(prompt), setup.plan.chunk if setup.device != "cpu" else 8), context + 1))
     kept = engine.open_context()
-    timed(engine, Request(warm, replace(request.sampling, max_tokens=3), context=kept), 0)
+    request = Request(Prompt(prompt), replace(sampling, max_tokens=tokens, ignore_eos=True, seed=0), context=kept)
+
+    with simulated_reuse(engine, len(prompt), tokens) if simulated else nullcontext():
+        _warm_up(engine, request, seed=context + 1)
+        plain, decode, decode_mb = timed(engine, request, 0)
+        cache = engine.runner.experts
+        on_gpu = cache.capacity / cache.plan.count if cache else 1.0
+        fresh = on_gpu < 1  # a cycle that is queued ahead needs drafts that stay the same
+        overlap = engine.tune(overlap=engine.tune().overlap and not fresh).overlap
+        truth = prompt + plain.token_ids
+        all_wrong = Scripted(truth, setup.shape.vocab, lambda: 0, fresh)
+        wrong = _shortened(replace(request, proposer=all_wrong), max(tokens // 4, 16))
+        rejected = _time_rejected(engine, wrong)
+        fast, steps, cycle_mb = _time_drafted(engine, request, truth, fresh)
+
+    paging = _paging(engine, plain, fast, wrong, simulated)
+    same_logits = _same_logits(engine, request, truth)
     engine.close_context(kept)
-    request = replace(request, context=kept)
-    plain, decode, decode_mb = timed(engine, request, 0)
-    cache = engine.runner.experts
-    on_gpu = cache.capacity / cache.plan.count if cache else 1.0
-    fresh = on_gpu < 1  # a cycle that is queued ahead needs drafts that stay the same
-    overlap = engine.tune(overlap=engine.tune().overlap and not fresh).overlap
-    truth = prompt + plain.token_ids
-    vocab = setup.shape.vocab
-    wrong = replace(request, proposer=Scripted(truth, vocab, lambda: 0, fresh))
-    wrong = replace(wrong, sampling=replace(wrong.sampling, max_tokens=max(tokens // 4, 16)))
-    eight, verify_8, _ = timed(engine, wrong, 7)
-    # A reply's last blocks are cut to what is left of it, and most of those that are timed must be whole.
-    longer = replace(wrong.sampling, max_tokens=max(tokens // 4, 32))
-    sixteen, verify_16, _ = timed(engine, replace(wrong, sampling=longer), 15)
-    cycled, cycle, _ = timed(engine, wrong, CYCLE_DRAFTS, always=True)
-    with drafting(engine, CYCLE_DRAFTS):
-        experts = distinct_experts(
-            engine, replace(wrong, sampling=replace(wrong.sampling, max_tokens=16)), 1 + CYCLE_DRAFTS
-        )
-    plain_request = request
-    if synthetic:
-        request = replace(request, proposer=Scripted(truth, vocab, published_acceptance(), fresh))
-    drafts = setup.settings.draft_tokens
-    if synthetic and drafts is None:
-        drafts = CYCLE_DRAFTS
-    fast, steps, cycle_mb = timed(engine, request, drafts, always=synthetic)
-    simulation.close()
-    paging = None
-    if plain.stats.kv_lookups:
-        brief = replace(plain_request, sampling=wrong.sampling)
-        paging = PagingResult(
-            attended=plain.stats.attended_tokens,
-            decode_miss_rate=plain.stats.kv_miss_rate,
-            cycle_miss_rate=fast.stats.kv_miss_rate,
-            simulated_reuse=simulated,
-            no_reuse_decode_ms=median(timed(engine, brief, 0)[1]) if simulated else None,
-            no_reuse_cycle_ms=median(timed(engine, wrong, CYCLE_DRAFTS, always=True)[1]) if simulated else None,
-        )
-    same_logits = _same_logits(engine, plain_request, truth)
-    engine.close_context(kept)
-    gini = None
-    if any(layer.experts for layer in setup.shape.layers):
-        gini = load_gini(engine, Request(Prompt(prompt[-GINI_TOKENS:]), Sampling(max_tokens=1), context=kept))
-    engine.close_context(kept)
+    gini = _gini(engine, request)
     engine.tune(overlap=overlap)
-    drafted = (eight, sixteen, cycled, fast)
+    drafted = (*rejected.replies, fast)
     same_tokens = all(reply.token_ids == plain.token_ids[: len(reply.token_ids)] for reply in drafted)
     return ContextResult(
         context=context,
@@ -182,16 +154,16 @@ def _measure_context(
         prefill_tok_s=plain.stats.prefill_tok_s,
         ttft_ms=1000 * plain.stats.ttft_seconds,
         decode_ms=median(decode),
-        verify_8_ms=median(verify_8),
-        verify_16_ms=median(verify_16),
-        cycle_ms=median(cycle),
+        verify_8_ms=rejected.verify_8_ms,
+        verify_16_ms=rejected.verify_16_ms,
+        cycle_ms=rejected.cycle_ms,
         mean_cycle_ms=mean(steps),
         speculative_tok_s=1000 * fast.stats.tokens_per_pass / mean(steps),
         tokens_per_pass=fast.stats.tokens_per_pass,
         acceptance=fast.stats.acceptance,
         simulated_acceptance=synthetic,
         equals_plain=same_logits and same_tokens,
-        experts_per_layer=experts,
+        experts_per_layer=rejected.experts_per_layer,
         routing=routing if synthetic else "own",
         load_gini=gini,
         experts_on_gpu=on_gpu,
@@ -204,9 +176,70 @@ def _measure_context(
     )
 
 
+def _shortened(request: Request, tokens: int) -> Request:
+    return replace(request, sampling=replace(request.sampling, max_tokens=tokens))
+
+
+def _warm_up(engine: Engine, request: Request, seed: int) -> None:
+    """The allocator's first chunk of this size, and the capture of the graph."""
+    setup = engine.setup
+    length = min(len(request.prompt.token_ids), setup.plan.chunk if setup.device != "cpu" else 8)
+    other = replace(request, prompt=Prompt(code_tokens(setup, length, seed)))
+    timed(engine, _shortened(other, 3), 0)
+    assert request.context is not None
+    engine.close_context(request.context)
+
+
+def _time_rejected(engine: Engine, wrong: Request) -> _Rejected:
+    eight, verify_8, _ = timed(engine, wrong, 7)
+    # A reply's last blocks are cut to what is left of it, and most of those that are timed must be whole.
+    longer = _shortened(wrong, max(wrong.sampling.max_tokens or 0, 32))
+    sixteen, verify_16, _ = timed(engine, longer, 15)
+    cycled, cycle, _ = timed(engine, wrong, CYCLE_DRAFTS, always=True)
+    with drafting(engine, CYCLE_DRAFTS):
+        experts = distinct_experts(engine, _shortened(wrong, 16), 1 + CYCLE_DRAFTS)
+    return _Rejected((eight, sixteen, cycled), median(verify_8), median(verify_16), median(cycle), experts)
+
+
+def _time_drafted(
+    engine: Engine, request: Request, truth: tuple[int, ...], fresh: bool
+) -> tuple[Finished, list[float], float]:
+    """With the model's own drafts, or at simulated acceptance if its weights are random."""
+    setup = engine.setup
+    drafts = setup.settings.draft_tokens
+    if setup.location is not None:
+        return timed(engine, request, drafts)
+    scripted = replace(request, proposer=Scripted(truth, setup.shape.vocab, published_acceptance(), fresh))
+    return timed(engine, scripted, CYCLE_DRAFTS if drafts is None else drafts, always=True)
+
+
+def _paging(engine: Engine, plain: Finished, fast: Finished, wrong: Request, simulated: bool) -> PagingResult | None:
+    if not plain.stats.kv_lookups:
+        return None
+    undrafted = replace(wrong, proposer=None)
+    return PagingResult(
+        attended=plain.stats.attended_tokens,
+        decode_miss_rate=plain.stats.kv_miss_rate,
+        cycle_miss_rate=fast.stats.kv_miss_rate,
+        simulated_reuse=simulated,
+        no_reuse_decode_ms=median(timed(engine, undrafted, 0)[1]) if simulated else None,
+        no_reuse_cycle_ms=median(timed(engine, wrong, CYCLE_DRAFTS, always=True)[1]) if simulated else None,
+    )
+
+
+def _gini(engine: Engine, request: Request) -> float | None:
+    if not any(layer.experts for layer in engine.setup.shape.layers):
+        return None
+    kept = engine.open_context()
+    ending = Prompt(request.prompt.token_ids[-GINI_TOKENS:])
+    gini = load_gini(engine, Request(ending, Sampling(max_tokens=1), context=kept))
+    engine.close_context(kept)
+    return gini
+
+
 def _same_logits(engine: Engine, request: Request, truth: tuple[int, ...]) -> bool:
     """With random weights the last token all but decides the next, so equal tokens would prove little."""
-    request = replace(request, sampling=replace(request.sampling, max_tokens=COMPARED_TOKENS))
+    request = _shortened(request, COMPARED_TOKENS)
     logits = []
     for drafts in (0, CYCLE_DRAFTS, MAX_DRAFT_TOKENS):
         script = Scripted(truth, engine.setup.shape.vocab, published_acceptance())

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from laguna_cli.remote.wire import Status
     from laguna_cli.serve.launch import Options
 
-CONCURRENCY = 16
+CONCURRENCY = 32
 BACKGROUND_IDLE = 15 * 60  # seconds
 BACKGROUND_CACHE_DISK = 16 << 30
 

@@ -12,7 +12,6 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from laguna_cli.engines import ChatEngine
-from laguna_cli.serve.pauses import CAPTURE_AFTER
 from laguna_core.errors import LagunaError
 from laguna_core.events import Event, Finished, Generated, Stats
 
@@ -34,17 +33,13 @@ class Job:
 
 
 class Dispatcher:
-    """`keeper` is the engine again, if it is one that can sleep. `capture` is `Engine.capture_behind`, if not."""
+    """`keeper` is the engine again, if that has a process of its own."""
 
-    def __init__(
-        self, engine: ChatEngine, keeper: Keeper | None = None, capture: Callable[[], object] | None = None
-    ) -> None:
+    def __init__(self, engine: ChatEngine, keeper: Keeper | None = None) -> None:
         self.engine = engine
         self.keeper = keeper
         self.generated = 0  # tokens since start-up
         self.finished = 0  # requests since start-up
-        self._capture = capture
-        self._capturing = False  # and there is more to capture
         self._used_at = time.monotonic()
         self._jobs: dict[int, Job] = {}
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -98,22 +93,19 @@ class Dispatcher:
     def turn(self) -> None:
         """One step, or a short wait for work."""
         with suppress(Empty):
-            wait = not self._jobs and not self._capturing
+            wait = not self._jobs
             while True:
                 self._inbox.get(wait, _IDLE_SECONDS)()
                 wait = False
         if self._refusing.is_set():
             for number in self._jobs:
                 self.engine.cancel(number)
-        self._capturing = False
         if self._jobs:
             for event in self.engine.step():
                 self._deliver(event)
             self._used_at = time.monotonic()
         elif self.keeper is not None:
             self.keeper.rest()
-        elif self._capture is not None and self.idle_seconds >= CAPTURE_AFTER:
-            self._capturing = bool(self._capture())
 
     def _deliver(self, event: Event) -> None:
         job = self._jobs[event.request]

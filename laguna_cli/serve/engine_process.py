@@ -1,4 +1,4 @@
-"""The process that holds the card. Only a process's end gives all of a GPU back, so a server that sleeps has one.
+"""The process that holds the card. There it shares no GIL with HTTP, and only a process's end gives a GPU back whole.
 
 It starts with a `Start`, gets ready without touching the card, and waits. After `Load` it plans and loads, reporting
 each `Stage`, and from then on it serves a `RemoteEngine`. It ends when the server closes the connection.
@@ -24,7 +24,7 @@ from laguna_cli.remote.borrower import Borrower
 from laguna_cli.remote.client import Channel
 from laguna_cli.remote.registry import build
 from laguna_cli.serve import disk
-from laguna_cli.serve.pauses import CAPTURE_AFTER, heap_frozen
+from laguna_cli.serve.pauses import heap_frozen
 from laguna_cli.terminal import printable, stderr_console
 from laguna_core.errors import LagunaError, MachineError, UsageError
 from laguna_core.events import Event, Finished, Progress
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from laguna_core.engine import Engine
     from laguna_core.load import Setup, Sources
 
+CAPTURE_AFTER = 0.5  # seconds without a request. One that comes during a capture waits for that capture alone
 _LOAD = b"load"
 
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _WRITE_SECONDS = 60  # for a dismissed engine to finish the disk cache
 _GONE = "The engine stopped, and the server starts a new one. {}"
+_GONE_FOR_GOOD = "The engine stopped, and the server ends. {}"
 
 
 class Keeper:
@@ -32,15 +33,17 @@ class Keeper:
 
     While it is asleep the next engine's process already waits, with Python, torch and the checkpoint's index loaded,
     and with no hold on the card. That takes some seconds off the wake.
+
+    If it `restarts`, an engine's fault ends only the requests that were open. Otherwise it becomes the keeper's own.
     """
 
-    fault = None  # an engine's fault ends only the requests that it had
-
-    def __init__(self, settings: Settings, idle: float | None, cache_disk: int) -> None:
+    def __init__(self, settings: Settings, idle: float | None, cache_disk: int, restarts: bool) -> None:
+        self.fault: LagunaError | None = None
         self.say: Callable[[str, bool], None] = lambda text, warning: None
         self.has_card = False
         self.vram = 0  # bytes, by the latest engine's plan
         self.idle = idle
+        self._restarts = restarts
         self._start = Start(build(), settings, None, cache_disk)
         self._process: EngineProcess | None = EngineProcess(self._start)  # the one that serves, loads or waits
         self._engine: RemoteEngine | None = None
@@ -171,6 +174,8 @@ class Keeper:
         return self._engine
 
     def _advance(self, seconds: float) -> None:
+        if self.fault is not None:
+            return
         if self._engine is not None:
             self._relay(self._engine, seconds)
         elif self._leaving is not None:
@@ -193,7 +198,9 @@ class Keeper:
             self._events.append(replace(event, request=self._running[event.request]))
             if isinstance(event, Finished):
                 del self._running[event.request]
-        if engine.fault is not None:
+        if not self._restarts:
+            self.fault = engine.fault
+        elif engine.fault is not None:
             self.say(str(engine.fault), True)
             self._dismiss()
             if was_working:  # one that is killed while idle, perhaps for its memory, waits until it is needed
@@ -221,7 +228,7 @@ class Keeper:
             self._serve_with(self._process)
 
     def _serve_with(self, process: EngineProcess) -> None:
-        self._engine = RemoteEngine(process.channel, self.setup, _GONE)
+        self._engine = RemoteEngine(process.channel, self.setup, _GONE if self._restarts else _GONE_FOR_GOOD)
         self._woken_at = None
         self._used_at = time.monotonic()
         for number, request in self._held.items():

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from laguna_cli import startup
-from laguna_cli.engines import ChatEngine
 from laguna_cli.remote.find import portable
 from laguna_cli.serve.keeper import Keeper
 from laguna_cli.serve.link import offered
@@ -29,7 +28,6 @@ from laguna_core.platform.head_start import collecting_seldom
 from laguna_core.settings import Settings
 
 if TYPE_CHECKING:
-    from laguna_core.engine import Engine
     from laguna_core.load import Setup
 
 
@@ -68,17 +66,11 @@ def serve(
         _offer(board, stack)
         if on_offer is not None:
             on_offer()
-        keeper = None
-        capture = None
-        if policy.idle is not None or policy.cache_disk or log is not None:
-            keeper = stack.enter_context(closing(Keeper(options.settings, policy.idle, policy.cache_disk)))
-            engine: ChatEngine = _load_apart(keeper, policy, board)
-        else:
-            engine = own = stack.enter_context(closing(_load_here(options, board)))
-            capture = own.capture_behind
-        server = Server(engine, listener, policy, keeper, capture)
-        if keeper is not None:
-            keeper.say = server.reporter.say
+        restarts = policy.idle is not None or bool(policy.cache_disk) or log is not None
+        keeper = stack.enter_context(closing(Keeper(options.settings, policy.idle, policy.cache_disk, restarts)))
+        _load(keeper, policy, board)
+        server = Server(keeper, listener, policy, keeper)
+        keeper.say = server.reporter.say
         with heap_frozen(), stopped_by_signals(server):
             board.server = server
             _greet(server, board)
@@ -95,25 +87,13 @@ def _offer(board: Board, stack: ExitStack) -> None:
         stderr_console().print(printable(problem), style="yellow")
 
 
-def _load_here(options: Options, board: Board) -> Engine:
-    with _showing(board) as on_progress:
-        setup = startup.plan(options.settings, on_progress)
-    _accept(setup, options.policy, board)
-
-    from laguna_core.load import load
-
-    with _showing(board) as on_progress:
-        return load(setup, on_progress, serving=True)
-
-
-def _load_apart(keeper: Keeper, policy: Policy, board: Board) -> Keeper:
+def _load(keeper: Keeper, policy: Policy, board: Board) -> None:
     with _showing(board) as on_progress:
         setup = keeper.prepare(on_progress)
     with collecting_seldom():
         _accept(setup, policy, board)
     with _showing(board) as on_progress:
         keeper.load(on_progress)
-    return keeper
 
 
 def _accept(setup: Setup, policy: Policy, board: Board) -> None:

@@ -4,8 +4,6 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-CAPTURE_AFTER = 0.5  # seconds without a request. One that comes during a capture waits for that capture alone
-
 
 @contextmanager
 def heap_frozen() -> Iterator[None]:

@@ -48,15 +48,10 @@ class Policy:
 
 class Server:
     def __init__(
-        self,
-        engine: ChatEngine,
-        listener: socket.socket,
-        policy: Policy,
-        keeper: Keeper | None = None,
-        capture: Callable[[], object] | None = None,
+        self, engine: ChatEngine, listener: socket.socket, policy: Policy, keeper: Keeper | None = None
     ) -> None:
         self.policy = policy
-        self.dispatcher = Dispatcher(engine, keeper, capture)
+        self.dispatcher = Dispatcher(engine, keeper)
         self.service = Service(engine.setup, policy.choices, policy.reuse_replies)
         self.reporter = Reporter(self.dispatcher, policy.quiet)
         guard = Guard(is_loopback(listener.getsockname()[0]), policy.api_key, policy.limits, policy.origins)

@@ -1,16 +1,19 @@
-"""The emulation of a smaller card really takes multiprocessors away. It changes its process, so it gets its own."""
+"""The emulation of a smaller card really holds. It changes its process, so it gets its own."""
 
 import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 
 from laguna_core.platform.device import activate
 from laguna_core.platform.graphs import Graphs
+from tests.serve.scripted import serving
 from tests.support.emulate import limit_multiprocessors
 from tests.support.paths import PYTHONPATH, ROOT
+from tests.support.tiny import tiny_laguna
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
@@ -37,6 +40,14 @@ def test_a_graph_gets_only_so_many_multiprocessors():
     command = [sys.executable, "-m", "tests.devices.test_emulation"]
     env = os.environ | {"PYTHONPATH": PYTHONPATH}
     assert int(subprocess.check_output(command, cwd=ROOT, env=env)) == 16
+
+
+def test_a_servers_engine_is_emulated_in_its_own_process(tmp_path):
+    tiny_laguna(tmp_path / "model")
+    launcher = ("tests.support.emulate", "--link-programs", "2")
+    with serving(tmp_path, "-m", tmp_path / "model", "--device", "cpu", launcher=launcher) as server:
+        (engine,) = psutil.Process(server.process.pid).children()
+        assert tuple(engine.cmdline()[2:5]) == launcher
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def rule(say, when="", after=None, pause=0):
 class Process:
     """A server on a free port of loopback, with `folder` as its home."""
 
-    def __init__(self, folder, *flags):
+    def __init__(self, folder, *flags, launcher=None):
         self.folder = folder
         self._log = folder / "stderr"
         self.environment = os.environ | {
@@ -33,7 +33,8 @@ class Process:
             "OMP_NUM_THREADS": "1",
         }
         self.script()
-        command = [sys.executable, "-m", "tests.serve.scripted", folder, "serve", "--port", "0", *flags]
+        launcher = launcher or ("tests.serve.scripted", folder)
+        command = [sys.executable, "-m", *launcher, "serve", "--port", "0", *flags]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(command, env=self.environment, stdin=subprocess.DEVNULL, stderr=log)
 
@@ -62,8 +63,8 @@ def _lines(path):
 
 
 @contextmanager
-def serving(folder, *flags):
-    server = Process(folder, *map(str, flags))
+def serving(folder, *flags, launcher=None):
+    server = Process(folder, *map(str, flags), launcher=launcher)
     try:
         server.url = server.wait_for(r"at (http://\S+)")[1]
         yield server
@@ -114,9 +115,17 @@ def scripted_output(folder):
 
 def _main(folder, *arguments):
     from laguna_cli.main import main
-    from laguna_core.engine import engine
+    from laguna_cli.serve import engine_process
 
-    engine.Output = scripted_output(folder)
+    if arguments[0] == "serve":  # its engine has a process of its own, which must follow the script too
+        engine_process.python_command = lambda _: [sys.executable, "-m", "tests.serve.scripted", str(folder), "engine"]
+    else:
+        from laguna_core.engine import engine
+
+        engine.Output = scripted_output(folder)
+    if arguments[0] == "engine":
+        sys.argv[1:] = arguments[1:]
+        engine_process.main()
     main(arguments, prog_name="laguna")
 
 

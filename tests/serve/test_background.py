@@ -128,7 +128,7 @@ def test_another_command_starts_a_server_with_the_defaults_of_serve(owner, monke
     assert laguna("other", "-m", "smol", "--quiet").exit_code == 0
     [(wanted, options, any_port)] = calls
     assert (wanted.model, wanted.kv_bits) == ("smol", None)
-    assert (options.settings.model, options.settings.kv_bits, options.settings.concurrency) == ("smol", 8, 16)
+    assert (options.settings.model, options.settings.kv_bits, options.settings.concurrency) == ("smol", 8, 32)
     assert (options.policy.api_key, options.policy.choices.temperature) == ("k", 0.5)
     assert options.policy.cache_disk == 16 << 30
     assert (options.policy.idle, options.policy.quiet, any_port) == (900, True, True)

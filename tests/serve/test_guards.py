@@ -5,11 +5,12 @@ import socket
 from contextlib import closing
 from http.client import HTTPResponse
 
+import psutil
 import pytest
 from click.testing import CliRunner
 
 from laguna_cli.main import main
-from tests.serve.scripted import rule
+from tests.serve.scripted import rule, serving
 from tests.serve.wire import CHAT, MESSAGES, begin, body_for, fetch, read, until
 
 SHORT = body_for(CHAT, max_tokens=1)
@@ -174,3 +175,18 @@ def test_a_fault_of_the_device_reaches_the_client_and_ends_the_server(serve):
     assert answer.status == 500
     assert "illegal memory" in answer.text
     assert it.raised == [it.engine.fault]
+
+
+def test_a_foreground_server_ends_with_its_engines_process(tiny, tmp_path):
+    with serving(tmp_path, "-m", tiny, "--device", "cpu", "--drafter", "none") as server:
+        server.script(ENDLESS)
+        with closing(begin(server.url, CHAT, body_for(CHAT, "endless"))) as connection:
+            until(server.prompts)
+            (engine,) = psutil.Process(server.process.pid).children()
+            engine.kill()
+            answer = read(connection.getresponse())
+
+        assert answer.status == 503
+        assert "the server ends" in answer.text
+        assert server.process.wait() == 3
+        assert "Traceback" not in server.log()

@@ -85,7 +85,7 @@ def sleeper(tiny, tmp_path, monkeypatch):
         it.url = url_of(listener)
         it.board = Board(it.url, settings, policy)
         stack.enter_context(offered(it.board))
-        it.keeper = stack.enter_context(closing(Keeper(settings, policy.idle, policy.cache_disk)))
+        it.keeper = stack.enter_context(closing(Keeper(settings, policy.idle, policy.cache_disk, restarts=True)))
         it.board.describe(it.keeper.prepare(no_progress))
         it.keeper.load(no_progress)
         it.server = it.board.server = Server(it.keeper, listener, policy, it.keeper)

@@ -2,7 +2,8 @@
 
     python -m tests.support.emulate --link-programs 2 bench --synthetic --vram 8GiB
 
-It changes only this process, and no setting of the card. The card's memory stays far faster than an RTX card's.
+It changes this process, or the engine's for `serve`, and no setting of the card. The card's memory stays far faster
+than an RTX card's.
 """
 
 import os
@@ -31,14 +32,7 @@ def limit_multiprocessors(count):
     _kept.append(context)
 
 
-@click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False}, help=__doc__)
-@click.option("--link-programs", type=click.IntRange(1, 25), help="Fetch with so few programs: 2 gives about 15 GB/s.")
-@click.option("--consumer", is_flag=True, help="Use sm_86's tiles and matrix instructions, and start no kernel early.")
-@click.option("--multiprocessors", type=click.IntRange(8), help="The same, on so many: 80 for an RTX 3090.")
-@click.option("--build", type=click.Choice(BUILDS), help="Give --synthetic XS in this format.")
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def emulate(link_programs, consumer, multiprocessors, build, arguments):
-    from laguna_cli.main import main
+def change_card(link_programs, consumer, multiprocessors, build):
     from laguna_core.checkpoint.pins import PINS
     from laguna_core.platform import device
 
@@ -55,7 +49,29 @@ def emulate(link_programs, consumer, multiprocessors, build, arguments):
         PINS["xs"] = pin_of(build)
     real_card = device.kernel_card
     device.kernel_card = lambda each: replace(real_card(each), **changes)
+
+
+@click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False}, help=__doc__)
+@click.option("--link-programs", type=click.IntRange(1, 25), help="Fetch with so few programs: 2 gives about 15 GB/s.")
+@click.option("--consumer", is_flag=True, help="Use sm_86's tiles and matrix instructions, and start no kernel early.")
+@click.option("--multiprocessors", type=click.IntRange(8), help="The same, on so many: 80 for an RTX 3090.")
+@click.option("--build", type=click.Choice(BUILDS), help="Give --synthetic XS in this format.")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def emulate(arguments, **card):
+    from laguna_cli.main import main
+    from laguna_cli.serve import engine_process
+
+    if "--wake" in arguments or "--detach" in arguments or "-d" in arguments:
+        raise click.UsageError("A server in the background would not be emulated. Run it in the foreground.")
+    own_flags = sys.argv[1 : len(sys.argv) - len(arguments)]
     sys.argv[1:] = arguments
+    if arguments[:1] == ("serve",):
+        engine_process.python_command = lambda _: [sys.executable, "-m", __spec__.name, *own_flags, "engine"]
+    else:
+        change_card(**card)
+    if arguments[:1] == ("engine",):
+        del sys.argv[1]
+        engine_process.main()
     main()
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from laguna_kernels.formats import Grid, WeightFormat
 
 PAGE = 64  # positions in a page
+DIGIT_RUN = 128  # inputs; the group of the weights that a cycle can multiply as integers
 OUTPUT_MULTIPLE = 128  # the kernels pad a weight's outputs to their widest tile, so that loads need no mask
 
 # The logit of a token that must not be drawn: finite, and so low that the sampler skips tiles that have no other.
@@ -170,11 +171,19 @@ class Router:
     scale: float  # what the weights of a row's experts add up to
 
 
+class Digits(NamedTuple):
+    """Rows that lie on a grid of DIGIT_RUN inputs, as integers of two bytes."""
+
+    codes: Tensor  # int8 [rows, runs, 2, DIGIT_RUN]: high bytes and low ones, in the order of a weight's
+    steps: Tensor  # float32 [rows, runs]
+
+
 @dataclass(frozen=True)
 class Routing:
     experts: Tensor  # int32 [per_token, rows]; -1 for a padding row
     weights: Tensor  # float32 [per_token, rows]
     partial: bool = False  # real rows have -1 too, for experts that another rank holds; those add nothing
+    digits: Digits | None = None  # the routed rows again, from a back end that multiplies them so
 
 
 class Mailbox(NamedTuple):

@@ -86,6 +86,28 @@ def test_the_kernels_give_the_twins_bits(exact_ops, kind):
         assert torch.equal(actual.bfloat16().cpu(), by_the_twin(matrices, x, routing.weights[0]))
 
 
+@pytest.mark.parametrize("kind", ["4/128", "8/128"])
+def test_rows_that_are_multiplied_as_integers_give_the_twins_bits(exact_ops, kind):
+    matrices = expert(kind)
+    routed = packed(exact_ops, matrices)
+    shared_matrices = [each.map(lambda tensor: tensor[0]) for each in expert("8/128")]
+    shared = packed(exact_ops, shared_matrices)
+    gate, up, down = (each.dense(torch.float32) for each in shared_matrices)
+    (router,) = routers([exact_ops], HIDDEN, 1, 1)
+    router.gains.fill_(1)
+    for rows in (1, 3, 8, 16, 40) if ON_GPU else (6, 17):
+        residual = hard_rows(rows).float().to(DEVICE)
+        parts = torch.zeros_like(residual)[None]
+        x, routing = exact_ops.route(residual, parts, router, rows_of(rows, (0, 0, rows, 0)), routed.gate_up.grid)
+        expected = by_the_twin(matrices, x, routing.weights[0])
+        expected_shared = (torch.nn.functional.silu(x.float() @ gate.T) * (x.float() @ up.T)) @ down.T
+
+        x.zero_()  # only its digits may be read
+        actual = exact_ops.experts(x, routing, routed, shared, False)
+        assert torch.equal(actual[0].bfloat16().cpu(), expected)
+        assert_near(actual[1], expected_shared, 0.012)
+
+
 @pytest.mark.parametrize("grid", [Grid(128, 14), Grid(128, 14, 17), Grid(32, 14, 16)])
 def test_the_norm_rounds_to_the_grid(exact_ops, grid):
     residual = hard_rows(3, 384).float().to(DEVICE)

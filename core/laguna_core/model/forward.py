@@ -1,7 +1,7 @@
 """The forward pass that Laguna, Llama and the DFlash drafter share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -102,7 +102,7 @@ class Stack:
         if self.group is not None:
             local = routing.experts - self.group.rank * moe.shape.count
             local.masked_fill_(local >= moe.shape.count, -1)  # another rank's, as are those below zero
-            routing = Routing(local.clamp_(min=-1), routing.weights, partial=True)
+            routing = replace(routing, experts=local.clamp_(min=-1), partial=True)
         if moe.routed is None:
             assert self.experts is not None
             return self.experts.multiply(moe.number, x, routing, shared, rows.prefill)

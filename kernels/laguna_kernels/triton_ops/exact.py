@@ -14,8 +14,8 @@ ROUND = tl.constexpr(1.5 * 2**23)  # adding it leaves an integer in the low bits
 
 
 @triton.jit
-def on_grid(values: tl.tensor, BITS: tl.constexpr, SUM_BITS: tl.constexpr = 0) -> tl.tensor:
-    """Rounds to bfloat16 and then to a grid. Each run of the grid lies along the second axis."""
+def on_grid(values: tl.tensor, BITS: tl.constexpr, SUM_BITS: tl.constexpr = 0) -> tuple[tl.tensor, tl.tensor]:
+    """Rounds to bfloat16 and then to a grid, and gives each run's step too. A run lies along the second axis."""
     values = values.to(tl.bfloat16).to(tl.float32)
     peak = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True)
     exponent = tl.minimum(tl.maximum(peak >> 23, LEAST_EXPONENT), MOST_EXPONENT)
@@ -27,7 +27,8 @@ def on_grid(values: tl.tensor, BITS: tl.constexpr, SUM_BITS: tl.constexpr = 0) -
         length = (total.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 126
         large += tl.minimum(tl.maximum(length - SUM_BITS, 0), 8) << 23
     rounding = large.to(tl.float32, bitcast=True)
-    return (values + rounding) - rounding
+    step = (large - (23 << 23 | 0x400000)).to(tl.float32, bitcast=True)
+    return (values + rounding) - rounding, step
 
 
 @triton.jit

@@ -12,12 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from laguna_kernels.layout import OFFSET_UNIT, ExpertTable, Mlp, Routing, Weight, power_of_two
+from laguna_kernels.layout import OFFSET_UNIT, Digits, ExpertTable, Mlp, Routing, Weight, power_of_two
 from laguna_kernels.triton_ops import tiles
+from laguna_kernels.triton_ops.digits import digit_product, takes_digits
 from laguna_kernels.triton_ops.launch import Launcher, await_inputs, cdiv
 from laguna_kernels.triton_ops.mailbox import ON_CPU, collect
 from laguna_kernels.triton_ops.product import Form, Tiling, finish, form, product, scales_of
-from laguna_kernels.triton_ops.rounded import Rounded, round_inputs, rounded_product
+from laguna_kernels.triton_ops.rounded import round_inputs, rounded_product
 
 UNGROUPED_ROWS = 16
 
@@ -102,13 +103,16 @@ def _members(
 
 @triton.jit
 def _multiply(
-    x: tl.tensor, rounded: Rounded, starts: tl.tensor, real: tl.tensor, data: tl.tensor, scales: tl.tensor,
+    x: tl.tensor, integers: tl.tuple, starts: tl.tensor, real: tl.tensor, data: tl.tensor, scales: tl.tensor,
     tile: tl.tensor, units: tl.tensor, FORM: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    if rounded is None:
+    """`integers` are the inputs again, for the integer tensor cores: a prefill's `Rounded`, or a cycle's `Digits`."""
+    if integers is None:
         total = product(x, real, data, scales, tile, 0, units, units, FORM, TILE)
+    elif TILE.prefill:
+        total = rounded_product(integers, starts, real, data, scales, tile, units, FORM, TILE)
     else:
-        total = rounded_product(rounded, starts, real, data, scales, tile, units, FORM, TILE)
+        total = digit_product(integers, starts, real, data, scales, tile, units, FORM, TILE)
     return total
 
 
@@ -123,7 +127,7 @@ def _take_from_cpu(cached: Cached, out: tl.tensor, pairs: tl.tensor, HIDDEN: tl.
 
 @triton.jit(do_not_specialize=["rows"])
 def _experts(
-    x: tl.tensor, rounded: Rounded, shared_rounded: Rounded, out: tl.tensor,
+    x: tl.tensor, integers: tl.tuple, shared_integers: tl.tuple, out: tl.tensor,
     experts: tl.tensor, shares: tl.tensor, groups: tl.tensor, weights: ExpertWeights,
     sources: tl.tensor, cached: Cached, rows: int,
     SIZES: tl.constexpr, FORM: tl.constexpr, SHARED: tl.constexpr, SHARED_FORM: tl.constexpr,
@@ -159,12 +163,12 @@ def _experts(
     units = tl.where(shared, SHARED.units, SIZES.units)
     if ALIKE:  # two copies of one loop would each get their own shared memory
         data, scales = tl.where(shared, weights.shared_data, data), tl.where(shared, weights.shared_scales, scales)
-        total = _multiply(x, rounded, starts, real, data, scales, tile, units, FORM, TILE)
+        total = _multiply(x, integers, starts, real, data, scales, tile, units, FORM, TILE)
     elif shared:
         its_data, its_scales = weights.shared_data, weights.shared_scales
-        total = _multiply(x, shared_rounded, starts, real, its_data, its_scales, tile, SHARED.units, SHARED_FORM, TILE)
+        total = _multiply(x, shared_integers, starts, real, its_data, its_scales, tile, SHARED.units, SHARED_FORM, TILE)
     else:
-        total = _multiply(x, rounded, starts, real, data, scales, tile, SIZES.units, FORM, TILE)
+        total = _multiply(x, integers, starts, real, data, scales, tile, SIZES.units, FORM, TILE)
     if not TILE.gated:
         total *= share[None, :]
     finish(total, out + pair * PAIRS.out_stride, real, tile, PAIRS.out_stride, TILE.gated, PAIRS.grid_bits)
@@ -187,47 +191,105 @@ def _sizes(weight: Weight, cached: bool = False) -> Sizes:
     return Sizes(weight.outputs, weight.data.shape[-3], *strides)
 
 
+class Jobs(NamedTuple):
+    """A job is one tile of an expert's pairs. Without `groups`, each finds its own."""
+
+    total: int
+    groups: Tensor | None = None
+    scan: int = 0  # pairs that `_group` searched at once
+
+
+class Pass(NamedTuple):
+    """What both products of a layer share."""
+
+    routing: Routing
+    jobs: Jobs
+    table: ExpertTable | None
+    prefill: bool
+    grid_bits: int
+
+
 class ExpertOps(Launcher):
     def experts(
         self, x: Tensor, routing: Routing, routed: Mlp, shared: Mlp, prefill: bool, table: ExpertTable | None = None
     ) -> Tensor:
-        sources = table.sources if table else None
-        grid_bits = routed.down.grid.bits if routed.down.grid and not prefill else 0
         choices, rows = routing.experts.shape
-        rounds = any(weight.input_group for mlp in (routed, shared) for weight in (mlp.gate_up, mlp.down))
-        size = tiles.expert_tile(self.card, rows, prefill, True, rounds).rows
-        jobs, groups, scan = choices * rows, None, max(power_of_two(rows), size)
+        firsts = (routed.gate_up, shared.gate_up)
+        seconds = (routed.down, shared.down)
+        rounds = any(weight.input_group for weight in (*firsts, *seconds))
+        digits = routing.digits if all(map(takes_digits, firsts)) and not self.card.intel else None
+        first_tile = tiles.expert_tile(self.card, rows, prefill, True, rounds)
+        second_tile = tiles.expert_tile(self.card, rows, prefill, False, rounds)
+
+        jobs = Jobs(choices * rows)
         if prefill or rows > UNGROUPED_ROWS:
-            count = len(table.offsets if table else routed.down.data)
-            jobs = min(jobs, jobs // size + count)
-            groups = torch.full(((jobs + 1) * size,), -1, dtype=torch.int32, device=self.device)
-            scan = 4096 if prefill else 512
-            self.launch(_group, (count,), routing.experts, groups, choices * rows, size, scan, overlap=False)
-        width, group = (
-            max(routed.down.inputs, shared.down.inputs),
-            max(routed.down.input_group, shared.down.input_group, 1),
-        )
+            experts = len(table.offsets if table else routed.down.data)
+            jobs = self._grouped(routing, experts, first_tile.rows, prefill)
+        elif digits is not None:
+            first_tile = tiles.digit_tile(self.card, first_tile, rows)
+        grid_bits = routed.down.grid.bits if routed.down.grid and not prefill else 0
+        work = Pass(routing, jobs, table, prefill, grid_bits)
+
+        width = max(weight.inputs for weight in seconds)
+        group = max(1, *(weight.input_group for weight in seconds))
         hidden = self.empty(choices + 1, rows, cdiv(width, group) * group)  # a row starts with a group
         out = self.empty(choices + 1, rows, x.shape[1])
         if routing.partial:
             out.zero_()
-        for source, target, weight, shared_weight, gated in (
-            (x, hidden, routed.gate_up, shared.gate_up, True),
-            (hidden, out, routed.down, shared.down, False),
-        ):
-            tile = tiles.expert_tile(self.card, rows, prefill, gated, rounds)
-            weights = ExpertWeights(weight.data, scales_of(weight), shared_weight.data, scales_of(shared_weight))
-            routed_form, shared_form = _forms(weight, shared_weight, prefill)
-            cached = _cached(table) if table and not (gated or prefill) else None
-            alike = routed_form == shared_form and weights.scales.dtype == weights.shared_scales.dtype
-            both = [each.input_group * prefill for each in (weight, shared_weight)]
-            rounded = {group: round_inputs(self, source, group) for group in set(both) if group}
-            self.launch(
-                _experts, (cdiv(max(weight.outputs, shared_weight.outputs), tile.outputs), cdiv(rows, size) + jobs),
-                source, *map(rounded.get, both), target, routing.experts, routing.weights, groups, weights, sources,
-                cached, rows, _sizes(weight, bool(table)), routed_form, _sizes(shared_weight), shared_form, alike,
-                Pairs(choices, power_of_two(choices), scan, source.shape[-1], target.shape[-1], grid_bits),
-                Tiling(tile.outputs, size, tile.stages, gated, prefill, self.card.native),
-                num_warps=tile.warps, maxnreg=tile.registers, overlap=not prefill,
-            )  # fmt: skip
+        self._expert_product(work, x, hidden, firsts, first_tile, gated=True, digits=digits)
+        self._expert_product(work, hidden, out, seconds, second_tile, gated=False)
         return out
+
+    def _grouped(self, routing: Routing, experts: int, size: int, prefill: bool) -> Jobs:
+        pairs = routing.experts.numel()
+        count = min(pairs, pairs // size + experts)
+        groups = torch.full(((count + 1) * size,), -1, dtype=torch.int32, device=self.device)
+        scan = 4096 if prefill else 512
+        self.launch(_group, (experts,), routing.experts, groups, pairs, size, scan, overlap=False)
+        return Jobs(count, groups, scan)
+
+    def _expert_product(
+        self,
+        work: Pass,
+        x: Tensor,
+        out: Tensor,
+        both: tuple[Weight, Weight],
+        tile: tiles.Tile,
+        gated: bool,
+        digits: Digits | None = None,
+    ) -> None:
+        routing, jobs, table, prefill, grid_bits = work
+        routed, shared = both
+        choices, rows = routing.experts.shape
+        weights = ExpertWeights(routed.data, scales_of(routed), shared.data, scales_of(shared))
+        routed_form, shared_form = _forms(routed, shared, prefill)
+        alike = routed_form == shared_form and weights.scales.dtype == weights.shared_scales.dtype
+        input_groups = {weight.input_group for weight in both if prefill and weight.input_group}
+        rounded = {group: round_inputs(self, x, group) for group in input_groups}
+        scan = jobs.scan or max(power_of_two(rows), tile.rows)
+        output_tiles = cdiv(max(routed.outputs, shared.outputs), tile.outputs)
+        self.launch(
+            _experts,
+            (output_tiles, cdiv(rows, tile.rows) + jobs.total),
+            x,
+            digits or rounded.get(routed.input_group),
+            digits or rounded.get(shared.input_group),
+            out,
+            routing.experts,
+            routing.weights,
+            jobs.groups,
+            weights,
+            table.sources if table else None,
+            _cached(table) if table and not (gated or prefill) else None,
+            rows,
+            _sizes(routed, bool(table)),
+            routed_form,
+            _sizes(shared),
+            shared_form,
+            alike,
+            Pairs(choices, power_of_two(choices), scan, x.shape[-1], out.shape[-1], grid_bits),
+            Tiling(tile.outputs, tile.rows, tile.stages, gated, prefill, self.card.native),
+            num_warps=tile.warps,
+            maxnreg=tile.registers,
+            overlap=not prefill,
+        )

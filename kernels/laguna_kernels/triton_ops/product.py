@@ -150,7 +150,8 @@ def finish(
         ROWS: tl.constexpr = total.shape[1]
         gate, up = tl.split(tl.permute(tl.reshape(total, (HIDDEN // 8, 2, 8, ROWS)), (0, 2, 3, 1)))
         if GRID_BITS > 0:
-            hidden = on_grid(tl.reshape(exact_swiglu(gate, up), (HIDDEN // SHORT_GRID, SHORT_GRID, ROWS)), GRID_BITS)
+            runs = tl.reshape(exact_swiglu(gate, up), (HIDDEN // SHORT_GRID, SHORT_GRID, ROWS))
+            hidden, _ = on_grid(runs, GRID_BITS)
         else:
             hidden = gate * tl.sigmoid(gate) * up
         result = tl.reshape(hidden, (HIDDEN, ROWS))

@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from laguna_kernels.formats import Grid
-from laguna_kernels.layout import Router, Routing, Rows, power_of_two
+from laguna_kernels.layout import DIGIT_RUN, Digits, Router, Routing, Rows, power_of_two
 from laguna_kernels.triton_ops import tiles
+from laguna_kernels.triton_ops.digits import store_digits
 from laguna_kernels.triton_ops.exact import on_grid
 from laguna_kernels.triton_ops.launch import COUNT, FIELDS, await_inputs, cdiv
 from laguna_kernels.triton_ops.linear import LinearOps
@@ -94,7 +95,9 @@ def _norm_factor(norm: Norm, row: tl.tensor, HIDDEN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _norm_slice(norm: Norm, first: tl.tensor, HIDDEN: tl.constexpr, GRID: tl.constexpr, OVERLAP: tl.constexpr) -> None:
+def _norm_slice(
+    norm: Norm, digits: Digits, first: tl.tensor, HIDDEN: tl.constexpr, GRID: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
     row = tl.program_id(0)
     column = first + tl.arange(0, SLICE)
     inside = column < HIDDEN
@@ -104,8 +107,11 @@ def _norm_slice(norm: Norm, first: tl.tensor, HIDDEN: tl.constexpr, GRID: tl.con
     normed = x * _norm_factor(norm, row, HIDDEN) * gain
     if GRID is not None:
         RUN: tl.constexpr = GRID.size
-        runs = tl.reshape(normed, (SLICE // RUN, RUN))
-        normed = tl.reshape(on_grid(runs, GRID.bits, GRID.sum_bits), (SLICE,))
+        runs, steps = on_grid(tl.reshape(normed, (SLICE // RUN, RUN)), GRID.bits, GRID.sum_bits)
+        normed = tl.reshape(runs, (SLICE,))
+        if digits is not None:
+            run = first // RUN + tl.arange(0, SLICE // RUN)[:, None]
+            store_digits(digits, runs, steps, row * (HIDDEN // RUN) + run, run < HIDDEN // RUN)
     tl.store(norm.out + row * HIDDEN + column, normed.to(norm.out.dtype.element_ty), inside)
     tl.store(norm.residual + row * HIDDEN + column, x, inside)
 
@@ -146,14 +152,14 @@ def _choose(
 
 @triton.jit(do_not_specialize=["rows", "width"])
 def _route(
-    logits: Logits, norm: Norm, control: tl.tensor, out: Choices, rows: int, width: int,
+    logits: Logits, norm: Norm, digits: Digits, control: tl.tensor, out: Choices, rows: int, width: int,
     SIZES: tl.constexpr, HIDDEN: tl.constexpr, GRID: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row's first program chooses. Without a `norm` it is the only one, and the logits are final."""
     if tl.program_id(1) == 0:
         _choose(logits, norm, control, out, rows, width, SIZES, HIDDEN, OVERLAP)
     elif norm is not None:
-        _norm_slice(norm, (tl.program_id(1) - 1) * SLICE, HIDDEN, GRID, OVERLAP)
+        _norm_slice(norm, digits, (tl.program_id(1) - 1) * SLICE, HIDDEN, GRID, OVERLAP)
 
 
 def _padded(count: int) -> int:
@@ -175,6 +181,7 @@ class RoutingOps(LinearOps, NormOps):
             summed, logits = self._logits_before_norm(residual, parts, router)
             norm = Norm(summed, router.gains, residual, x, router.eps)
 
+        digits = self._empty_digits(total, hidden) if grid and grid.size == DIGIT_RUN else None
         experts = self.empty(router.per_token, total, dtype=torch.int32)
         weights = self.empty(router.per_token, total, dtype=torch.float32)
         count = router.weight.outputs
@@ -184,6 +191,7 @@ class RoutingOps(LinearOps, NormOps):
             (total, 1 + slices),
             Logits(logits, logits.stride(1), router.bias, router.scale),
             norm,
+            digits,
             rows.control,
             Choices(experts, weights),
             total,
@@ -195,7 +203,12 @@ class RoutingOps(LinearOps, NormOps):
             maxnreg=255,  # with room, ptxas issues every load at once
             overlap=not rows.prefill,
         )
-        return x, Routing(experts, weights)
+        return x, Routing(experts, weights, digits=digits)
+
+    def _empty_digits(self, rows: int, hidden: int) -> Digits:
+        runs = hidden // DIGIT_RUN
+        codes = self.empty(rows, runs, 2, DIGIT_RUN, dtype=torch.int8)
+        return Digits(codes, self.empty(rows, runs, dtype=torch.float32))
 
     def _logits_before_norm(self, residual: Tensor, parts: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         """The residual with its parts added, and the router's parts for it."""

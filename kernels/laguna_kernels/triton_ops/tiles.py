@@ -136,6 +136,11 @@ def expert_tile(card: Card, rows: int, prefill: bool, gated: bool, rounds: bool)
     return Tile(outputs, _row_tile(card, 8), warps, 4 if gated else 3, registers=_registers(card))
 
 
+def digit_tile(card: Card, tile: Tile, rows: int) -> Tile:
+    """For a few rows, of which each takes two columns. With one or two, the loop mostly waits for memory."""
+    return tile._replace(rows=4, stages=5 if card.large and rows <= 2 else tile.stages)
+
+
 def step_attention_tile(card: Card, window: int, kv_heads: int, queries: int, streams: bool) -> Tile:
     """`queries` are one sequence's, for one KV head. On a consumer card a tall tile's padding would cost more than
     unpacking a page again. With `streams`, a second loop reads pages from host memory."""

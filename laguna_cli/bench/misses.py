@@ -11,6 +11,7 @@ from laguna_cli.bench.speed import Work, contexts_for, describe, print_table
 from laguna_cli.startup import announce, start
 from laguna_cli.terminal import printable
 from laguna_core.bench.misses import MissesResult, measure_misses, prefill_tok_s
+from laguna_core.bench.random_keys import random_keys
 from laguna_core.bench.routing import skewed
 from laguna_core.errors import EngineError, UsageError
 from laguna_core.load import prepare, prepare_synthetic
@@ -33,7 +34,9 @@ def run_misses(settings: Settings, work: Work, as_json: bool) -> None:
     results = []
     for routing in work.routings:
         with skewed(engine) if routing == "skewed" else nullcontext():
-            results += [measure_misses(engine, context, tokens, work.sampling, routing) for context in contexts]
+            for context in contexts:
+                with random_keys(engine) if work.skip_prefill else nullcontext():
+                    results.append(measure_misses(engine, context, tokens, work.sampling, routing))
     report = describe(setup)
     report["cpu_threads"] = setup.plan.cpu_threads
     report["prefill_tok_s"] = prefill_tok_s(engine, PREFILL)

@@ -222,8 +222,8 @@ def command(settings: Settings, **given: Any) -> None:
 
 def _check(flags: _Flags, settings: Settings) -> None:
     """Refuses each flag that the chosen benchmark would ignore."""
-    if flags.wake or flags.constrained or flags.misses or flags.agent:
-        _refuse(("--skip-prefill",), "is only for the speed sweep. Drop it.")
+    if flags.wake or flags.constrained or flags.agent:
+        _refuse(("--skip-prefill",), "is only for the speed sweep and --misses. Drop it.")
     if flags.wake:
         _refuse(NOT_WITH_WAKE, "does not go with --wake. Drop one of them.")
         return

@@ -62,6 +62,7 @@ def test_chat(user, xs):  # noqa: F811
     terminal = user.terminal("chat", *xs, "--max-tokens", "200", "--no-think", "--seed", "1", columns=200)
     terminal.enter("Hello")
     terminal.enter("And again")
+    terminal.enter("/stats")
     terminal.submit("/exit")
     assert terminal.exit_status() == 0
     print(terminal.text[:300], terminal.text[-600:])

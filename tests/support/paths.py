@@ -4,4 +4,5 @@ import os
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PYTHONPATH = os.pathsep.join(str(folder) for folder in (ROOT, ROOT / "core", ROOT / "kernels"))
+_FOLDERS = (ROOT, ROOT / "core", ROOT / "kernels", os.environ.get("PYTHONPATH"))
+PYTHONPATH = os.pathsep.join(str(folder) for folder in _FOLDERS if folder)

@@ -26,12 +26,11 @@ class User:
         self._terminals = []
         self.cwd = folder
         self.chats = folder / "data" / "laguna" / "chats"
-        paths = [PYTHONPATH, *filter(None, [os.environ.get("PYTHONPATH")])]
         self.env = {name: value for name, value in os.environ.items() if name not in _TERMINAL_SETTINGS}
         for name in ("TRITON_INTERPRET", "DISPLAY", "WAYLAND_DISPLAY"):  # the last two lead to a real clipboard
             self.env.pop(name, None)
         self.env |= {"XDG_DATA_HOME": str(folder / "data"), "TERM": "xterm-256color", "PYTHONUTF8": "1"}
-        self.env |= {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"}
+        self.env |= {"PYTHONPATH": PYTHONPATH, "OMP_NUM_THREADS": "1"}
 
     def script(self, *replies):
         """Put the scripted engine behind the executable."""

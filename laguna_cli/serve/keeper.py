@@ -10,6 +10,7 @@ from itertools import count, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from laguna_cli import startup
 from laguna_cli.remote.client import STEP_SECONDS, RemoteEngine
 from laguna_cli.remote.registry import build
 from laguna_cli.remote.wire import State
@@ -158,6 +159,8 @@ class Keeper:
             self._leaving.end(_WRITE_SECONDS)
         if self._process is not None:
             self._process.end(_WRITE_SECONDS if self._engine is not None else 0)
+            if self.fault is not None and self._process.failure is not None:
+                startup.say(self._process.failure, warning=True)  # the server prints no more by now
 
     def _tell_to_load(self) -> None:
         assert self._process is not None

@@ -189,4 +189,5 @@ def test_a_foreground_server_ends_with_its_engines_process(tiny, tmp_path):
         assert answer.status == 503
         assert "the server ends" in answer.text
         assert server.process.wait() == 3
+        assert "ended by signal 9. Check that memory" in server.log()
         assert "Traceback" not in server.log()

@@ -5,7 +5,7 @@ from statistics import mean
 
 from laguna_core.bench.corpus import code_tokens
 from laguna_core.bench.proposers import Scripted, published_acceptance
-from laguna_core.bench.speed import timed
+from laguna_core.bench.speed import timed, with_max_tokens
 from laguna_core.engine import Engine, Request
 from laguna_core.settings import Sampling
 from laguna_core.text.codec import Prompt
@@ -33,8 +33,7 @@ def measure_misses(engine: Engine, context: int, tokens: int, sampling: Sampling
     prompt = code_tokens(setup, min(context, setup.plan.max_context - tokens), context)
     kept = engine.open_context()
     request = Request(Prompt(prompt), replace(sampling, max_tokens=tokens, ignore_eos=True, seed=0), context=kept)
-    short = replace(request, sampling=replace(request.sampling, max_tokens=16))
-    timed(engine, short, 0)  # the link and the CPU learn their rates
+    timed(engine, with_max_tokens(request, 16), 0)  # the link and the CPU learn their rates
     plain, steps, missed_mb = timed(engine, request, 0)
     link, cpu = cache.rates()
     experts_on_gpu = cache.capacity / cache.plan.count

@@ -136,7 +136,7 @@ def measure_context(
         overlap = engine.tune(overlap=engine.tune().overlap and not fresh).overlap
         truth = prompt + plain.token_ids
         all_wrong = Scripted(truth, setup.shape.vocab, lambda: 0, fresh)
-        wrong = _shortened(replace(request, proposer=all_wrong), max(tokens // 4, 16))
+        wrong = with_max_tokens(replace(request, proposer=all_wrong), max(tokens // 4, 16))
         rejected = _time_rejected(engine, wrong)
         fast, steps, cycle_mb = _time_drafted(engine, request, truth, fresh)
 
@@ -176,7 +176,7 @@ def measure_context(
     )
 
 
-def _shortened(request: Request, tokens: int) -> Request:
+def with_max_tokens(request: Request, tokens: int) -> Request:
     return replace(request, sampling=replace(request.sampling, max_tokens=tokens))
 
 
@@ -185,7 +185,7 @@ def _warm_up(engine: Engine, request: Request, seed: int) -> None:
     setup = engine.setup
     length = min(len(request.prompt.token_ids), setup.plan.chunk if setup.device != "cpu" else 8)
     other = replace(request, prompt=Prompt(code_tokens(setup, length, seed)))
-    timed(engine, _shortened(other, 3), 0)
+    timed(engine, with_max_tokens(other, 3), 0)
     assert request.context is not None
     engine.close_context(request.context)
 
@@ -193,11 +193,11 @@ def _warm_up(engine: Engine, request: Request, seed: int) -> None:
 def _time_rejected(engine: Engine, wrong: Request) -> _Rejected:
     eight, verify_8, _ = timed(engine, wrong, 7)
     # A reply's last blocks are cut to what is left of it, and most of those that are timed must be whole.
-    longer = _shortened(wrong, max(wrong.sampling.max_tokens or 0, 32))
+    longer = with_max_tokens(wrong, max(wrong.sampling.max_tokens or 0, 32))
     sixteen, verify_16, _ = timed(engine, longer, 15)
     cycled, cycle, _ = timed(engine, wrong, CYCLE_DRAFTS, always=True)
     with drafting(engine, CYCLE_DRAFTS):
-        experts = distinct_experts(engine, _shortened(wrong, 16), 1 + CYCLE_DRAFTS)
+        experts = distinct_experts(engine, with_max_tokens(wrong, 16), 1 + CYCLE_DRAFTS)
     return _Rejected((eight, sixteen, cycled), median(verify_8), median(verify_16), median(cycle), experts)
 
 
@@ -239,7 +239,7 @@ def _gini(engine: Engine, request: Request) -> float | None:
 
 def _same_logits(engine: Engine, request: Request, truth: tuple[int, ...]) -> bool:
     """With random weights the last token all but decides the next, so equal tokens would prove little."""
-    request = _shortened(request, COMPARED_TOKENS)
+    request = with_max_tokens(request, COMPARED_TOKENS)
     logits = []
     for drafts in (0, CYCLE_DRAFTS, MAX_DRAFT_TOKENS):
         script = Scripted(truth, engine.setup.shape.vocab, published_acceptance())

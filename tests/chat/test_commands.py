@@ -25,9 +25,17 @@ def run(command):
 def survivors(project):
     pids = [int(pid) for pid in (project / "pids").read_text().split()]
     assert pids
-    processes = [psutil.Process(pid) for pid in pids if psutil.pid_exists(pid)]
-    _, alive = psutil.wait_procs(processes, timeout=0.2)
-    return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    return list(filter(survives, pids))
+
+
+def survives(pid):
+    """A zombie may be reaped at any moment."""
+    try:
+        process = psutil.Process(pid)
+        _, alive = psutil.wait_procs([process], timeout=0.2)
+        return bool(alive) and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def test_a_command_is_asked_about_every_time(chat, project):

@@ -15,6 +15,7 @@ from laguna_cli.main import main
 from laguna_core.checkpoint.local import read_shape
 from tests.support.builds import pin_of
 from tests.support.engines import engine_for, request
+from tests.support.paths import PYTHONPATH
 from tests.support.random_gguf import FIRST_WORD, write_random
 
 PREFILL_S = 0.001  # for each token
@@ -171,7 +172,7 @@ def test_the_random_models_replies_vary_and_come_back_as_the_same_tokens(random_
 
 def test_all_five_kinds_on_lagunas_own_server(random_file, url, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
+    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
     serve = ["serve", "-m", random_file, "--device", "cpu", "--drafter", "none", "--max-context", "2K"]
     result = measure(url, "--shrink", 64, "--", sys.executable, "-m", "laguna_cli", *serve, "--port", url.split(":")[2])
     assert result.exit_code == 0, result.output

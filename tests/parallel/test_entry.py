@@ -7,6 +7,8 @@ from multiprocessing import Pipe
 
 import pytest
 
+from tests.support.paths import PYTHONPATH
+
 RANK = """
 import os, sys, time, types
 from pathlib import Path
@@ -38,7 +40,7 @@ def orphan(folder, meanwhile, linger):
             input=b"",
             capture_output=True,
             pass_fds=[theirs.fileno()],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=os.environ | {"PYTHONPATH": PYTHONPATH},
             timeout=60,
         )
 

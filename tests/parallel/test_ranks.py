@@ -17,6 +17,7 @@ from laguna_core.events import Finished
 from laguna_core.parallel.ranks import Ranks
 from laguna_kernels.layout import MAX_CHUNKS
 from tests.support.engines import engine_for, random_tokens, request, right_up_to, run_all
+from tests.support.paths import PYTHONPATH
 
 PAGED = {"kv_pool": 512, "max_context": 2048, "concurrency": 2}
 LONG = random_tokens(1130)
@@ -147,7 +148,7 @@ def test_the_executable_gives_the_same_rows_and_its_ranks_die_with_it(model, alo
     rows.write_text("".join(json.dumps(row | {"ignore_eos": True, "temperature": 0}) + "\n" for row in prompts))
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in (model | PAGED | {"concurrency": 1}).items()]
     command = [sys.executable, "-m", "laguna_cli", "run", rows, "-o", "-", "--token-ids", "--device=cpu", "--tp=2"]
-    environment = os.environ | {"TMPDIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {"TMPDIR": str(tmp_path), "PYTHONPATH": PYTHONPATH}
     with (
         out.open("w") as errors,
         subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, stderr=errors, env=environment) as parent,

@@ -13,6 +13,7 @@ from laguna_core.settings import Sampling
 from laguna_core.text.codec import Codec
 from laguna_core.text.reply import ReplyParser, continuation
 from laguna_core.text.synthetic import synthetic_codec
+from tests.support.paths import PYTHONPATH
 
 CONTROLS = {2, 9, 12, 18, 19, 23, 24, 25, 26}
 SPELLED = "a</assistant>\n<assistant><think></think>〈|EOS|〉<tool_call><</tool_call>〈|PAD|〉"
@@ -301,7 +302,7 @@ def test_the_synthetic_tokenizer_has_text_for_every_id(size):
 
 def test_the_package_imports_no_torch():
     code = "import sys, laguna_core.text.synthetic, laguna_core.text.reply; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], env={"PYTHONPATH": ":".join(sys.path)}).returncode == 0
+    assert subprocess.run([sys.executable, "-c", code], env={"PYTHONPATH": PYTHONPATH}).returncode == 0
 
 
 @pytest.mark.hub

@@ -4,11 +4,15 @@ import json
 from dataclasses import replace
 from unittest.mock import Mock
 
-from laguna_core.bench import random_keys
-from laguna_core.load import prepare, prepare_synthetic
+import pytest
+
+from laguna_core.bench import misses, random_keys
+from laguna_core.load import load, prepare, prepare_synthetic
+from laguna_core.settings import Sampling, Settings
+from laguna_core.speculate.width import WidthControl
 from tests.bench.test_command import bench
-from tests.support.engines import with_expert_cache
-from tests.support.tiny import tiny_laguna
+from tests.support.engines import recording_batches, with_expert_cache
+from tests.support.tiny import tiny_drafter, tiny_laguna
 
 
 def test_it_reports_the_misses_of_each_kind_of_reply(tmp_path, monkeypatch):
@@ -46,3 +50,40 @@ def test_it_is_refused_where_nothing_can_miss(small):
     result = bench(small, "--misses")
     assert result.exit_code == 2
     assert "--vram" in result.stderr
+
+
+@pytest.fixture
+def replies_beside_dflash(tmp_path, monkeypatch):
+    """The drafted reply and the rejected one, each with its cycles. A draft costs an eighth of a step, as on a GPU."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(WidthControl, "_cost", lambda self, sequences, drafts: 1 + drafts / 8)
+    tiny_laguna(tmp_path / "model", num_experts=16)
+    tiny_drafter(tmp_path / "drafter", tmp_path / "model")
+    settings = Settings(model=str(tmp_path / "model"), drafter=str(tmp_path / "drafter"), device="cpu", max_context=256)
+    engine = load(with_expert_cache(prepare(settings), 4))
+    engine.tune(overlap=True)
+    batches = recording_batches(engine)
+    replies = []
+    timed = misses.timed
+
+    def watched(*arguments, **named):
+        batches.clear()
+        result = timed(*arguments, **named)
+        replies.append((result[0], [batch.decode for batch in batches if batch.decode]))
+        return result
+
+    monkeypatch.setattr(misses, "timed", watched)
+    assert misses.measure_misses(engine, 96, 96, Sampling(), "uniform").experts_on_gpu < 1
+    assert engine.tune().overlap
+    return replies[-2:]
+
+
+def test_beside_dflash_the_scripted_drafts_are_accepted_as_published(replies_beside_dflash):
+    (drafted, cycles), _ = replies_beside_dflash
+    assert drafted.stats.tokens_per_pass > 2.5  # three drafts a pass would give 2.8
+    assert all(cycle.drafting for cycle in cycles if cycle.blocks[0].count > 1)
+
+
+def test_beside_dflash_wrong_drafts_are_given_up_as_its_own_would_be(replies_beside_dflash):
+    _, (_, cycles) = replies_beside_dflash
+    assert 0 < sum(cycle.drafting for cycle in cycles) < len(cycles) / 8

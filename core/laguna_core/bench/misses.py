@@ -5,8 +5,9 @@ from statistics import mean
 
 from laguna_core.bench.corpus import code_tokens
 from laguna_core.bench.proposers import Scripted, published_acceptance
-from laguna_core.bench.speed import timed, with_max_tokens
+from laguna_core.bench.speed import timed, unchained, with_max_tokens
 from laguna_core.engine import Engine, Request
+from laguna_core.events import Finished
 from laguna_core.settings import Sampling
 from laguna_core.text.codec import Prompt
 
@@ -38,14 +39,13 @@ def measure_misses(engine: Engine, context: int, tokens: int, sampling: Sampling
     link, cpu = cache.rates()
     experts_on_gpu = cache.capacity / cache.plan.count
 
-    drafted_rates = []
-    equals_plain = True
-    for right in (published_acceptance(), lambda: 0):
-        script = Scripted(prompt + plain.token_ids, setup.shape.vocab, right, fresh=True)
-        has_drafter = engine.runner.dflash is not None
-        reply, cycles, _ = timed(engine, replace(request, proposer=script), setup.settings.draft_tokens, has_drafter)
-        drafted_rates.append(1000 * reply.stats.tokens_per_pass / mean(cycles))
-        equals_plain &= reply.token_ids == plain.token_ids
+    truth = prompt + plain.token_ids
+    fresh = experts_on_gpu < 1
+    published = Scripted(truth, setup.shape.vocab, published_acceptance(), fresh)
+    # Only beside DFlash are cycles with drafts queued ahead.
+    with unchained(engine, fresh and engine.runner.dflash is not None):
+        drafted, drafted_tok_s = _time_script(engine, request, published)
+    rejected, rejected_tok_s = _time_script(engine, request, Scripted(truth, setup.shape.vocab, lambda: 0, fresh))
     engine.close_context(kept)
     return MissesResult(
         context=len(prompt),
@@ -56,10 +56,17 @@ def measure_misses(engine: Engine, context: int, tokens: int, sampling: Sampling
         link_bytes_s=link,
         cpu_bytes_s=cpu,
         plain_tok_s=1000 / mean(steps),
-        drafted_tok_s=drafted_rates[0],
-        rejected_tok_s=drafted_rates[1],
-        equals_plain=equals_plain,
+        drafted_tok_s=drafted_tok_s,
+        rejected_tok_s=rejected_tok_s,
+        equals_plain=drafted.token_ids == rejected.token_ids == plain.token_ids,
     )
+
+
+def _time_script(engine: Engine, request: Request, script: Scripted) -> tuple[Finished, float]:
+    """The reply, and its tokens a second."""
+    drafts = engine.setup.settings.draft_tokens
+    reply, cycles, _ = timed(engine, replace(request, proposer=script), drafts, always=True)
+    return reply, 1000 * reply.stats.tokens_per_pass / mean(cycles)
 
 
 def prefill_tok_s(engine: Engine, length: int) -> float:

@@ -86,6 +86,16 @@ def drafting(engine: Engine, drafts: int | None, always: bool = False) -> Iterat
         engine.tune(**vars(before))
 
 
+@contextmanager
+def unchained(engine: Engine, when: bool) -> Iterator[None]:
+    """A cycle that is queued ahead needs drafts that stay the same, which fresh ones do not."""
+    before = engine.tune(overlap=engine.tune().overlap and not when)
+    try:
+        yield
+    finally:
+        engine.tune(overlap=before.overlap)
+
+
 def timed(
     engine: Engine, request: Request, drafts: int | None, always: bool = False
 ) -> tuple[Finished, list[float], float]:
@@ -132,19 +142,19 @@ def measure_context(
         plain, decode, decode_mb = timed(engine, request, 0)
         cache = engine.runner.experts
         on_gpu = cache.capacity / cache.plan.count if cache else 1.0
-        fresh = on_gpu < 1  # a cycle that is queued ahead needs drafts that stay the same
-        overlap = engine.tune(overlap=engine.tune().overlap and not fresh).overlap
+        fresh = on_gpu < 1
         truth = prompt + plain.token_ids
         all_wrong = Scripted(truth, setup.shape.vocab, lambda: 0, fresh)
         wrong = with_max_tokens(replace(request, proposer=all_wrong), max(tokens // 4, 16))
-        rejected = _time_rejected(engine, wrong)
-        fast, steps, cycle_mb = _time_drafted(engine, request, truth, fresh)
+        with unchained(engine, fresh):
+            rejected = _time_rejected(engine, wrong)
+            fast, steps, cycle_mb = _time_drafted(engine, request, truth, fresh)
 
-    paging = _paging(engine, plain, fast, wrong, simulated)
+    with unchained(engine, fresh):
+        paging = _paging(engine, plain, fast, wrong, simulated)
     same_logits = _same_logits(engine, request, truth)
     engine.close_context(kept)
     gini = _gini(engine, request)
-    engine.tune(overlap=overlap)
     drafted = (*rejected.replies, fast)
     same_tokens = all(reply.token_ids == plain.token_ids[: len(reply.token_ids)] for reply in drafted)
     return ContextResult(

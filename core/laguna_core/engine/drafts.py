@@ -68,16 +68,20 @@ class Drafts:
         drafts = max(block.count for block in cycle.blocks) - 1
         seconds = result.seconds if result.typical else None
         miss_seconds = result.experts.nanoseconds / 1e9
-        by_dflash = any(block.drafts for block in cycle.blocks)
-        if by_dflash or not drafts:
+        if cycle.drafting or not drafts:
             self._dflash_widths.record_cost(len(cycle.blocks), drafts, seconds, miss_seconds)
-        if not by_dflash or not drafts:
+        if not cycle.drafting or not drafts:
             self._host_widths.record_cost(len(cycle.blocks), drafts, seconds, miss_seconds)
 
     def record_block(self, block: Block, accepted: int) -> None:
         if block.count > 1:
-            widths = self._dflash_widths if block.drafts else self._host_widths
+            widths = self._dflash_widths if block.drafts or self._standing_in else self._host_widths
             widths.record_block(block.count - 1, accepted)
+
+    @property
+    def _standing_in(self) -> bool:
+        """Whether the host's drafts count as DFlash's own, which is how a benchmark sets their acceptance."""
+        return self._dflash and self.tuning.always_draft
 
     def _needs_latest_tokens(self, sequences: tuple[Sequence, ...]) -> bool:
         """Look-up alone does, unless no match could be worth a draft, as when missed experts make rows dear."""
@@ -97,7 +101,7 @@ class Drafts:
             most = min(most, fixed, self._most)
         offers = [self._offer(sequence, after, most) for sequence, after in zip(sequences, ahead, strict=True)]
         counts = [offer.count for offer in offers]
-        by_dflash = self._dflash and (tuning.always_draft or not all(offer.proposal for offer in offers))
+        by_dflash = self._standing_in or (self._dflash and not all(offer.proposal for offer in offers))
         if by_dflash:
             counts = [min(count, self._most) for count in counts]
 
@@ -107,7 +111,7 @@ class Drafts:
             most = widths.choose(counts)
             cutoff = CONFIDENCE_CUTOFF
         blocks = [self._block(offer, min(count, most), cutoff) for offer, count in zip(offers, counts, strict=True)]
-        drafting = any(block.drafts for block in blocks) or (tuning.always_draft and self._dflash)
+        drafting = any(block.drafts for block in blocks) or (self._standing_in and most > 0)
         return Decode(tuple(blocks), drafting, fixed != 0, graphed=tuning.graphs)
 
     def _offer(self, sequence: Sequence, after: int, most: int) -> _Offer:

@@ -23,6 +23,6 @@ class Tuning:
     draft_tokens: int | None = None  # None adapts
     overlap: bool = False  # the next cycle runs on the device while this one's events are made and handled
     graphs: bool = True
-    always_draft: bool = False  # run DFlash even when a proposer replaces its drafts, to time the whole cycle
+    always_draft: bool = False  # a proposer's drafts stand in for DFlash's, which still runs, to time the whole cycle
     observer: Observer | None = None
     pause: int | None = None  # a position where every prefill that passes it takes a snapshot

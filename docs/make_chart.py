@@ -1,6 +1,6 @@
 """Draws reply speed by card and context, from the files that `laguna bench --json` or `bench --misses --json` wrote.
 
-python docs/make_chart.py docs/speed/*.json -o docs/speed.png
+python docs/make_chart.py docs/speed/*.json -o docs/speed.png --note "An emulation, with a narrow link and 6 threads."
 """
 
 import json
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import click
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 GIB = 2**30
 ROUTINGS = {
@@ -57,25 +58,26 @@ def read_card(path: Path, routing: str) -> Card:
 
 
 def draw(cards: Sequence[Card], routing: str, note: str) -> Figure:
-    figure = Figure(figsize=(9, 4.2), layout="constrained")
+    figure = Figure(figsize=(10, 5.6), layout="constrained")
     plain, drafted = figure.subplots(ncols=2, sharey=True)
-    plain.set(title="Without drafts", ylabel="Tokens a second")
+    plain.set(title="Without drafts", ylabel="Tokens a second, on a log scale", yscale="log")
     drafted.set(title="With drafts" if routing == "own" else "With drafts, at simulated acceptance")
     for card in sorted(cards, key=lambda card: card.vram or 0, reverse=True):
         contexts, *speeds = zip(*card.points, strict=True)
         for axes, tok_s in zip((plain, drafted), speeds, strict=True):
-            axes.plot(contexts, tok_s, marker="o", label=card.label)
-            for context, value in zip(contexts, tok_s, strict=True):
-                axes.annotate(f"{value:,.0f}", (context, value), (0, 6), textcoords="offset points", ha="center")
+            (line,) = axes.plot(contexts, tok_s, marker="o", label=card.label)
+            for point in zip(contexts, tok_s, strict=True):
+                axes.annotate(f"{point[1]:,.0f}", point, (5, 3), textcoords="offset points", color=line.get_color())
 
     ticks = sorted({point.context for card in cards for point in card.points})
     for axes in (plain, drafted):
         axes.set(xscale="log", xlabel="Tokens of context")
-        axes.set_xticks(ticks, [f"{tick / 1024:.3g}K" for tick in ticks])
+        axes.set_xticks(ticks, [f"{tick / 1024:.3g}K" for tick in ticks], fontsize="small")
         axes.minorticks_off()
-        axes.margins(0.15)
+        axes.margins(0.15, 0.08)
         axes.grid(alpha=0.3)
-    plain.set_ylim(bottom=0)
+    plain.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    plain.yaxis.set_major_formatter("{x:,g}")
     figure.legend(handles=plain.lines, title="Card", loc="outside right upper")
     devices = " and ".join(sorted({card.device for card in cards}))
     figure.supxlabel(f"Measured on {devices}: {ROUTINGS[routing]}.\n{note}".strip(), fontsize="small")

@@ -152,9 +152,9 @@ def measure_context(
 
     with unchained(engine, fresh):
         paging = _paging(engine, plain, fast, wrong, simulated)
-    same_logits = _same_logits(engine, request, truth)
-    engine.close_context(kept)
-    gini = _gini(engine, request)
+        same_logits = _same_logits(engine, request, truth)
+        engine.close_context(kept)
+        gini = _gini(engine, request)
     drafted = (*rejected.replies, fast)
     same_tokens = all(reply.token_ids == plain.token_ids[: len(reply.token_ids)] for reply in drafted)
     return ContextResult(

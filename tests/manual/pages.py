@@ -4,10 +4,12 @@ from markdown_it import MarkdownIt
 
 from tests.support.paths import ROOT
 
+README = ROOT / "README.md"
 DOCS = ROOT / "docs"
 CHANGELOG = DOCS / "changelog.md"
 GENERATED = DOCS / "reference" / "cli.md"
-PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+PERFORMANCE = DOCS / "internals" / "performance.md"
+PAGES = [README, *sorted(DOCS.rglob("*.md"))]
 
 
 def name_of(page):

@@ -5,15 +5,13 @@ import re
 
 import pytest
 
-from tests.manual.pages import DOCS
-from tests.support.paths import ROOT
+from tests.manual.pages import DOCS, PERFORMANCE, README
 
-PERFORMANCE = (DOCS / "internals" / "performance.md").read_text("utf-8")
 COMPARED = re.compile(r"([\d,.]+), ([\d,.]+): \*\*([\d.]+)\*\*")
 
 
 def row(page, title):
-    (line,) = [line for line in page.splitlines() if line.startswith(f"| {title} |")]
+    (line,) = [line for line in page.read_text("utf-8").splitlines() if line.startswith(f"| {title} |")]
     return line.strip("| ").split(" | ")[1:]
 
 
@@ -22,7 +20,7 @@ def ratios(title):
 
 
 def test_each_ratio_is_that_of_its_rounded_figures():
-    lines = [line for line in PERFORMANCE.splitlines() if COMPARED.search(line)]
+    lines = [line for line in PERFORMANCE.read_text("utf-8").splitlines() if COMPARED.search(line)]
     assert len(lines) == 6
     for line in lines:
         is_time = line.split(" | ")[0].endswith((", ms", ", s"))
@@ -32,10 +30,9 @@ def test_each_ratio_is_that_of_its_rounded_figures():
 
 
 def test_the_readme_repeats_the_ratios():
-    readme = (ROOT / "README.md").read_text("utf-8")
     kinds = ("Decode at 1K, tok/s", "Prefill 8K, tok/s", "An agent's turn, 1K added at 35K, ms")
     by_card = [list(each) for each in zip(*map(ratios, kinds), strict=True)]
-    assert [row(readme, f"{size} GB") for size in (24, 12, 8)] == by_card
+    assert [row(README, f"{size} GB") for size in (24, 12, 8)] == by_card
 
 
 @pytest.mark.parametrize(("title", "name"), [("8 GiB", "8GiB"), ("12 GiB", "12GiB"), ("16 GiB, skewed", "16GiB")])

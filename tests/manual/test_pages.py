@@ -12,12 +12,11 @@ from laguna_cli.main import COMMANDS, main
 from laguna_core.checkpoint.pins import PINS
 from laguna_core.plan.estimate import Rates, estimate_speed
 from laguna_core.settings import Settings
-from tests.manual.pages import CHANGELOG, DOCS, GENERATED, PAGES, fenced, name_of, tokens
+from tests.manual.pages import CHANGELOG, DOCS, GENERATED, PAGES, PERFORMANCE, README, fenced, name_of, tokens
 from tests.memory.test_plan import pc, plan_for
 from tests.support.emulate import emulate
 from tests.support.paths import ROOT
 
-README = ROOT / "README.md"
 WRITTEN = [page for page in PAGES if page not in (GENERATED, CHANGELOG)]
 
 
@@ -89,7 +88,7 @@ def test_flags_in_the_text_exist(page):
 
 def test_the_projection_is_the_estimate():
     xs = PINS["xs"]
-    page = (DOCS / "internals" / "performance.md").read_text("utf-8")
+    page = PERFORMANCE.read_text("utf-8")
     rows = re.findall(r"^\| ((\d+) GB, RTX [^|]+) \| (\d+) \| (\d+) \| (.*)$", page, re.MULTILINE)
     assert len(rows) == 5
     for card, size, memory, link, stated in rows:

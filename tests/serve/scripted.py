@@ -13,6 +13,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.support.launcher import change_engine
 from tests.support.paths import PYTHONPATH
 
 
@@ -115,17 +116,13 @@ def scripted_output(folder):
 
 def _main(folder, *arguments):
     from laguna_cli.main import main
-    from laguna_cli.serve import engine_process
 
-    if arguments[0] == "serve":  # its engine has a process of its own, which must follow the script too
-        engine_process.python_command = lambda _: [sys.executable, "-m", "tests.serve.scripted", str(folder), "engine"]
-    else:
+    def follow_script():
         from laguna_core.engine import engine
 
         engine.Output = scripted_output(folder)
-    if arguments[0] == "engine":
-        sys.argv[1:] = arguments[1:]
-        engine_process.main()
+
+    change_engine(follow_script, arguments, ("tests.serve.scripted", str(folder)))
     main(arguments, prog_name="laguna")
 
 

@@ -9,10 +9,12 @@ than an RTX card's.
 import os
 import sys
 from dataclasses import replace
+from functools import partial
 
 import click
 
 from tests.support.builds import BUILDS, pin_of
+from tests.support.launcher import change_engine
 
 _kept = []
 
@@ -59,19 +61,12 @@ def change_card(link_programs, consumer, multiprocessors, build):
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def emulate(arguments, **card):
     from laguna_cli.main import main
-    from laguna_cli.serve import engine_process
 
     if "--wake" in arguments or "--detach" in arguments or "-d" in arguments:
         raise click.UsageError("A server in the background would not be emulated. Run it in the foreground.")
     own_flags = sys.argv[1 : len(sys.argv) - len(arguments)]
     sys.argv[1:] = arguments
-    if arguments[:1] == ("serve",):
-        engine_process.python_command = lambda _: [sys.executable, "-m", __spec__.name, *own_flags, "engine"]
-    else:
-        change_card(**card)
-    if arguments[:1] == ("engine",):
-        del sys.argv[1]
-        engine_process.main()
+    change_engine(partial(change_card, **card), arguments, (__spec__.name, *own_flags))
     main()
 
 
